@@ -1,0 +1,1 @@
+"""convert-fleet: a build system for models."""

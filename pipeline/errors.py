@@ -1,0 +1,61 @@
+"""The errors a user is meant to read. Each says what went wrong and what to do about it."""
+
+import importlib
+from types import ModuleType
+
+
+class FleetError(Exception):
+    """A failure with a known cause. It is shown without a traceback."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        if not self.remedy:
+            return self.cause
+        return f"{self.cause.rstrip('.')}. {self.remedy}"
+
+
+class UsageError(FleetError):
+    """A bad zoo, flag or output: nothing was started."""
+
+
+class ZooError(UsageError):
+    """The zoo cannot be used. The message has a `file:line: cause. remedy` line for each problem."""
+
+
+class StoreError(FleetError):
+    """A folder, bucket or hub repository could not be read or written."""
+
+
+class NotFoundError(StoreError):
+    """The file does not exist."""
+
+
+class ModelError(FleetError):
+    """One model cannot be converted; the others go on."""
+
+
+class UnschedulableError(FleetError):
+    """The hardware that a target needs is not there."""
+
+
+class StaleInputError(FleetError):
+    """A stage's input is missing, corrupt or out of date, so the stage that made it has to run again."""
+
+    def __init__(self, cause: str, remedy: str = "", *, digest: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.digest = digest
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise FleetError(
+            f"{purpose} needs the '{extra}' extra, and {error.name} is not installed",
+            f"Install convert-fleet[{extra}]: in a checkout, pip install '.[{extra}]'.",
+        ) from error

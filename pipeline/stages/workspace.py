@@ -1,0 +1,45 @@
+"""A running stage's view of the world."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from pipeline.store.artifact import Artifact
+from pipeline.store.cache import Cache
+from pipeline.store.node_cache import NodeCache
+
+
+class Workspace:
+    """Inputs as read-only local folders, an empty `out` for results, and a `scratch` that is thrown away."""
+
+    def __init__(self, cache: Cache, node_cache: NodeCache, threads: int = 1) -> None:
+        self.cache = cache
+        self.threads = threads
+        self._node_cache = node_cache
+        self._held = ExitStack()
+        self._shown_as: dict[str, str] = {}
+        self._root = self._held.enter_context(node_cache.temporary_folder())
+        self.out = self._root / "out"
+        self.scratch = self._root / "scratch"
+        self.out.mkdir()
+        self.scratch.mkdir()
+
+    def open(self, artifact: Artifact, shown_as: str = "") -> Path:
+        """A folder with the artifact's files. In errors, its path is replaced by `shown_as`."""
+        folder = self._held.enter_context(self._node_cache.checkout(artifact, self.cache))
+        if shown_as:
+            self._shown_as[str(folder)] = shown_as.rstrip("/")
+        return folder
+
+    def in_users_terms(self, message: str) -> str:
+        for folder, shown_as in self._shown_as.items():
+            message = message.replace(folder, shown_as)
+        return message
+
+    def commit(self) -> Artifact:
+        """Store what the stage wrote to `out`."""
+        artifact = self.cache.add_folder(self.out)
+        self._node_cache.adopt(artifact, self.out)
+        return artifact
+
+    def close(self) -> None:
+        self._held.close()

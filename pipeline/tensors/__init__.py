@@ -1,0 +1,1 @@
+"""Plain descriptions and files of tensors."""

@@ -1,0 +1,28 @@
+"""The words that every layer shares: variants, precisions and statuses."""
+
+from typing import Literal, NamedTuple
+
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
+BackendName = Literal["tensorrt", "tensorrt-rtx", "onnxruntime", "vulkan"]
+# The form of graph that a backend takes. Backends of one dialect share their lowered graphs.
+Dialect = Literal["tensorrt", "onnxruntime", "vulkan"]
+Status = Literal["validated", "built", "rejected", "failed", "unschedulable"]
+
+QUANTIZED_PRECISIONS: tuple[Precision, ...] = ("int8", "fp8")
+PUBLISHED_STATUSES: tuple[Status, ...] = ("validated", "built")
+
+
+class Variant(NamedTuple):
+    """One model, for one target, in one precision."""
+
+    model: str
+    target: str
+    precision: Precision
+
+    @property
+    def folder(self) -> str:
+        """Where its releases are, relative to the output."""
+        return f"models/{self.model}/{self.target}/{self.precision}"
+
+    def __str__(self) -> str:
+        return f"{self.model}/{self.target}/{self.precision}"
