@@ -1,0 +1,122 @@
+"""The rows of a run's report. Each field is a column of the Arrow file, which adds `run_id`."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from pipeline.variants import PUBLISHED_STATUSES, Precision, Status, Variant
+
+Outcome = Literal["ran", "cached", "failed", "skipped"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+
+
+@dataclass(kw_only=True, slots=True)
+class VariantRow:
+    model: str
+    target: str
+    precision: Precision
+    status: Status
+    failed_stage: str | None = None
+    error: str | None = None
+    release: str | None = None  # the folder, relative to the output
+    validated_on: str | None = None
+    cosine: float | None = None
+    relative_error: float | None = None
+    top1_agreement: float | None = None
+    quantized_share: float | None = None
+    calibration_samples: int | None = None
+    artifact_bytes: int | None = None
+    latency_ms: float | None = None
+    backend: str | None = None
+    validation_data: str | None = None  # "validation", "held-out calibration" or "random"
+    warnings: list[str] = field(default_factory=list)
+    # A digest each for source, code, data, options and versions: `diff` names those that changed.
+    inputs: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.model, self.target, self.precision)
+
+    @property
+    def ok(self) -> bool:
+        return self.status in PUBLISHED_STATUSES
+
+
+@dataclass(kw_only=True, slots=True)
+class StageRow:
+    model: str | None = None  # these three are None where the work is shared
+    target: str | None = None
+    precision: Precision | None = None
+    stage: str
+    outcome: Outcome
+    reason: str | None = None
+    node: str | None = None
+    attempts: int = 0
+    wall_s: float = 0.0
+    cpu_s: float = 0.0
+    gpu_s: float = 0.0
+    peak_rss_bytes: int | None = None
+    started_at: float | None = None  # seconds since the epoch
+    log: str | None = None  # relative to the run's folder
+    saved_s: float = 0.0  # what a cached stage cost when it ran
+
+    @property
+    def subject(self) -> str:
+        return "/".join(part for part in (self.model, self.target, self.precision) if part)
+
+
+@dataclass(kw_only=True, slots=True)
+class LayerRow:
+    model: str
+    target: str
+    precision: Precision
+    layer: str
+    op: str | None = None
+    dtype: str | None = None
+    range: float | None = None  # the largest magnitude of its input
+    error: float | None = None
+    reason: str | None = None  # why it stayed in float
+
+
+@dataclass
+class RunReport:
+    run_id: str
+    started_at: float  # seconds since the epoch
+    finished_at: float
+    interrupted: bool = False
+    only: tuple[str, ...] = ()  # the globs of --only
+    gpu_seconds_held: float = 0.0
+    variants: list[VariantRow] = field(default_factory=list, repr=False)
+    stages: list[StageRow] = field(default_factory=list, repr=False)
+    layers: list[LayerRow] = field(default_factory=list, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return not self.interrupted and all(row.ok for row in self.variants)
+
+    @property
+    def exit_code(self) -> int:
+        return 0 if self.ok else 1
+
+    @property
+    def wall_s(self) -> float:
+        return self.finished_at - self.started_at
+
+    @property
+    def gpu_seconds_used(self) -> float:
+        return sum(row.gpu_s for row in self.stages)
+
+    @property
+    def saved_s(self) -> float:
+        return sum(row.saved_s for row in self.stages)
+
+    @property
+    def status_counts(self) -> dict[Status, int]:
+        counts = Counter(row.status for row in self.variants)
+        return {status: counts[status] for status in STATUSES}
+
+    @property
+    def outcome_counts(self) -> dict[Outcome, int]:
+        counts = Counter(row.outcome for row in self.stages)
+        return {outcome: counts[outcome] for outcome in OUTCOMES}
