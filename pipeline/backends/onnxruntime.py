@@ -1,0 +1,53 @@
+"""ONNX Runtime on the CPU: a backend of its own, and how every other stage runs a graph."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.backends.traits import GRAPH_FILE
+from pipeline.errors import ModelError
+from pipeline.tensors.batches import Arrays
+
+# Read once, as the library loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+_FATAL_ONLY = 4  # every error also arrives as an exception
+
+
+class Session:
+    """A loaded graph. `model` is an ONNX file, a folder that holds `model.onnx`, or a serialized model.
+
+    With `optimize=False` the nodes run as they are written: no fusions, and Q/DQ in float arithmetic.
+    """
+
+    def __init__(self, model: Path | bytes, threads: int = 1, optimize: bool = True) -> None:
+        if isinstance(model, Path) and model.is_dir():
+            model = model / GRAPH_FILE
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads  # it ignores OMP_NUM_THREADS
+        options.log_severity_level = _FATAL_ONLY
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # nodes are shared
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        onnxruntime.disable_telemetry_events()
+        try:
+            self._session = onnxruntime.InferenceSession(
+                model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # its exceptions have no base class of their own
+            raise ModelError(f"ONNX Runtime cannot load the graph: {error}") from error
+        self.input_names = [value.name for value in self._session.get_inputs()]
+        self.output_names = [value.name for value in self._session.get_outputs()]
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        """The outputs in graph order. Inputs that the graph does not take are ignored."""
+        feed = {name: np.asarray(inputs[name]) for name in self.input_names if name in inputs}
+        try:
+            outputs = self._session.run(self.output_names, feed)
+        except Exception as error:
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+            raise ModelError(f"ONNX Runtime cannot run the graph on {shapes}: {error}") from error
+        return dict(zip(self.output_names, outputs, strict=True))
