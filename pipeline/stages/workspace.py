@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from pipeline.store.artifact import Artifact
+from pipeline.store.artifact import Artifact, Blob
 from pipeline.store.cache import Cache
 from pipeline.store.node_cache import NodeCache
 
@@ -17,6 +17,7 @@ class Workspace:
         self._node_cache = node_cache
         self._held = ExitStack()
         self._shown_as: dict[str, str] = {}
+        self._known: dict[str, Blob] = {}
         self._root = self._held.enter_context(node_cache.temporary_folder())
         self.out = self._root / "out"
         self.scratch = self._root / "scratch"
@@ -30,6 +31,10 @@ class Workspace:
             self._shown_as[str(folder)] = shown_as.rstrip("/")
         return folder
 
+    def include(self, path: str, blob: Blob) -> None:
+        """Put a file that already has a digest and a home in the result, without storing it again."""
+        self._known[path] = blob
+
     def in_users_terms(self, message: str) -> str:
         for folder, shown_as in self._shown_as.items():
             message = message.replace(folder, shown_as)
@@ -37,9 +42,10 @@ class Workspace:
 
     def commit(self) -> Artifact:
         """Store what the stage wrote to `out`."""
-        artifact = self.cache.add_folder(self.out)
+        artifact = self.cache.add_folder(self.out, self._known)
         self._node_cache.adopt(artifact, self.out)
         return artifact
 
     def close(self) -> None:
         self._held.close()
+        self._node_cache.trim()

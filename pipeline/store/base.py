@@ -1,0 +1,81 @@
+"""The one interface over folders, buckets and hub repositories."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from pipeline.errors import StoreError
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int
+    version: str  # changes whenever the content does; not a digest
+    modified: float  # epoch seconds
+
+
+class ChangedError(StoreError):
+    """A file was replaced between being listed and being read."""
+
+
+class Readable(ABC):
+    """Paths are relative to the root and use `/`. The empty path is the root itself."""
+
+    @abstractmethod
+    def uri(self, path: str = "") -> str: ...
+
+    @abstractmethod
+    def list(self, prefix: str = "") -> Iterator[Entry]:
+        """Every file at or under `prefix`, which is a whole file or folder name."""
+
+    @abstractmethod
+    def download(self, path: str, file: Path, version: str | None = None) -> str:
+        """Stream one whole version of a file to disk and return its SHA-256."""
+
+
+class Store(Readable):
+    @abstractmethod
+    def folders(self, prefix: str = "") -> Sequence[str]:
+        """The sorted names of the folders directly under `prefix`."""
+
+    @abstractmethod
+    def stat(self, path: str) -> Entry | None: ...
+
+    @abstractmethod
+    def read(self, path: str) -> bytes: ...
+
+    @abstractmethod
+    def write(self, path: str, data: bytes) -> None:
+        """Atomic, as is every write: a reader sees the old content or the new."""
+
+    @abstractmethod
+    def upload(self, file: Path, path: str) -> None: ...
+
+    @abstractmethod
+    def update(self, path: str, change: Callable[[bytes | None], bytes | None]) -> None:
+        """Replace a file by `change(its content)` with no other update in between.
+
+        `change` gets None for a missing file, returns None to leave it alone, and may be called again.
+        """
+
+    @abstractmethod
+    def delete(self, paths: Iterable[str]) -> None:
+        """Files that are already gone are no error."""
+
+
+def copy_and_hash(source: BinaryIO, file: Path) -> str:
+    digest = hashlib.sha256()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("wb") as sink:
+        while chunk := source.read(_CHUNK_BYTES):
+            digest.update(chunk)
+            sink.write(chunk)
+    return digest.hexdigest()
+
+
+def is_within(path: str, prefix: str) -> bool:
+    return not prefix or path == prefix or path.startswith(f"{prefix}/")

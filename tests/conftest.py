@@ -1,0 +1,45 @@
+"""Fixtures import what they need when used, so that `pytest -m gpu` works with few packages installed."""
+
+import os
+from contextlib import suppress
+
+import pytest
+
+# Nothing under test may look for a cloud, send telemetry, or use the developer's own cluster or account.
+for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_", "CONVERT_FLEET_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    HF_HUB_DISABLE_TELEMETRY="1",
+    ORT_DISABLE_TELEMETRY="1",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+
+with suppress(ImportError):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+    )
+    settings.load_profile("seeded")
+
+
+@pytest.fixture
+def stages(tmp_path):
+    from tests.support.stages import LocalStages
+
+    return LocalStages(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """A real S3 server, which this process and its children use from then on."""
+    from tests.support.minio import Minio
+
+    with Minio(tmp_path_factory.mktemp("minio")) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.env.items():
+            patch.setenv(name, value)
+        yield server

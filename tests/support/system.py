@@ -1,0 +1,12 @@
+import os
+
+import pytest
+
+
+def require(found, reason):
+    """Skip for a user who lacks a system package; fail in CI, which installs them all."""
+    if found:
+        return
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
