@@ -1,0 +1,1 @@
+"""ONNX graphs: their files, their names, and the passes that rewrite them."""

@@ -1,0 +1,64 @@
+"""Removing work that changes nothing."""
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+from onnxscript import rewriter
+from onnxscript.rewriter.rules.common import (
+    _basic_rules,
+    _cast_constant_of_shape,
+    _collapse_slices,
+    _fuse_pad_into_conv,
+    _fuse_relus_clips,
+    _materialize_reshape_shape,
+    _min_max_to_clip,
+    _redundant_scatter_nd,
+    _remove_optional_bias,
+)
+
+from pipeline.graph.edit import bypass, constant, nodes_of, operand
+
+# onnxscript's defaults, less the two that can change results: its `x + 0` also matches an epsilon such as
+# 1e-12, and it drops the Reshapes around a MatMul without looking at what they do.
+_RULES = rewriter.RewriteRuleSet(
+    [
+        *_cast_constant_of_shape.rules,
+        *_collapse_slices.rules,
+        *_materialize_reshape_shape.rules,
+        *_min_max_to_clip.rules,
+        *_fuse_relus_clips.rules,
+        *_basic_rules.basic_optimization_rules(),
+        *_redundant_scatter_nd.rules,
+        *_fuse_pad_into_conv.rules,
+        *_remove_optional_bias.rules,
+    ]
+)
+# The operand that leaves the other as it is, and the positions where it may stand.
+_NEUTRAL = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
+# Enough for shapes, axes and scalars. Biases that happen to be equal stay apart, each under its own name.
+_MAX_MERGED_VALUES = 8
+
+
+def simplify(model: ir.Model) -> int:
+    """Merge chains of casts, reshapes, transposes and clips, and drop operations that do nothing."""
+    return _drop_neutral_arithmetic(model) + _RULES.apply_to_model(model)
+
+
+def merge_duplicates(model: ir.Model) -> int:
+    """Keep one of each set of equal small constants, and of nodes that compute the same thing."""
+    before = len(model.graph) + len(model.graph.initializers)
+    common.DeduplicateInitializersPass(size_limit=_MAX_MERGED_VALUES)(model)
+    common.CommonSubexpressionEliminationPass()(model)
+    return before - len(model.graph) - len(model.graph.initializers)
+
+
+def _drop_neutral_arithmetic(model: ir.Model) -> int:
+    count = 0
+    for node in nodes_of(model, *_NEUTRAL):
+        neutral, positions = _NEUTRAL[node.op_type]
+        for position in positions:
+            array = constant(node.inputs[position])
+            if array is not None and array.ndim == 0 and array == neutral:
+                bypass(node, operand(node, 1 - position))
+                count += 1
+                break
+    return count

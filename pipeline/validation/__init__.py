@@ -1,0 +1,1 @@
+"""How close a variant is to the reference, and whether that is close enough."""
