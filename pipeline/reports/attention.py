@@ -1,0 +1,53 @@
+"""What in a run needs a person, with the variants that share a cause gathered together."""
+
+from dataclasses import dataclass, field
+
+from pipeline.reports.rows import RunReport
+from pipeline.variants import Variant
+
+# What to try when the error itself has no better advice.
+NEXT_STEPS = {
+    "failed": "Fix the cause and run again: finished stages are cached.",
+    "rejected": "See its worst layers. Add calibration data, use keep_float, or choose a wider precision.",
+    "unschedulable": "Add matching hardware to the cluster, or raise the target's wait.",
+}
+
+
+@dataclass
+class Concern:
+    kind: str  # a status, or "warning"
+    stage: str | None
+    text: str
+    log: str | None = None  # relative to the run's folder
+    variants: list[Variant] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} in {self.stage}" if self.stage and self.kind == "failed" else self.kind
+
+
+def problems(report: RunReport) -> list[Concern]:
+    """The variants that were not published: failures first, and of those the most widespread."""
+    logs = {
+        (row.model, row.target, row.precision, row.stage): row.log
+        for row in report.stages
+        if row.outcome == "failed" and row.log
+    }
+    found: dict[tuple, Concern] = {}
+    for row in sorted((row for row in report.variants if not row.ok), key=lambda row: row.variant):
+        cause = (row.status, row.failed_stage, row.error or "No cause was recorded.")
+        concern = found.setdefault(cause, Concern(*cause))
+        concern.variants.append(row.variant)
+        # A stage that variants share has a row without their target, or without their precision too.
+        for target, precision in ((row.target, row.precision), (None, row.precision), (None, None)):
+            concern.log = concern.log or logs.get((row.model, target, precision, row.failed_stage or ""))
+    order = list(NEXT_STEPS)
+    return sorted(found.values(), key=lambda concern: (order.index(concern.kind), -len(concern.variants)))
+
+
+def warnings(report: RunReport) -> list[Concern]:
+    found: dict[str, Concern] = {}
+    for row in sorted(report.variants, key=lambda row: row.variant):
+        for text in dict.fromkeys(row.warnings):
+            found.setdefault(text, Concern("warning", None, text)).variants.append(row.variant)
+    return sorted(found.values(), key=lambda concern: -len(concern.variants))

@@ -1,0 +1,106 @@
+"""A run's summary for a webhook and for Prometheus. A failure to deliver it is only a warning."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.errors import FleetError
+from pipeline.reports import attention, wording
+from pipeline.reports.files import run_facts
+from pipeline.reports.rows import RunReport
+from pipeline.reports.terminal import line, show
+from pipeline.store import open_store
+from pipeline.zoo.schema import Bucket, Notify
+
+MAX_PROBLEMS = 20
+MAX_NAMES = 20
+TIMEOUT_S = 10.0
+RETRY_PAUSES_S = (1.0, 4.0)
+INTERRUPTED_TIMEOUT_S = 0.5  # `ray job stop` kills the driver 3 s after it asks
+
+
+def notify(report: RunReport, notify: Notify, buckets: Mapping[str, Bucket]) -> None:
+    if notify.prometheus:
+        folder, _, name = notify.prometheus.rpartition("/")
+        try:
+            open_store(folder or "/", buckets).write(name, prometheus_text(report))
+        except (FleetError, OSError) as error:
+            _warn(f"the Prometheus file was not written: {error}")
+    if notify.webhook and (failure := _deliver(notify.webhook, report)):
+        _warn(f"the webhook was not delivered: {failure}. Check notify.webhook in the zoo.")
+
+
+def webhook_payload(report: RunReport) -> dict[str, Any]:
+    problems = attention.problems(report)[:MAX_PROBLEMS]
+    lines = [wording.headline(report)]
+    lines += [
+        f"{p.title}: {wording.some_of(p.variants, 3)}: {wording.first_line(p.text)}" for p in problems[:5]
+    ]
+    # Chat services show `text`, and read <...> in it as a link or a mention.
+    text = "\n".join(lines).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    listed = [
+        {
+            "status": problem.kind,
+            "stage": problem.stage,
+            "error": wording.shorten(problem.text, 2000),
+            "count": len(problem.variants),
+            "variants": [str(variant) for variant in problem.variants[:MAX_NAMES]],
+        }
+        for problem in problems
+    ]
+    return {"text": text, **run_facts(report), "problems": listed}
+
+
+def prometheus_text(report: RunReport) -> bytes:
+    from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+    registry = CollectorRegistry()
+
+    def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"convert_fleet_{name}", meaning, labels, registry=registry)
+
+    gauge("run_ok", "1 if the run finished and published every variant.").set(report.ok)
+    gauge("run_interrupted", "1 if the run was interrupted.").set(report.interrupted)
+    gauge("run_finished_timestamp_seconds", "When the run ended.").set(report.finished_at)
+    gauge("run_duration_seconds", "How long the run took.").set(report.wall_s)
+    gauge("cache_saved_seconds", "What the cached stages once cost.").set(report.saved_s)
+    gauge("gpu_held_seconds", "For how long GPUs were reserved.").set(report.gpu_seconds_held)
+    gauge("gpu_used_seconds", "For how long stages ran on GPUs.").set(report.gpu_seconds_used)
+    variants = gauge("variants", "Variants by status.", "status")
+    for status, count in report.status_counts.items():
+        variants.labels(status).set(count)
+    stages = gauge("stages", "Stages by outcome.", "outcome")
+    for outcome, count in report.outcome_counts.items():
+        stages.labels(outcome).set(count)
+    return generate_latest(registry)
+
+
+def _deliver(url: str, report: RunReport) -> str | None:
+    """Why the POST failed, if it did. The URL is a secret, and an exception's text would quote it."""
+    import requests
+
+    payload = webhook_payload(report)
+    timeout, pauses = (INTERRUPTED_TIMEOUT_S, ()) if report.interrupted else (TIMEOUT_S, RETRY_PAUSES_S)
+    failure = None
+    for pause in (0.0, *pauses):
+        time.sleep(pause)
+        try:
+            # A redirect would turn the POST into a GET, which succeeds and delivers nothing.
+            with requests.post(
+                url, json=payload, timeout=timeout, allow_redirects=False, stream=True
+            ) as answer:
+                status = answer.status_code
+        except (requests.ConnectionError, requests.Timeout) as error:
+            failure = type(error).__name__
+            continue
+        except (requests.RequestException, ValueError) as error:
+            return type(error).__name__
+        failure = None if 200 <= status < 300 else f"HTTP {status}"
+        if status != 429 and status < 500:
+            break
+    return failure
+
+
+def _warn(text: str) -> None:
+    show([line(f"warning: {text}", "yellow")], sys.stderr)

@@ -1,0 +1,111 @@
+import io
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.reports.progress import Progress
+from pipeline.reports.summary import print_summary
+from pipeline.reports.wording import printable
+from tests.support.reports import HOSTILE, fleet, run, stage, variant
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture(autouse=True)
+def capable_terminal(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    for name in ("NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_a_small_run_shows_each_variant_whole_and_each_cause_once(capsys):
+    name = "long-" * 30
+    failed = {"status": "failed", "failed_stage": "export", "error": "No such key. Set `key`."}
+    variants = [variant(name, latency_ms=1.25), variant("bert", **failed), variant("bert", "l4", **failed)]
+    print_summary(run(*variants, stages=[stage("export", "failed", "bert", log="logs/bert.log")]))
+    out, err = capsys.readouterr()
+    assert re.search(rf"{name} +cpu +fp32 +validated +0\.99990 +0\.01 +1\.0 MB +1\.25 ms\n", out)
+    assert (
+        "failed in export: bert/cpu/fp32, bert/l4/fp32\n  No such key. Set `key`.\n"
+        "  log: runs/20270115-080000-aaaa/logs/bert.log\n"
+    ) in out
+    assert "3 variants: 1 validated, 2 failed." in out
+    assert "top-1" not in out
+    assert err == ""
+
+
+def test_the_summary_says_what_was_not_checked(capsys):
+    print_summary(run(variant(status="built", validation_data="random"), interrupted=True))
+    out = capsys.readouterr().out
+    assert "no matching GPU ran the engine" in out
+    assert "random inputs" in out
+    assert "was interrupted" in out
+
+
+def test_4000_variants_fit_a_screen_unless_all_are_asked_for(capsys):
+    report = fleet()
+    print_summary(report)
+    out = capsys.readouterr().out
+    assert len(out.splitlines()) < 24
+    assert out.index("model-0007/cpu/fp16") < out.index("and 1,994 more")
+    print_summary(report, everything=True)
+    assert len(re.findall(r"(?m)^model-\d+ ", capsys.readouterr().out)) == 4000
+
+
+def test_a_long_error_keeps_its_cause_and_its_remedy(capsys):
+    print_summary(run(variant(status="failed", error="cause\n" + "detail\n" * 500 + "remedy")))
+    out = capsys.readouterr().out
+    assert "  cause\n" in out and "  remedy\n" in out and "490 more lines" in out
+
+
+@pytest.mark.parametrize("stream_type", [io.StringIO, Terminal])
+def test_users_text_is_neither_markup_nor_an_escape(monkeypatch, stream_type):
+    stream = stream_type()
+    monkeypatch.setattr("sys.stdout", stream)
+    monkeypatch.setattr("sys.stderr", stream)
+    row = variant(HOSTILE, status="failed", error=HOSTILE, warnings=[HOSTILE])
+    with Progress(1) as progress:
+        progress.stage_started(HOSTILE)
+        progress.variant_ended(row)
+        progress.note(HOSTILE)
+    print_summary(run(row))
+    text = stream.getvalue()
+    assert "[bold]<img" in text and r"\x1b]0;title" in text
+    assert not {"\x07", "\x9b", "\u202e"} & set(text)
+    assert ("\x1b[" in text) == stream.isatty()
+
+
+@given(st.text(st.characters()))
+def test_printable_text_is_printable(text):
+    assert printable(text).isprintable()
+
+
+def test_a_job_log_gets_a_line_for_each_piece_of_work_and_none_for_the_cache(capsys):
+    with Progress(2) as progress:
+        progress.stage_ended("fetch resnet", stage("fetch", "cached"))
+        progress.stage_started("export resnet")
+        progress.stage_ended("export resnet", stage(wall_s=61, node="n1", attempts=2))
+        progress.variant_ended(variant(status="rejected", error="Cosine 0.5.\nMore."))
+    out, err = capsys.readouterr()
+    assert [line.partition(" ")[2] for line in err.splitlines()] == [
+        "started export resnet",
+        "ran export resnet in 1m 01s on n1, 2 attempts",
+        "[1/2] rejected resnet/cpu/fp32: Cosine 0.5.",
+    ]
+    assert out == ""
+
+
+def test_a_terminal_shows_what_is_running(monkeypatch):
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    with Progress(3) as progress:
+        for index in range(10):
+            progress.stage_started(f"export m{index}")
+        progress.variant_ended(variant())
+    shown = terminal.getvalue()
+    assert "1/3 variants" in shown and "export m0" in shown and "and 2 more" in shown
+    assert "started" not in shown
