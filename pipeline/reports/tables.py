@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
+from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
@@ -62,9 +63,7 @@ SCHEMAS: dict[TableName, pa.Schema] = {
 
 def to_table(name: TableName, run_id: str, rows: Sequence[VariantRow | StageRow | LayerRow]) -> pa.Table:
     schema = SCHEMAS[name]
-    columns = [
-        _column([getattr(row, column.name) for row in rows], column.type) for column in list(schema)[1:]
-    ]
+    columns = [_column(list(map(attrgetter(column.name), rows)), column.type) for column in list(schema)[1:]]
     return pa.Table.from_arrays([pa.repeat(run_id, len(rows)), *columns], schema=schema)
 
 
