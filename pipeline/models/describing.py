@@ -1,0 +1,76 @@
+"""Describing any source: its signature, and the assets that turn raw data into its inputs."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import ModelError
+from pipeline.models.description import Description, Overrides, resolve_signature
+from pipeline.models.kinds import Kind, kind_of
+from pipeline.models.source import Source
+from pipeline.tensors.signature import Signature
+
+
+def describe(source: Source, overrides: Overrides, assets: Path) -> Signature:
+    """Writes `preprocess/` and `labels.json` under `assets`, where there is something to write."""
+    folder = assets / "preprocess"
+    folder.mkdir(parents=True)
+    description = _own_description(source, overrides, folder)
+    description = replace(description, preprocess=_preprocessing(description, overrides, folder))
+    signature = resolve_signature(description, overrides)
+    if description.preprocess:
+        (folder / "preprocess.json").write_text(json.dumps(description.preprocess, indent=2))
+    if description.labels:
+        (assets / "labels.json").write_text(json.dumps(description.labels, indent=2))
+    return signature
+
+
+def _own_description(source: Source, overrides: Overrides, folder: Path) -> Description:
+    # Each library is imported only for the sources that need it.
+    match kind_of(source):
+        case Kind.TIMM:
+            from pipeline.models import timm_folder
+
+            return timm_folder.describe(source, overrides)
+        case Kind.TRANSFORMERS:
+            from pipeline.models import transformers_inputs
+
+            return transformers_inputs.describe(source, overrides, folder)
+        case Kind.ONNX:
+            from pipeline.models import onnx_file
+
+            return onnx_file.describe(source, overrides)
+        case Kind.EXPORTED_PROGRAM:
+            from pipeline.models import exported_program
+
+            return exported_program.describe(source)
+    return Description()
+
+
+def _preprocessing(description: Description, overrides: Overrides, folder: Path) -> Mapping[str, Any] | None:
+    """Folders have applied the zoo's `preprocess` to their own; for other sources it stands alone."""
+    given = overrides.preprocess
+    if description.preprocess or given is None:
+        return description.preprocess
+    if overrides.tokenizer:
+        from pipeline.models.transformers_inputs import save_tokenizer
+
+        save_tokenizer(overrides.tokenizer, folder)
+        return {"kind": "text"}
+    if given.sample_rate:
+        return {"kind": "audio", "sample_rate": given.sample_rate}
+    shape = next((spec.shape for spec in overrides.specs() or description.inputs), ())
+    size = given.image_size or shape[-2:]
+    if len(size) != 2 or not all(isinstance(side, int) for side in size):
+        raise ModelError("`preprocess` does not say what size images get", "Add `image_size` to it.")
+    channels = len(given.mean or given.std or range(1 if shape[1:2] == (1,) else 3))
+    return {
+        "kind": "image",
+        "size": list(size),
+        "resize": None,
+        "interpolation": "bilinear",
+        "mean": list(given.mean or [0.0] * channels),
+        "std": list(given.std or [1.0] * channels),
+    }

@@ -1,0 +1,32 @@
+"""A model's files on this machine, and how the zoo says to read them. The driver imports this module."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+CONFIG_FILE = "config.json"
+INDEX_SUFFIX = ".index.json"
+WEIGHT_SUFFIXES = frozenset(
+    {".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar", ".pt2", ".ts", ".jit", ".torchscript", ".pkl"}
+)
+
+
+@dataclass(frozen=True)
+class Loading:
+    key: str | None = None
+    submodule: str | None = None
+    trust_pickle: bool = False
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    factory: Callable[[], Any] | None = None
+    loading: Loading = Loading()
+
+
+def holds_weights(path: str) -> bool:
+    """By name alone: whether a file is weights, or their index, and so says nothing of the architecture."""
+    return PurePosixPath(path).suffix.lower() in WEIGHT_SUFFIXES | {".onnx"} or path.endswith(INDEX_SUFFIX)

@@ -1,0 +1,124 @@
+"""From a module to an ONNX graph that holds for every input and every size in the signature."""
+
+import ast
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import NameFixPass, OutputFixPass, RemoveUnusedNodesPass
+
+from pipeline.errors import FleetError, ModelError
+from pipeline.models import torchscript
+from pipeline.models.dynamic_dims import name_dims, tracing_sizes
+from pipeline.models.factory import same
+from pipeline.models.files import first_few
+from pipeline.models.network import Network
+from pipeline.models.user_errors import located, root_cause, where
+from pipeline.tensors.made_up import made_up_inputs
+from pipeline.tensors.signature import Signature
+
+OPSET = 20  # the newest that TensorRT 10.0 parses
+
+_SCOPES = "pkg.torch.onnx.name_scopes"
+_CLASSES = "pkg.torch.onnx.class_hierarchy"
+
+
+def trace(network: Network, signature: Signature, scratch: Path) -> ir.Model:
+    """The graph's initializers share the module's memory, and have the names of its tensors."""
+    arrays = made_up_inputs(signature, tracing_sizes(signature))
+    example = tuple(torch.from_numpy(array) for array in arrays.values())
+    if isinstance(network.model, torch.jit.ScriptModule):
+        return torchscript.export(network, signature, example, OPSET, scratch)
+    program = _export(network, signature, example)
+    model = program.model
+    name_dims(model, signature, program.exported_program)
+    RemoveUnusedNodesPass()(model)
+    _use_users_names(model, network, program.exported_program.call_spec.out_spec.context)
+    refuse_unsaved(model, network)
+    return model
+
+
+def refuse_unsaved(model: ir.Model, network: Network) -> None:
+    """No output may depend on a tensor that still has its random start."""
+    constants = [getattr(value.const_value, "raw", None) for value in model.graph.initializers.values()]
+    tensors = [constant for constant in constants if isinstance(constant, torch.Tensor)]
+    used = [name for name, unsaved in network.unsaved().items() if any(same(unsaved, t) for t in tensors)]
+    if used:
+        raise ModelError(
+            f"The model's outputs depend on {first_few(sorted(used))}, which the checkpoint does not hold",
+            "Make each a parameter or a persistent buffer (layers go in an nn.ModuleList) and save the model "
+            "again, or leave out those outputs with `outputs:`.",
+        )
+
+
+def _export(network: Network, signature: Signature, example: tuple[torch.Tensor, ...]) -> Any:
+    # AUTO never fails on a dim that the code fixes. `name_dims` then says which it was, and where.
+    dynamic = tuple(
+        {axis: torch.export.Dim.AUTO for axis, dim in enumerate(spec.shape) if isinstance(dim, str)} or None
+        for spec in signature.inputs
+    )
+    try:
+        program = torch.onnx.export(
+            network,
+            example,
+            dynamic_shapes=(dynamic,),
+            opset_version=OPSET,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise _explain(error) from error
+    if "Draft" in (program._capture_strategy or ""):
+        raise ModelError(
+            "The exporter fell back to a draft, which follows one branch of the model's control flow",
+            "Unset TORCH_ONNX_ENABLE_DRAFT_EXPORT.",
+        )
+    return program
+
+
+def _explain(error: Exception) -> FleetError:
+    cause = root_cause(error)
+    if isinstance(cause, FleetError):
+        return type(cause)(cause.cause, cause.remedy)
+    if type(cause).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException"):
+        return ModelError(
+            f"The model's control flow depends on its data, at {where(cause) or 'a place unknown'}",
+            "A graph cannot follow a Python branch on a tensor's value: use torch.where or torch.cond.",
+        )
+    if type(cause).__name__ == "DispatchError":
+        return ModelError(
+            f"The model uses an operator that has no ONNX form: {str(cause).partition('. ')[0]}",
+            "Express it with other operators.",
+        )
+    return ModelError(
+        f"The model cannot be exported: {located(cause)}",
+        "Check `inputs` against its forward(). The stage's log has the whole traceback.",
+    )
+
+
+def _use_users_names(model: ir.Model, network: Network, outputs: list[str]) -> None:
+    """Remove what the wrapper added to names, and the exporter's notes, which hold local paths."""
+    graph = model.graph
+    OutputFixPass()(model)  # an input or a weight that is returned gets a node of its own
+    weights = list(graph.initializers.values())
+    graph.initializers.clear()
+    names = [*network.input_names, *outputs, *(network.users_path(str(value.name)) for value in weights)]
+    for position, value in enumerate((*graph.inputs, *graph.outputs, *weights)):
+        value.name = names[position] + ("" if names.index(names[position]) == position else "_weight")
+        value.metadata_props.clear()
+    for value in weights:
+        graph.register_initializer(value)
+    NameFixPass()(model)
+    graph.metadata_props.clear()
+    for node in graph.all_nodes():
+        notes = node.metadata_props
+        scopes, classes = (ast.literal_eval(notes.get(key, "[]")) for key in (_SCOPES, _CLASSES))
+        notes.clear()
+        if scopes:
+            # The first is the wrapper's own, and the last is the name of the traced operation.
+            paths = [network.users_path(scope) for scope in scopes[1:-1]]
+            keep = 1 if paths[:1] == [""] else 0
+            notes[_SCOPES] = repr([*scopes[: 1 - keep], *paths, scopes[-1]])
+            notes[_CLASSES] = repr(classes[1:] if keep else ["", *classes[1:]])

@@ -1,0 +1,101 @@
+"""The recipe for what all of a model's variants share: its graph, its samples and its true outputs."""
+
+import asyncio
+import posixpath
+from dataclasses import replace
+
+from pipeline.models.source import CONFIG_FILE, INDEX_SUFFIX, Loading, holds_weights
+from pipeline.planning.sampling import sample
+from pipeline.planning.steps import Prepared, Steps
+from pipeline.stages.describe import Describe
+from pipeline.stages.export import Export
+from pipeline.stages.reference import BATCH_FOLDERS, Reference
+from pipeline.stages.rewrite import Rewrite
+from pipeline.stages.unpack import ListParts, Unpack
+from pipeline.store.artifact import Artifact, Result
+from pipeline.zoo.schema import Model
+
+_ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
+_HUB_WEIGHTS = {
+    f"{name}{index}" for name in ("model.safetensors", "pytorch_model.bin") for index in ("", INDEX_SUFFIX)
+}
+
+
+async def prepare(steps: Steps, model: Model) -> Prepared:
+    fetched = await steps.fetch(model.source, "source")
+    source, files, location = await _complete(steps, model.source, fetched)
+    factory = model.architecture
+    opening = {
+        "source": files,
+        "code": await steps.code(factory.factory, factory.args) if factory else None,
+        "loading": Loading(model.key, model.submodule, model.trust_pickle, model.trust_remote_code),
+        "location": location,
+    }
+    described = await _describe(steps, model, Describe(**opening))
+    signature = described.artifact.subfolder("signature")
+    # Before the export, which is the slow step, so that bad data fails first.
+    samples = await sample(steps, model, described)
+    batches = Artifact()
+    for folder in BATCH_FOLDERS:
+        batches |= samples.artifact.subfolder(folder).under(folder)
+
+    async def graphs() -> tuple[Result, Result]:
+        exported = await steps.run(Export(**opening, signature=signature, outputs=model.outputs))
+        return exported, await steps.run(Rewrite(exported.artifact, model.skip_passes))
+
+    truth = Reference(
+        **opening, signature=signature, samples=batches, outputs=model.outputs, logits=model.logits
+    )
+    # Both finish, so that a model that fails in both is reported with the same error every time.
+    both, reference = await asyncio.gather(graphs(), steps.run(truth), return_exceptions=True)
+    if isinstance(both, BaseException):
+        raise both
+    if isinstance(reference, BaseException):
+        raise reference
+    return Prepared(source, described, samples, *both, reference)
+
+
+async def _complete(steps: Steps, uri: str, fetched: Result) -> tuple[Result, Artifact, str]:
+    """Everything that was fetched, the files that make the model, and what to call their folder."""
+    files = fetched.artifact
+    parent, name = posixpath.split(uri)
+    is_file = list(files.files) == [name]
+    location = parent if is_file else uri
+    only = next(iter(files.files)).lower() if len(files.files) == 1 else ""
+    if only.endswith(_ARCHIVE_SUFFIXES):
+        unpacked = await steps.run(Unpack(files, location))
+        if unpacked.info.get("is_archive", True):
+            return fetched, unpacked.artifact, posixpath.join(location, *files.files)
+    elif is_file and only.endswith((".onnx", INDEX_SUFFIX)):
+        listed = await steps.run(ListParts(files, location))
+        files |= listed.artifact  # nothing, but in a plan it may be pending
+        for part in listed.info.get("parts", ()):
+            found, folder = await steps.fetch(f"{parent}/{part}", f"source {part}"), posixpath.dirname(part)
+            files |= found.artifact.under(folder) if folder else found.artifact
+        return Result(files, fetched.info), files, location
+    return fetched, files, location
+
+
+async def _describe(steps: Steps, model: Model, stage: Describe) -> Result:
+    """Keyed without the weights wherever they have no say, so that fine-tunes share it."""
+    tokenizer = None
+    if model.preprocess and model.preprocess.tokenizer:
+        tokenizer = _without_weights((await steps.fetch(model.preprocess.tokenizer, "tokenizer")).artifact)
+    stage = replace(
+        stage,
+        inputs=model.inputs,
+        dims=model.dims,
+        preprocess=model.preprocess and model.preprocess.model_copy(update={"tokenizer": None}),
+        tokenizer=tokenizer,
+    )
+    if model.architecture:
+        stage = replace(stage, source=Artifact(), loading=Loading())
+    elif CONFIG_FILE in stage.source.files and _HUB_WEIGHTS & stage.source.files.keys():
+        stage = replace(stage, source=_without_weights(stage.source))
+    return await steps.run(stage)
+
+
+def _without_weights(artifact: Artifact) -> Artifact:
+    return replace(
+        artifact, files={name: blob for name, blob in artifact.files.items() if not holds_weights(name)}
+    )

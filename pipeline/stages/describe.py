@@ -1,0 +1,40 @@
+"""The stage that says what a model takes, and how raw data becomes that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from pipeline.stages.model_stage import ModelStage
+from pipeline.stages.workspace import Workspace
+from pipeline.store.artifact import Artifact
+from pipeline.zoo.schema import Dim, Input, Preprocess
+
+
+@dataclass(frozen=True, kw_only=True)
+class Describe(ModelStage):
+    """Writes `signature/` and `assets/`. The zoo's word comes first, and the source fills in the rest.
+
+    It reads no weights, so `source` may leave them out, and fine-tunes then share one result.
+    """
+
+    name: ClassVar[str] = "describe"
+    libraries: ClassVar[tuple[str, ...]] = ("transformers", "tokenizers")
+
+    inputs: Mapping[str, Input] = field(default_factory=dict)
+    dims: tuple[Mapping[str, Dim], ...] = ()
+    preprocess: Preprocess | None = None  # its `tokenizer` is not read: the files are below
+    tokenizer: Artifact | None = None
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.models.describing import describe
+        from pipeline.models.description import Overrides
+
+        tokenizer = (
+            workspace.open(self.tokenizer, shown_as="preprocess.tokenizer") if self.tokenizer else None
+        )
+        overrides = Overrides(self.inputs, self.dims, self.preprocess, tokenizer)
+        with self.open_source(workspace) as source:
+            signature = describe(source, overrides, workspace.out / "assets")
+        (workspace.out / "signature").mkdir()
+        signature.save(workspace.out / "signature")
+        return {}

@@ -1,0 +1,29 @@
+"""What the stages that open a model's source have in common."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from pipeline.models.source import Loading, Source
+from pipeline.stages.base import NOT_IN_KEY, Stage
+from pipeline.stages.code import Code
+from pipeline.stages.workspace import Workspace
+from pipeline.store.artifact import Artifact
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStage(Stage):
+    libraries: ClassVar[tuple[str, ...]] = ("torch", "transformers", "timm")
+
+    source: Artifact
+    code: Code | None = None  # the architecture's factory
+    loading: Loading = field(default_factory=Loading)
+    location: str = field(default="", metadata=NOT_IN_KEY)  # where the user keeps `source`
+
+    @contextmanager
+    def open_source(self, workspace: Workspace) -> Iterator[Source]:
+        """A module made from the source is usable only inside the block, while its code is imported."""
+        with ExitStack() as stack:
+            factory = stack.enter_context(self.code.load(workspace)) if self.code else None
+            yield Source(workspace.open(self.source, shown_as=self.location), factory, self.loading)

@@ -1,0 +1,70 @@
+"""The stage that records the truth: what the source itself computes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pipeline.errors import ModelError
+from pipeline.stages.model_stage import ModelStage
+from pipeline.stages.workspace import Workspace
+from pipeline.store.artifact import Artifact
+from pipeline.tensors.signature import Signature
+
+if TYPE_CHECKING:
+    from pipeline.tensors.batches import Arrays
+
+BATCH_FOLDERS = ("validation", "shapes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reference(ModelStage):
+    """Writes a batch of outputs for each batch of `samples`: eager PyTorch's in fp32, or an ONNX source's."""
+
+    name: ClassVar[str] = "reference"
+    libraries: ClassVar[tuple[str, ...]] = (*ModelStage.libraries, "onnxruntime")
+
+    signature: Artifact
+    samples: Artifact  # validation/ and shapes/
+    outputs: tuple[str | int, ...] = ()
+    logits: tuple[str, ...] = ()
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.tensors.batches import read_batches, write_batches
+
+        samples = workspace.open(self.samples)
+        with self._model(workspace) as (run, own_logits):
+            for folder in BATCH_FOLDERS:
+                batches = read_batches(samples / folder)
+                write_batches(workspace.out / folder, (replace(b, arrays=run(b.arrays)) for b in batches))
+        outputs = next(read_batches(workspace.out / "validation")).arrays
+        if unknown := [name for name in self.logits if name not in outputs]:
+            raise ModelError(
+                f"`logits` lists {', '.join(unknown)}, but the model's outputs are {', '.join(outputs)}",
+                "Correct the name in the zoo.",
+            )
+        # One value a sample is a score: there is no top class to agree on.
+        classes = [name for name, array in outputs.items() if array.ndim > 1 and array.shape[-1] > 1]
+        own = [name for name in classes if own_logits and name.endswith("logits")]
+        return {"outputs": list(outputs), "logits": list(self.logits) or own}
+
+    @contextmanager
+    def _model(self, workspace: Workspace) -> Iterator[tuple[Callable[["Arrays"], "Arrays"], bool]]:
+        """The source as a function, and whether its outputs named `...logits` are known to be logits."""
+        from pipeline.models.kinds import FOLDER_KINDS, Kind, kind_of
+
+        signature = Signature.load(workspace.open(self.signature))
+        with self.open_source(workspace) as source:
+            kind = kind_of(source)
+            if kind is Kind.ONNX:
+                from pipeline.backends.onnxruntime import Session
+                from pipeline.graph.files import save_graph
+                from pipeline.models import onnx_file
+
+                save_graph(onnx_file.load(source, signature, self.outputs), workspace.scratch)
+                yield Session(workspace.scratch, workspace.threads, optimize=False), False
+            else:
+                from pipeline.models.loading import load_network, torch_threads
+
+                with torch_threads(workspace.threads):
+                    yield load_network(source, signature, self.outputs).run, kind in FOLDER_KINDS
