@@ -1,10 +1,13 @@
 """ONNX Runtime on the CPU: a backend of its own, and how every other stage runs a graph."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from pipeline.backends.protocol import BuildRequest
 from pipeline.backends.traits import GRAPH_FILE
 from pipeline.errors import ModelError
 from pipeline.tensors.batches import Arrays
@@ -22,6 +25,8 @@ class Session:
 
     With `optimize=False` the nodes run as they are written: no fusions, and Q/DQ in float arithmetic.
     """
+
+    runs_on = f"onnxruntime {onnxruntime.__version__} on CPU"
 
     def __init__(self, model: Path | bytes, threads: int = 1, optimize: bool = True) -> None:
         if isinstance(model, Path) and model.is_dir():
@@ -51,3 +56,22 @@ class Session:
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
             raise ModelError(f"ONNX Runtime cannot run the graph on {shapes}: {error}") from error
         return dict(zip(self.output_names, outputs, strict=True))
+
+    def close(self) -> None:
+        self._session = None
+
+
+class OnnxRuntime:
+    """The backend whose artifact is the graph itself."""
+
+    def probe(self) -> dict[str, Any]:
+        return {"version": onnxruntime.__version__}
+
+    def build(self, request: BuildRequest) -> dict[str, Any]:
+        return {}
+
+    def load_refusal(self, built_for: Mapping[str, Any]) -> str | None:
+        return None
+
+    def open(self, folder: Path, threads: int = 1) -> Session:
+        return Session(folder, threads)

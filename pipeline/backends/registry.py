@@ -1,0 +1,33 @@
+"""Backends by name. A runtime is imported only when its backend is asked for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.backends.protocol import Backend
+from pipeline.backends.traits import TRAITS
+from pipeline.errors import FleetError, import_extra
+from pipeline.variants import BackendName
+
+
+def get_backend(name: BackendName) -> Backend:
+    """The backend, or a FleetError that names the extra to install."""
+    traits = TRAITS[name]
+    if traits.extra is None:
+        from pipeline.backends.onnxruntime import OnnxRuntime
+
+        return OnnxRuntime()
+
+    runtime = import_extra(traits.module, traits.extra, f"The {name} backend")
+    if traits.dialect == "tensorrt":
+        from pipeline.backends.tensorrt.backend import TensorRt
+
+        return TensorRt(traits, runtime)
+    raise FleetError(f"The {name} backend is not part of this version")
+
+
+def load_refusal(name: BackendName, built_for: Mapping[str, Any]) -> str | None:
+    """Why this machine cannot load an artifact, a missing runtime included, or None if it can."""
+    try:
+        return get_backend(name).load_refusal(built_for)
+    except FleetError as error:
+        return str(error)

@@ -1,0 +1,96 @@
+"""An ONNX graph to a serialized engine. The network is strongly typed: precision is all in the graph."""
+
+from types import ModuleType
+from typing import Any
+
+from pipeline.backends.protocol import PLUGINS_FOLDER, BuilderOptions, BuildRequest
+from pipeline.backends.tensorrt.failures import builder_failure, parser_failure
+from pipeline.backends.tensorrt.library import get_logger, load_plugins, take_errors
+from pipeline.backends.tensorrt.timing_cache import TimingCache
+from pipeline.errors import FleetError, ModelError
+from pipeline.tensors.signature import POINTS, Signature
+
+
+def build_plan(trt: ModuleType, request: BuildRequest, timing_cache_name: str | None = None) -> Any:
+    """The plan, as a buffer."""
+    load_plugins(trt, request.out / PLUGINS_FOLDER)
+    take_errors(trt)
+    builder = _create_builder(trt)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    config = builder.create_builder_config()
+    _apply_options(trt, config, request.options)
+    if hasattr(trt, "ComputeCapability") and request.compute_capability is not None:
+        _target_without_gpu(trt, config, request.compute_capability)
+
+    parser = trt.OnnxParser(network, get_logger(trt))  # it owns the weights until the build is over
+    if not parser.parse_from_file(str(request.graph)):
+        raise parser_failure(parser, take_errors(trt), request.module_paths())
+    _add_profiles(builder, config, network, request.signature)
+
+    timings = None
+    if request.shared is not None and timing_cache_name is not None:
+        timings = TimingCache(config, request.shared, timing_cache_name)
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise builder_failure(take_errors(trt), request.module_paths())
+    if timings is not None:
+        timings.save()
+    return plan
+
+
+def _create_builder(trt: ModuleType) -> Any:
+    try:
+        return trt.Builder(get_logger(trt))
+    except TypeError as failure:  # how the bindings report a null pointer
+        raise FleetError(
+            f"TensorRT's builder does not start: {take_errors(trt)}",
+            "Check that this node's NVIDIA driver is new enough for the CUDA that TensorRT was built with.",
+        ) from failure
+
+
+def _apply_options(trt: ModuleType, config: Any, options: BuilderOptions) -> None:
+    if options.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
+    if options.optimization_level is not None:
+        config.builder_optimization_level = options.optimization_level
+    if options.version_compatible:
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    if options.hardware_compatible is not None:
+        level = getattr(trt.HardwareCompatibilityLevel, options.hardware_compatible.upper(), None)
+        if level is None:
+            raise FleetError(
+                f"TensorRT {trt.__version__} has no `hardware_compatible: {options.hardware_compatible}`",
+                "Use a newer TensorRT, or remove the option.",
+            )
+        config.hardware_compatibility_level = level
+
+
+def _target_without_gpu(trt: ModuleType, config: Any, compute_capability: int) -> None:
+    """Only TensorRT-RTX can be told what to build for. TensorRT builds for the GPU that it sees."""
+    offered = {name.lower(): value for name, value in trt.ComputeCapability.__members__.items()}
+    if f"sm{compute_capability}" not in offered:
+        choices = sorted((name for name in offered if name.startswith("sm")), key=lambda name: int(name[2:]))
+        raise FleetError(
+            f"TensorRT-RTX {trt.__version__} builds for {', '.join(choices)}, and not sm{compute_capability}",
+            "Use `backend: tensorrt` for this GPU.",
+        )
+    config.num_compute_capabilities = 1
+    if not config.set_compute_capability(offered[f"sm{compute_capability}"], 0):
+        raise FleetError(f"TensorRT-RTX refuses sm{compute_capability}: {take_errors(trt)}")
+
+
+def _add_profiles(builder: Any, config: Any, network: Any, signature: Signature) -> None:
+    dynamic = []
+    for tensor in (network.get_input(index) for index in range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            raise ModelError(
+                f"The values of input '{tensor.name}' decide a shape, and a profile bounds only sizes",
+                "Take that size from the shape of another input, or make it a constant of the model.",
+            )
+        if -1 in tuple(tensor.shape):
+            dynamic.append(tensor.name)
+    for index in range(len(signature.profiles) if dynamic else 0):
+        profile = builder.create_optimization_profile()
+        for name in dynamic:
+            profile.set_shape(name, *(signature.shapes(point, index)[name] for point in POINTS))
+        config.add_optimization_profile(profile)
