@@ -1,0 +1,75 @@
+"""From a prepared model to its graph in one precision."""
+
+import asyncio
+import math
+
+from pipeline.errors import ModelError
+from pipeline.planning.steps import Prepared, Steps
+from pipeline.stages.calibrate import Calibrate, MeasureRanges, MergeStatistics
+from pipeline.stages.lower import Lower
+from pipeline.stages.quantize import Quantize
+from pipeline.store.artifact import Artifact, Result
+from pipeline.variants import QUANTIZED_PRECISIONS, Dialect, Precision
+from pipeline.zoo.schema import Model
+
+_SAMPLES_IN_A_SHARD = 512
+_MOST_SHARDS = 32
+
+
+async def lower(
+    steps: Steps, model: Model, prepared: Prepared, dialect: Dialect, precision: Precision
+) -> Result:
+    """The graph, with `quantized_share`, `calibration_samples`, `passes`, `layers` and maybe `rejection`."""
+    graph = prepared.rewritten.artifact
+    is_quantized = prepared.exported.info.get("quantized", False)
+    needs_scheme = precision in QUANTIZED_PRECISIONS and not is_quantized
+    if needs_scheme and model.data.calibration is None and not prepared.exported.pending:
+        raise ModelError(
+            f"{precision} needs calibration data, and {model.name} has none",
+            "Give real samples under data: {calibration: ...}: scales from random inputs would be wrong.",
+        )
+    info: dict = {"calibration_samples": 0}
+    ranges = scheme = None
+    if precision != "fp32" or is_quantized:
+        statistics = await _statistics(steps, model, prepared)
+        ranges = statistics.artifact.subfolder("ranges")
+        if model.data.calibration is not None:
+            info["calibration_samples"] = statistics.info.get("samples", 0)
+    if needs_scheme:
+        chosen = await _quantize(steps, model, prepared, statistics.artifact, precision)
+        scheme = chosen.artifact
+        info |= chosen.info
+    keep_float = () if precision == "fp32" else model.keep_float
+    stage = Lower(graph, dialect, precision, ranges, scheme, keep_float, model.skip_passes)
+    lowered = await steps.run(stage, precision=precision, part=dialect)
+    return Result(lowered.artifact, {**info, **lowered.info})
+
+
+async def _statistics(steps: Steps, model: Model, prepared: Prepared) -> Result:
+    graph, samples = prepared.rewritten.artifact, prepared.samples
+    if model.data.calibration is None:
+        return await steps.run(
+            MeasureRanges(graph, prepared.signature, samples.artifact.subfolder("validation"))
+        )
+    batches = samples.artifact.subfolder("calibration")
+    count = min(math.ceil(samples.info.get("calibration_samples", 0) / _SAMPLES_IN_A_SHARD), _MOST_SHARDS)
+    if count <= 1:
+        return await steps.run(Calibrate(graph, prepared.signature, batches))
+    stages = [Calibrate(graph, prepared.signature, batches, shard, count) for shard in range(count)]
+    shards = await asyncio.gather(*(steps.run(stage, part=f"shard {stage.shard + 1}") for stage in stages))
+    return await steps.run(MergeStatistics(tuple(shard.artifact for shard in shards)))
+
+
+async def _quantize(
+    steps: Steps, model: Model, prepared: Prepared, statistics: Artifact, precision: Precision
+) -> Result:
+    options = model.calibration
+    stage = Quantize(
+        prepared.rewritten.artifact,
+        statistics,
+        precision,
+        options.method,
+        options.percentile,
+        model.keep_float,
+    )
+    return await steps.run(stage, precision=precision)

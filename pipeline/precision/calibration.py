@@ -1,0 +1,98 @@
+"""The calibration pass: samples stream through the float graph once, and leave only statistics."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.errors import ModelError
+from pipeline.precision.editing import constant_tensor, name_of
+from pipeline.precision.layers import Layer, find_layers
+from pipeline.precision.pieces import Piece, cut, live_after
+from pipeline.precision.rebatch import Rebatcher
+from pipeline.precision.statistics import Distribution, Statistics, input_key, skip_key
+from pipeline.tensors.batches import Arrays, Batch
+
+_LAYERS_IN_A_PIECE = 4
+
+
+def calibrate(
+    model: ir.Model, batches: Iterable[Batch], rebatcher: Rebatcher, threads: int = 1
+) -> Statistics:
+    observer = _Observer(model, threads)
+    for batch in batches:
+        for inputs, weight in rebatcher.weighted_calls(batch):
+            observer.observe(inputs, weight)
+        observer.statistics.ranges.samples += batch.count
+    return observer.statistics
+
+
+class _Observer:
+    def __init__(self, model: ir.Model, threads: int) -> None:
+        self.statistics = Statistics()
+        layers = find_layers(model.graph)
+        self._layers = {layer.node: layer for layer in layers}
+        self._keys: dict[str, dict[str, Layer]] = {}
+        for layer in layers:
+            for key in () if layer.obstacle() else filter(None, (input_key(layer), skip_key(layer))):
+                self._keys.setdefault(key.rpartition("@")[0], {}).setdefault(key, layer)
+        wanted = {v for node in model.graph for v in node.outputs if _is_float(v) and v.uses()}
+        operands = [v for layer in layers for v in (*layer.node.inputs[:3], layer.output) if v and v.name]
+        wanted.update(operands)
+        self._shapes = {
+            name_of(v): t.shape.numpy() for v in operands if (t := constant_tensor(v)) is not None
+        }
+        self._pieces = cut(model, list(self._runs(model.graph)), threads, wanted)
+        self._live = live_after(model, self._pieces)
+
+    def observe(self, inputs: Arrays, weight: float) -> None:
+        values = dict(inputs)
+        self._record(inputs, weight)
+        for piece, live in zip(self._pieces, self._live, strict=True):
+            outputs = piece(values)
+            self._record(outputs, weight)
+            self._count_work(piece, weight)
+            values = {name: array for name, array in (values | outputs).items() if name in live}
+
+    def _record(self, arrays: Arrays, weight: float) -> None:
+        for name, array in arrays.items():
+            if not isinstance(array, np.ndarray):
+                continue
+            self._shapes[name] = array.shape
+            if array.dtype != np.float32 or not array.size:
+                continue
+            for key, layer in self._keys.get(name, {}).items():
+                axis = int(key.rpartition("@")[2])
+                distribution = Distribution.of(array, axis, weight)
+                self.statistics.add(key, distribution)
+                low, high = float(distribution.low.min()), float(distribution.high.max())
+                if not math.isfinite(high - low):
+                    raise ModelError(
+                        f"On the calibration data, the float model feeds NaN or infinity to {layer.path}",
+                        "Look for a sample that the model cannot take, such as one that is all padding.",
+                    )
+            if name not in self._keys:
+                low, high = float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None))
+            if not math.isnan(low):
+                self.statistics.ranges.widen(name, low, high)
+
+    def _count_work(self, piece: Piece, weight: float) -> None:
+        for layer in filter(None, map(self._layers.get, piece.nodes)):
+            self.statistics.ranges.add_work(layer.name, weight * layer.multiply_accumulates(self._shapes))
+
+    def _runs(self, graph: ir.Graph) -> Iterator[list[ir.Node]]:
+        """Few layers to a piece, since all of a piece's tensors are in memory together."""
+        nodes: list[ir.Node] = []
+        layers = 0
+        for node in graph:
+            layers += node in self._layers
+            if layers > _LAYERS_IN_A_PIECE:
+                yield nodes
+                nodes, layers = [], 1
+            nodes.append(node)
+        yield nodes
+
+
+def _is_float(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT

@@ -1,0 +1,71 @@
+"""From the cleaned float graph to the graph that a backend takes, and an account of each layer."""
+
+from collections.abc import Collection
+from typing import Any
+
+import onnx_ir as ir
+
+from pipeline.graph.names import original_name
+from pipeline.graph.specialize import after_precision, before_precision
+from pipeline.precision.cpu_form import CpuWriter
+from pipeline.precision.layers import Layer, find_layers
+from pipeline.precision.narrowing import NARROW_TYPES, narrow
+from pipeline.precision.placement import share
+from pipeline.precision.qdq import QdqWriter
+from pipeline.precision.scheme import Scheme
+from pipeline.precision.statistics import Ranges
+from pipeline.variants import QUANTIZED_PRECISIONS, Dialect, Precision
+
+_TYPE_NAMES = {
+    ir.DataType.FLOAT: "fp32",
+    ir.DataType.FLOAT16: "fp16",
+    ir.DataType.BFLOAT16: "bf16",
+    ir.DataType.FLOAT8E4M3FN: "fp8",
+    ir.DataType.UINT8: "int8",
+}
+
+
+def lower_model(
+    model: ir.Model,
+    dialect: Dialect,
+    precision: Precision,
+    ranges: Ranges,
+    scheme: Scheme | None = None,
+    keep_float: Collection[str] = (),
+    skip_passes: Collection[str] = (),
+) -> dict[str, Any]:
+    """Rewrite in place. With no scheme, a graph keeps the Q/DQ that it has, if any."""
+    peaks = {layer.name: ranges.peak(original_name(layer.input)) for layer in find_layers(model.graph)}
+    passes = before_precision(model, dialect, precision, skip_passes)
+    layers = find_layers(model.graph)
+    if scheme and dialect == "onnxruntime":
+        CpuWriter(model, scheme, ranges).write()
+    elif scheme:
+        QdqWriter(model, scheme).write()
+    reasons: dict[str, str] = {}
+    if narrow_type := _narrow_type(model, dialect, precision):
+        reasons = narrow(model, narrow_type, ranges, keep_float)
+    if precision in QUANTIZED_PRECISIONS:
+        reasons = scheme.reasons if scheme else {layer.name: "it is float in the source" for layer in layers}
+    rows = [_row(layer, peaks.get(layer.name), reasons, scheme) for layer in layers]
+    quantized_share = share((layer for layer in layers if layer.quantized_type), layers, ranges)
+    passes = {**passes, **after_precision(model, dialect, precision, skip_passes)}
+    return {"quantized_share": quantized_share, "passes": passes, "layers": rows}
+
+
+def _narrow_type(model: ir.Model, dialect: Dialect, precision: Precision) -> ir.DataType | None:
+    if precision in QUANTIZED_PRECISIONS and dialect == "tensorrt":
+        return ir.DataType.FLOAT16 if model.opset_imports[""] >= 19 else None  # Q/DQ takes fp16 from there on
+    return NARROW_TYPES.get(precision)
+
+
+def _row(layer: Layer, peak: float | None, reasons: dict[str, str], scheme: Scheme | None) -> dict[str, Any]:
+    dtype = layer.quantized_type or layer.weight.dtype or ir.DataType.FLOAT
+    return {
+        "layer": layer.path,
+        "op": layer.op,
+        "dtype": _TYPE_NAMES.get(dtype, dtype.name.lower()),
+        "range": peak,
+        "error": scheme.errors.get(layer.name) if scheme else None,
+        "reason": None if layer.quantized_type else reasons.get(layer.name),
+    }

@@ -1,0 +1,121 @@
+"""What calibration learns of a graph. Its size does not depend on the samples, and parts of it merge."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from pipeline.precision.editing import name_of
+from pipeline.precision.layers import Layer
+
+# A bin for each value of a magnitude's top 16 bits: under 0.8% wide, with no range to know beforehand.
+BINS = 1 << 15
+RANGES_FOLDER = "ranges"
+_RANGES_FILE = "ranges.json"
+_DISTRIBUTIONS_FILE = "distributions.safetensors"
+_CHUNK = 1 << 16  # elements that are counted at once, to stay in the CPU's cache
+
+
+@dataclass
+class Ranges:
+    """The least and greatest value of each float tensor, and the work of each layer, by name."""
+
+    samples: int = 0
+    bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
+    multiply_accumulates: dict[str, float] = field(default_factory=dict)
+
+    def peak(self, name: str) -> float | None:
+        return max(map(abs, self.bounds[name])) if name in self.bounds else None
+
+    def widen(self, name: str, low: float, high: float) -> None:
+        known = self.bounds.get(name, (low, high))
+        self.bounds[name] = (min(known[0], low), max(known[1], high))
+
+    def add_work(self, layer: str, amount: float) -> None:
+        self.multiply_accumulates[layer] = self.multiply_accumulates.get(layer, 0) + amount
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        (folder / _RANGES_FILE).write_text(json.dumps({"version": 1, **asdict(self)}, sort_keys=True))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Ranges":
+        data = json.loads((folder / _RANGES_FILE).read_text())
+        bounds = {name: (low, high) for name, (low, high) in data["bounds"].items()}
+        return cls(data["samples"], bounds, data["multiply_accumulates"])
+
+
+@dataclass
+class Distribution:
+    """A histogram of one tensor's magnitudes, and the extremes of each of its channels."""
+
+    counts: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(cls, array: np.ndarray, channel_axis: int, weight: float = 1) -> "Distribution":
+        bits = np.ascontiguousarray(array).reshape(-1).view(np.uint32)
+        counts = np.zeros(BINS, np.int64)
+        for start in range(0, bits.size, _CHUNK):
+            found = np.bincount((bits[start : start + _CHUNK] >> 16) & (BINS - 1))
+            counts[: found.size] += found
+        others = tuple(axis for axis in range(array.ndim) if axis != channel_axis % array.ndim)
+        return cls(counts * float(weight), array.min(others), array.max(others))
+
+    def merged(self, other: "Distribution") -> "Distribution":
+        counts = self.counts + other.counts
+        if self.low.shape != other.low.shape:  # a skip connection need not have a fixed number of channels
+            low, high = min(self.low.min(), other.low.min()), max(self.high.max(), other.high.max())
+            return Distribution(counts, np.array([low]), np.array([high]))
+        return Distribution(counts, np.minimum(self.low, other.low), np.maximum(self.high, other.high))
+
+
+def input_key(layer: Layer) -> str:
+    return f"{name_of(layer.input)}@{layer.channel_axis}"
+
+
+def skip_key(layer: Layer) -> str | None:
+    residual = layer.residual()
+    return residual and f"{residual[0].inputs[residual[1]].name}@1"  # type: ignore[union-attr]
+
+
+@dataclass
+class Statistics:
+    ranges: Ranges = field(default_factory=Ranges)
+    distributions: dict[str, Distribution] = field(default_factory=dict)  # by input_key and skip_key
+
+    def add(self, key: str, distribution: Distribution) -> None:
+        known = self.distributions.get(key)
+        self.distributions[key] = known.merged(distribution) if known else distribution
+
+    def merge(self, other: "Statistics") -> None:
+        self.ranges.samples += other.ranges.samples
+        for name, bounds in other.ranges.bounds.items():
+            self.ranges.widen(name, *bounds)
+        for name, amount in other.ranges.multiply_accumulates.items():
+            self.ranges.add_work(name, amount)
+        for key, distribution in other.distributions.items():
+            self.add(key, distribution)
+
+    def save(self, folder: Path) -> None:
+        self.ranges.save(folder / RANGES_FOLDER)
+        arrays = {}
+        for key, distribution in self.distributions.items():
+            counts = np.rint(distribution.counts)
+            used = np.flatnonzero(counts > 0)
+            parts = {"bins": used, "counts": counts[used], "low": distribution.low, "high": distribution.high}
+            arrays.update({f"{part}:{key}": np.ascontiguousarray(array) for part, array in parts.items()})
+        save_file(arrays, folder / _DISTRIBUTIONS_FILE, {"version": "1"})
+
+    @classmethod
+    def load(cls, folder: Path) -> "Statistics":
+        arrays = load_file(folder / _DISTRIBUTIONS_FILE)
+        distributions = {}
+        for key in (name.removeprefix("bins:") for name in arrays if name.startswith("bins:")):
+            counts = np.zeros(BINS)
+            counts[arrays[f"bins:{key}"]] = arrays[f"counts:{key}"]
+            distributions[key] = Distribution(counts, arrays[f"low:{key}"], arrays[f"high:{key}"])
+        return cls(Ranges.load(folder / RANGES_FOLDER), distributions)
