@@ -1,0 +1,169 @@
+"""Small ONNX models, taken through the real recipes without the cost of an export."""
+
+import itertools
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from pipeline.backends.protocol import BuildRequest
+from pipeline.backends.registry import get_backend
+from pipeline.graph.files import GRAPH_FILE, load_graph
+from pipeline.graph.names import MODULE_KEY
+from pipeline.planning.lowering import lower
+from pipeline.planning.prepare import prepare
+from pipeline.stages.check import Check, Evidence
+from pipeline.store.artifact import Artifact
+from pipeline.tensors.signature import Signature
+from pipeline.validation.verdict import judge
+from pipeline.zoo.schema import DEFAULT_TOLERANCES, Model
+
+_numbers = itertools.count()
+
+
+def normal(*shape, seed=0, scale=1.0):
+    return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(np.float32)
+
+
+def weights(*shape, seed=0):
+    return normal(*shape, seed=seed, scale=np.prod(shape[1:] or 100) ** -0.5)
+
+
+def parse(text, opset=20, **constants):
+    """A graph in ONNX's text form. Each node's module path is the name of its output."""
+    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> model {text}')
+    for name, array in constants.items():
+        array = np.float32(array) if isinstance(array, float) else array
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    for node in proto.graph.node:
+        node.name = node.output[0]
+        node.metadata_props.add(key=MODULE_KEY, value=node.output[0])
+    return onnx.shape_inference.infer_shapes(proto, strict_mode=True)
+
+
+def mlp(width=32, depth=3, **changed):
+    layers = [f"fc{i} = Gemm<transB=1>(h{i}, w{i}, b{i})\n h{i + 1} = Relu(fc{i})" for i in range(depth)]
+    constants = {f"w{i}": weights(width, width, seed=i) for i in range(depth)}
+    constants |= {f"b{i}": weights(width, seed=i) for i in range(depth)}
+    body = "\n".join(layers)
+    return parse(
+        f"(float[batch,{width}] h0) => (float[batch,{width}] h{depth}) {{ {body} }}", **constants | changed
+    )
+
+
+def residual_net():
+    return parse(
+        """(float[batch,16,8,8] x) => (float[batch,16,8,8] y) {
+            stem = Conv<pads=[1,1,1,1]>(x, w0, b0)
+            a = Relu(stem)
+            conv1 = Conv<pads=[1,1,1,1]>(a, w1, b1)
+            b = Relu(conv1)
+            conv2 = Conv<pads=[1,1,1,1]>(b, w2)
+            join = Add(conv2, a)
+            c = Relu(join)
+            y = Conv(c, w3)
+        }""",
+        **{f"w{i}": weights(16, 16, 3, 3, seed=i) for i in range(3)},
+        w3=weights(16, 16, 1, 1),
+        b0=weights(16),
+        b1=weights(16, seed=1),
+    )
+
+
+def attention(fill):
+    """A transformer block. Like PyTorch's, it gives zeros for a row whose scores are all -inf."""
+    return parse(
+        """(float[batch,6,16] x, bool[batch,1,6] keep) => (float[batch,6,16] y) {
+            q = MatMul(x, wq)
+            k = MatMul(x, wk)
+            v = MatMul(x, wv)
+            kt = Transpose<perm=[0,2,1]>(k)
+            scores = MatMul(q, kt)
+            mask = Where(keep, zero, fill)
+            masked = Add(scores, mask)
+            soft = Softmax<axis=-1>(masked)
+            empty = IsNaN(soft)
+            safe = Where(empty, zero, soft)
+            mixed = MatMul(safe, v)
+            out = MatMul(mixed, wo)
+            join = Add(out, x)
+            y = LayerNormalization(join, gamma)
+        }""",
+        **{f"w{name}": weights(16, 16, seed=i) * 0.6 for i, name in enumerate("qkvo")},
+        zero=0.0,
+        fill=float(fill),
+        gamma=np.ones(16, np.float32),
+    )
+
+
+def padded_rows(count, seed=0):
+    """Inputs for `attention`, of every length from none to all."""
+    keep = np.arange(6) < np.arange(count)[:, None, None] % 7
+    return {"x": normal(count, 6, 16, seed=seed), "keep": keep}
+
+
+class Subject:
+    """A model and its data, as a zoo would give them."""
+
+    def __init__(self, stages, proto, calibration, validation=None, tolerance=None, **options):
+        self.stages = stages
+        self.folder = stages.root / f"subject{next(_numbers)}"
+        self.folder.mkdir()
+        onnx.save(proto, self.folder / "model.onnx")
+        data = {}
+        for name, arrays in {"calibration": calibration, "validation": validation}.items():
+            if arrays is not None:
+                data[name] = str(self.folder / f"{name}.npz")
+                np.savez(data[name], **arrays)
+        options.setdefault("dims", ({"batch": {"min": 1, "opt": 8, "max": 16}},))
+        self.model = Model(
+            name="subject",
+            source=str(self.folder / "model.onnx"),
+            targets=("any",),
+            data=data,
+            tolerance={name: limits | (tolerance or {}) for name, limits in DEFAULT_TOLERANCES.items()},
+            calibration=options.pop("settings", {}),
+            **options,
+        )
+        self.prepared = stages.recipe(prepare, self.model)
+
+    def lower(self, precision, dialect="tensorrt"):
+        return self.stages.recipe(lower, self.model, self.prepared, dialect, precision)
+
+    def graph(self, lowered):
+        return load_graph(self.stages.folder(lowered)).graph
+
+    def evidence(self):
+        inputs = Artifact()
+        for part in ("validation", "shapes"):
+            inputs |= self.prepared.samples.artifact.subfolder(part).under(part)
+        return Evidence(inputs, self.prepared.reference.artifact, tuple(self.model.logits))
+
+    def metrics(self, lowered):
+        return self.stages.call(Check(lowered.artifact, self.evidence())).info["metrics"]
+
+    def missed(self, lowered, precision):
+        return judge(self.metrics(lowered), self.model.tolerance[precision])
+
+    def build(self, lowered):
+        """The size of the engine that the real builder makes of the graph."""
+        out = self.folder / f"engine{next(_numbers)}"
+        out.mkdir()
+        signature = Signature.load(self.stages.folder(self.prepared.signature))
+        request = BuildRequest(
+            self.stages.folder(lowered) / GRAPH_FILE, signature, out, compute_capability=89
+        )
+        get_backend("tensorrt-rtx").build(request)
+        return (out / "model.plan").stat().st_size
+
+
+def node(graph, op, path):
+    return next(n for n in graph if n.op_type == op and n.metadata_props.get(MODULE_KEY) == path)
+
+
+def rows(lowered):
+    return {row["layer"]: row for row in lowered.info["layers"]}
+
+
+def is_dequantized(value: ir.Value):
+    return value.producer() is not None and value.producer().op_type == "DequantizeLinear"
