@@ -4,8 +4,12 @@ ONNX Runtime runs most fp16 nodes in fp32 and drops the casts between them, whic
 kernels for bf16, and its int8 kernels may saturate. So here each node runs in fp32, and is then rounded.
 """
 
+from pathlib import Path
+
 import onnx_ir as ir
 
+from pipeline.backends.onnxruntime import Session
+from pipeline.graph.files import load_graph, save_graph
 from pipeline.precision.editing import Editor
 from pipeline.precision.narrowing import NARROW_TYPES
 from pipeline.precision.operators import MOVERS, has_subgraphs, is_standard
@@ -16,15 +20,17 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _EXACT = MOVERS | {"Where", "Neg", "Abs", "Max", "Min", "Clip"}
 
 
-def needs_emulation(graph: ir.Graph) -> bool:
-    return any(
-        node.op_type == "DequantizeLinear" or any(value.dtype in _NARROW for value in node.outputs)
-        for node in graph
-    )
+def faithful_session(graph: Path, scratch: Path, threads: int = 1) -> Session:
+    model = load_graph(graph)
+    if any(value.dtype in _NARROW for node in model.graph for value in node.outputs):
+        _round_explicitly(model)
+        save_graph(model, scratch / "emulated")
+        return Session(scratch / "emulated", threads, optimize=False)
+    is_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
+    return Session(graph, threads, optimize=not is_quantized)
 
 
-def emulate(model: ir.Model) -> None:
-    """Rewrite in place. Run the result with the runtime's optimizations off."""
+def _round_explicitly(model: ir.Model) -> None:
     editor = Editor(model)
     widened: dict[ir.Value, ir.Value] = {}
     for node in list(model.graph):

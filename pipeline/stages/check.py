@@ -33,7 +33,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Check(Stage):
-    """Runs a lowered graph on ONNX Runtime's CPU provider."""
+    """Runs a lowered graph on the CPU, rounding wherever the graph says so."""
 
     name = "check"
     libraries = ("onnxruntime",)
@@ -42,8 +42,7 @@ class Check(Stage):
     evidence: Evidence
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
-        from pipeline.backends.onnxruntime import Session
-        from pipeline.graph.files import GRAPH_FILE
+        from pipeline.precision.emulation import faithful_session
 
-        session = Session(workspace.open(self.graph) / GRAPH_FILE, threads=workspace.threads)
+        session = faithful_session(workspace.open(self.graph), workspace.scratch, workspace.threads)
         return {"metrics": self.evidence.measure(workspace, session)}
