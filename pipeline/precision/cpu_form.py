@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.edit import constant, only_consumer, operand
 from pipeline.graph.names import original_name
-from pipeline.precision.editing import name_of, operand, read_constant, sole_consumer
+from pipeline.precision.editing import name_of
 from pipeline.precision.formats import coarsened
 from pipeline.precision.layers import Layer
 from pipeline.precision.qdq import FLOAT, QdqWriter
@@ -48,7 +49,7 @@ class CpuWriter(QdqWriter):
             self._quantize_bias(layer, encoding[0] * numbers.weight_scale)
 
     def _quantize_bias(self, layer: Layer, scale: np.ndarray) -> None:
-        bias = read_constant(layer.node.inputs[2])
+        bias = constant(layer.node.inputs[2])
         if bias is None or bias.shape != scale.shape:
             return
         with np.errstate(all="ignore"):
@@ -101,5 +102,5 @@ class CpuWriter(QdqWriter):
 
 def _activated(value: ir.Value) -> ir.Value:
     """Past a ReLU or ReLU6, which the saturation of the quantized output does for nothing."""
-    node = sole_consumer(value)
+    node = only_consumer(value)
     return node.outputs[0] if node and node.op_type in ("Relu", "Clip") and node.inputs[0] is value else value

@@ -12,24 +12,6 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     return None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
 
 
-def read_constant(value: ir.Value | None) -> np.ndarray | None:
-    tensor = constant_tensor(value)
-    return None if tensor is None else tensor.numpy()
-
-
-def sole_consumer(value: ir.Value) -> ir.Node | None:
-    """The one node that reads the value's contents."""
-    consumers = [node for node in value.consumers() if node.op_type not in ("Shape", "Size")]
-    return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
-
-
-def operand(node: ir.Node, index: int) -> ir.Value:
-    """An input that the operator requires."""
-    value = node.inputs[index]
-    assert value is not None
-    return value
-
-
 def name_of(item: ir.Value | ir.Node) -> str:
     return item.name or ""
 

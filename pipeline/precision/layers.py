@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.edit import only_consumer, operand
 from pipeline.graph.names import layer_name
-from pipeline.precision.editing import constant_tensor, name_of, operand, sole_consumer
+from pipeline.precision.editing import constant_tensor, name_of
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 _PRODUCTS = ("Gemm", "MatMul")
@@ -129,7 +130,7 @@ class Layer:
 
     def residual(self) -> tuple[ir.Node, int] | None:
         """The Add that joins a convolution to a skip connection, and the position of the skip input."""
-        add = sole_consumer(self.output) if self.op == "Conv" else None
+        add = only_consumer(self.output) if self.op == "Conv" else None
         if add is None or add.op_type != "Add":
             return None
         index = 1 if add.inputs[0] is self.output else 0
@@ -138,7 +139,7 @@ class Layer:
             return None
         # Where two convolutions meet, only the first fuses with the Add.
         other = skip.producer()
-        if other is not None and other.op_type == "Conv" and sole_consumer(skip) is add and index == 0:
+        if other is not None and other.op_type == "Conv" and only_consumer(skip) is add and index == 0:
             return None
         return add, index
 

@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.errors import ModelError
-from pipeline.precision.editing import Editor, name_of, operand, read_constant, sole_consumer
+from pipeline.graph.edit import constant, only_consumer, operand
+from pipeline.precision.editing import Editor, name_of
 from pipeline.precision.formats import FP8
 from pipeline.precision.layers import Layer, find_layers
 from pipeline.precision.scheme import LayerScheme, Scheme
@@ -55,8 +56,8 @@ class QdqWriter:
             if vector is not None:
                 key = (op, x, layer.channel_axis, vector.tobytes())
                 if key not in self._made:
-                    constant = self.editor.constant(f"{layer.name}/smoothing", layer.along_input(vector))
-                    self._made[key] = self.editor.before(layer.node, op, [x, constant], FLOAT)
+                    factors = self.editor.constant(f"{layer.name}/smoothing", layer.along_input(vector))
+                    self._made[key] = self.editor.before(layer.node, op, [x, factors], FLOAT)
                 x = self._made[key]
         return x
 
@@ -79,7 +80,7 @@ class QdqWriter:
         key = ("weight", layer.weight, layer.weight_axis, numbers.weight_scale.tobytes())
         known = self._made.get(key)
         stored = stored.reshape(layer.weight_shape)  # a 1D convolution may have become a 2D one
-        if known is None or read_constant(known).tobytes() != stored.tobytes():  # type: ignore[union-attr]
+        if known is None or constant(known).tobytes() != stored.tobytes():  # type: ignore[union-attr]
             self._made[key] = self.editor.constant(f"{name}/quantized", stored)
         zeros = np.full(numbers.weight_scale.shape, zero_point, stored.dtype)
         inputs = [self._made[key], *self.parameters(name, numbers.weight_scale, zeros)]
@@ -95,14 +96,14 @@ class QdqWriter:
     def add_to_bias(self, layer: Layer, amount: np.ndarray) -> None:
         """Into the bias that the layer has, where that is a constant."""
         node, index, factor = layer.node, 2, layer.node.attributes.get_float("beta", 1.0)
-        if layer.op == "MatMul" and (add := sole_consumer(layer.output)) and add.op_type == "Add":
+        if layer.op == "MatMul" and (add := only_consumer(layer.output)) and add.op_type == "Add":
             node, index = add, int(add.inputs[0] is layer.output)
         elif layer.op != "MatMul" and (len(node.inputs) < 3 or node.inputs[2] is None):
             node.resize_inputs(3)
             node.replace_input_with(2, self.editor.constant(f"{layer.name}/bias", np.zeros_like(amount)))
-        bias = read_constant(node.inputs[index]) if index < len(node.inputs) else None
+        bias = constant(node.inputs[index]) if index < len(node.inputs) else None
         if bias is not None and factor and bias.size in (1, amount.size) and bias.shape[-1:] == amount.shape:
             node.replace_input_with(index, self.editor.constant(f"{layer.name}/bias", bias + amount / factor))
         else:
-            constant = self.editor.constant(f"{layer.name}/correction", layer.along_output(amount))
-            self.editor.after(layer.output, "Add", [constant], FLOAT)
+            shift = self.editor.constant(f"{layer.name}/correction", layer.along_output(amount))
+            self.editor.after(layer.output, "Add", [shift], FLOAT)

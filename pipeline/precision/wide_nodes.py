@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.edit import constant, operand
 from pipeline.graph.names import original_name
-from pipeline.precision.editing import operand, read_constant
 from pipeline.precision.masks import Mask
 from pipeline.precision.operators import MOVERS, QUANTIZERS, accepts, has_subgraphs, is_standard
 from pipeline.precision.placement import KEPT_BY_USER, is_kept_float
@@ -101,28 +101,28 @@ class WideNodes:
 
     def _range_reasons(self, node: ir.Node) -> Iterator[str]:
         if node.op_type in QUANTIZERS:
-            scale = read_constant(node.inputs[1])
+            scale = constant(node.inputs[1])
             if scale is None or not (scale.astype(self._dtype.numpy()) == scale).all():
                 yield f"{self._name} cannot hold its scale"
         for value in (*node.inputs, *node.outputs):
             if value is None or not is_float(value) or (peak := self._peak(value)) is None:
                 continue
-            constant = read_constant(value) is not None
-            if peak * (1 if constant else HEADROOM) > float(self._limits.max):
+            is_constant = constant(value) is not None
+            if peak * (1 if is_constant else HEADROOM) > float(self._limits.max):
                 yield f"its values reach {peak:.6g}, and {self._name} ends at {float(self._limits.max):.6g}"
             elif 0 < peak < float(self._limits.smallest_normal):
-                if not (constant and node.op_type in _FLOORS + QUANTIZERS):
+                if not (is_constant and node.op_type in _FLOORS + QUANTIZERS):
                     yield f"its values stay under {peak:.3g}, where {self._name} loses them"
             elif _is_cast_of_integers(node) and peak > 2 ** (self._limits.nmant + 1):
                 yield f"it counts to {peak:.0f}, past the whole numbers that {self._name} holds"
 
     def _peak(self, value: ir.Value) -> float | None:
         """The largest magnitude that has to survive. A mask's does not."""
-        constant = read_constant(value)
-        if constant is not None and constant.size:
-            low, high = float(constant.min()), float(constant.max())
+        array = constant(value)
+        if array is not None and array.size:
+            low, high = float(array.min()), float(array.max())
             if not np.isfinite(high - low):  # infinity is the same in every type
-                finite = constant[np.isfinite(constant)]
+                finite = array[np.isfinite(array)]
                 low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
         elif (bounds := self._ranges.bounds.get(original_name(value))) is not None:
             low, high = bounds
