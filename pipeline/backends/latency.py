@@ -3,8 +3,7 @@
 import statistics
 import time
 
-from pipeline.backends.protocol import Runner
-from pipeline.tensors.batches import Arrays
+from pipeline.backends.protocol import Arrays, Runner
 
 _WARM_UP_SECONDS = 0.05
 _MEASURE_SECONDS = 0.25

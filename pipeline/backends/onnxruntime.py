@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends.protocol import BuildRequest
+from pipeline.backends.protocol import Arrays, BuildRequest
 from pipeline.backends.traits import GRAPH_FILE
 from pipeline.errors import ModelError
-from pipeline.tensors.batches import Arrays
 
 # Read once, as the library loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

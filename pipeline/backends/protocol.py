@@ -5,8 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from pipeline.tensors.batches import Arrays
+import numpy as np
+
 from pipeline.tensors.signature import Signature
+
+# As in tensors/batches.py, which needs more than a bare GPU machine has.
+Arrays = dict[str, np.ndarray]
 
 # Beside an artifact: the plugin libraries that it needs in order to load.
 PLUGINS_FOLDER = "plugins"

@@ -1,7 +1,11 @@
 """An ONNX graph to a serialized engine. The network is strongly typed: precision is all in the graph."""
 
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
+import onnx
 
 from pipeline.backends.protocol import PLUGINS_FOLDER, BuilderOptions, BuildRequest
 from pipeline.backends.tensorrt.failures import builder_failure, parser_failure
@@ -19,12 +23,14 @@ def build_plan(trt: ModuleType, request: BuildRequest, timing_cache_name: str | 
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     config = builder.create_builder_config()
     _apply_options(trt, config, request.options)
-    if hasattr(trt, "ComputeCapability") and request.compute_capability is not None:
-        _target_without_gpu(trt, config, request.compute_capability)
+    if hasattr(trt, "ComputeCapability"):
+        _configure_rtx(trt, config, request)
 
+    declared = _declared_dtypes(request.graph)
     parser = trt.OnnxParser(network, get_logger(trt))  # it owns the weights until the build is over
     if not parser.parse_from_file(str(request.graph)):
         raise parser_failure(parser, take_errors(trt), request.module_paths())
+    _check_dtypes(trt, network, declared)
     _add_profiles(builder, config, network, request.signature)
 
     timings = None
@@ -65,8 +71,16 @@ def _apply_options(trt: ModuleType, config: Any, options: BuilderOptions) -> Non
         config.hardware_compatibility_level = level
 
 
-def _target_without_gpu(trt: ModuleType, config: Any, compute_capability: int) -> None:
+def _configure_rtx(trt: ModuleType, config: Any, request: BuildRequest) -> None:
     """Only TensorRT-RTX can be told what to build for. TensorRT builds for the GPU that it sees."""
+    if request.options.version_compatible or request.options.hardware_compatible:
+        # It takes both settings, then fails on the first and ignores the second.
+        raise FleetError(
+            "TensorRT-RTX has neither `version_compatible` nor `hardware_compatible`",
+            "Remove the option, or use `backend: tensorrt`.",
+        )
+    if (compute_capability := request.compute_capability) is None:
+        return
     offered = {name.lower(): value for name, value in trt.ComputeCapability.__members__.items()}
     if f"sm{compute_capability}" not in offered:
         choices = sorted((name for name in offered if name.startswith("sm")), key=lambda name: int(name[2:]))
@@ -77,6 +91,25 @@ def _target_without_gpu(trt: ModuleType, config: Any, compute_capability: int) -
     config.num_compute_capabilities = 1
     if not config.set_compute_capability(offered[f"sm{compute_capability}"], 0):
         raise FleetError(f"TensorRT-RTX refuses sm{compute_capability}: {take_errors(trt)}")
+
+
+def _declared_dtypes(graph_file: Path) -> dict[str, np.dtype]:
+    graph = onnx.load(graph_file, load_external_data=False).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
+    return {name: onnx.helper.tensor_dtype_to_np_dtype(code) for name, code in types.items() if code}
+
+
+def _check_dtypes(trt: ModuleType, network: Any, declared: dict[str, np.dtype]) -> None:
+    """The parser narrows float64 without a word, and the engine would then misread its caller's buffers."""
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    for tensor in (*inputs, *outputs):
+        wanted = declared.get(tensor.name)
+        if wanted is not None and getattr(trt, wanted.name, None) != tensor.dtype:
+            raise ModelError(
+                f"'{tensor.name}' is {wanted}, which a TensorRT engine cannot take or return",
+                "Use float32, float16, int64, int32, int8, uint8 or bool for the model's inputs and outputs.",
+            )
 
 
 def _add_profiles(builder: Any, config: Any, network: Any, signature: Signature) -> None:

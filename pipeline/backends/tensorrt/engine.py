@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.backends.protocol import Arrays
 from pipeline.backends.tensorrt.library import get_logger, take_errors
 from pipeline.errors import FleetError, ModelError, import_extra
-from pipeline.tensors.batches import Arrays
 
 Shape = tuple[int, ...]
 # For each input, the smallest and the largest shape that one profile takes.

@@ -8,6 +8,7 @@ from pipeline.errors import ModelError
 
 _MAX_NODES = 5
 _MAX_CHARACTERS = 1500  # the stage's log has the whole text
+_SOURCE_LINE = re.compile(r" In \w+ at /\S+:\d+")
 
 
 def parser_failure(parser: Any, logged: str, module_paths: Mapping[str, str]) -> ModelError:
@@ -17,7 +18,9 @@ def parser_failure(parser: Any, logged: str, module_paths: Mapping[str, str]) ->
         where = "the graph"
         if error.node_name():
             where = f"{error.node_operator()} {_locate(error.node_name(), module_paths)}"
-        problems.setdefault(where, " ".join(error.desc().split()))
+        cause = " ".join(error.desc().split())
+        # For an operator that it does not have, all that it says is the failed assertion.
+        problems.setdefault(where, "it has no such operator" if cause == "false" else cause)
     lines = [f"{where}: {_shorten(cause)}" for where, cause in problems.items()]
     return ModelError(
         f"TensorRT cannot parse {_first_few(lines) or 'the graph: ' + _shorten(logged)}",
@@ -37,7 +40,8 @@ def builder_failure(logged: str, module_paths: Mapping[str, str]) -> ModelError:
 
 
 def _find(name: str, text: str) -> re.Match[str] | None:
-    return re.search(rf"(?<![\w/]){re.escape(name)}(?![\w/])", text)
+    """The whole name, and not the end of a longer module path. Three dots join the ends of a fused run."""
+    return re.search(rf"(?<![\w/])(?<!\w\.){re.escape(name)}(?![\w/])", text)
 
 
 def _locate(node: str, module_paths: Mapping[str, str]) -> str:
@@ -51,4 +55,5 @@ def _first_few(items: list[str]) -> str:
 
 
 def _shorten(text: str) -> str:
+    text = _SOURCE_LINE.sub("", text)
     return text if len(text) <= _MAX_CHARACTERS else f"{text[:_MAX_CHARACTERS]} [cut]"
