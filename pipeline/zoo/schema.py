@@ -1,70 +1,133 @@
 """The resolved zoo as typed objects: defaults applied, paths absolute, spellings canonical."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from pipeline.variants import BackendName, Precision
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+from pipeline.variants import Precision
+from pipeline.zoo import spellings
+from pipeline.zoo import values as v
+from pipeline.zoo.section import Section
 
 
 class Factory(Section):
-    factory: str  # /absolute/file.py:callable or package.module:callable
-    args: dict[str, Any] = {}
+    shorthand = "factory"
+
+    factory: v.CodeReference  # /absolute/file.py:callable or package.module:callable
+    args: v.Arguments = Field(default_factory=dict)
 
 
 class Input(Section):
-    dtype: str = "float32"
-    shape: tuple[int | str, ...]
-    range: tuple[float, float] | None = None
+    shorthand = "shape"
+
+    dtype: v.DType = "float32"
+    shape: Annotated[tuple[v.Axis, ...], v.one_or_more(int | str)]
+    range: tuple[v.Number, v.Number] | None = None
+
+    @model_validator(mode="after")
+    def _range_ascends(self) -> Self:
+        if self.range and self.range[0] > self.range[1]:
+            raise ValueError(f"the range {list(self.range)} runs backwards. Write it as [lowest, highest].")
+        return self
 
 
 class Dim(Section):
-    min: int
-    opt: int
-    max: int
+    min: v.Count
+    opt: v.Count
+    max: v.Count
+
+    @model_validator(mode="after")
+    def _ascends(self) -> Self:
+        for low, high in (("min", "max"), ("min", "opt"), ("opt", "max")):
+            if getattr(self, low) > getattr(self, high):
+                raise ValueError(
+                    f"{low} ({getattr(self, low)}) is above {high} ({getattr(self, high)}). "
+                    "Give sizes with min <= opt <= max."
+                )
+        return self
+
+
+def _dim(value: Any) -> Any:
+    if isinstance(value, list) and len(value) == 3:
+        return dict(zip(("min", "opt", "max"), value, strict=True))
+    return dict.fromkeys(("min", "opt", "max"), value) if isinstance(value, str | int) else value
+
+
+def _square(value: Any) -> Any:
+    return (value, value) if isinstance(value, str | int) else value
 
 
 class Preprocess(Section):
-    image_size: tuple[int, int] | None = None  # height, width
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    tokenizer: str | None = None  # a folder, s3:// prefix or hf:// name
-    sample_rate: int | None = None
+    image_size: (  # height, width
+        Annotated[tuple[v.Count, v.Count], BeforeValidator(_square, int | tuple[int, int])] | None
+    ) = None
+    mean: v.Numbers | None = None
+    std: v.Numbers | None = None
+    tokenizer: v.SourceLocation | None = None
+    sample_rate: v.Count | None = None
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if sum(map(bool, (self.image_size or self.mean or self.std, self.tokenizer, self.sample_rate))) > 1:
+            raise ValueError("it mixes kinds of data. Keep the image keys, or tokenizer, or sample_rate.")
+        if self.std and min(self.std) <= 0:
+            raise ValueError("std must be above 0. Use 1 to leave a channel unscaled.")
+        return self
+
+
+def _entry_kind(value: Any) -> str:
+    return "<factory>" if isinstance(value, dict | Factory) else "<location>"
+
+
+DataEntry = Annotated[
+    Annotated[v.Location, Tag("<location>")] | Annotated[Factory, Tag("<factory>")],
+    Discriminator(_entry_kind),
+]
 
 
 class Data(Section):
-    calibration: str | Factory | None = None
-    validation: str | Factory | None = None
+    shorthand = "calibration"
+
+    calibration: DataEntry | None = None
+    validation: DataEntry | None = None
+    columns: v.Words = ()
+
+
+CalibrationMethod = Literal["auto", "max", "percentile", "entropy", "mse"]
 
 
 class Calibration(Section):
-    method: Literal["auto", "max", "percentile", "entropy", "mse"] = "auto"
-    samples: int = 512
-    percentile: float = 99.99
+    method: Annotated[CalibrationMethod, v.word(CalibrationMethod, {"minmax": "max"})] = "auto"
+    samples: v.Count = 512
+    percentile: Annotated[v.Number, Field(gt=50, le=100)] = 99.99
 
 
 class Validation(Section):
-    samples: int = 256
+    samples: v.Count = 256
 
 
 class Metric(Section):
-    function: str  # as Factory.factory
-    args: dict[str, Any] = {}
-    min: float | None = None
-    max: float | None = None
+    function: v.CodeReference
+    args: v.Arguments = Field(default_factory=dict)
+    min: v.Number | None = None
+    max: v.Number | None = None
+
+    @model_validator(mode="after")
+    def _has_a_bound(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("a metric with no bound could never fail. Give it min: or max:.")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max}). Swap them.")
+        return self
 
 
 class Tolerance(Section):
-    min_cosine: float
-    max_relative_error: float
-    min_decisive_agreement: float
-    min_top1_agreement: float | None = None
+    min_cosine: Annotated[v.Number, Field(ge=-1, le=1)]
+    max_relative_error: Annotated[v.Number, Field(ge=0)]
+    min_decisive_agreement: v.Share
+    min_top1_agreement: v.Share | None = None
     search: bool = True
-    min_quantized_share: float = 0.5
+    min_quantized_share: v.Share = 0.5
     metric: Metric | None = None
 
 
@@ -80,70 +143,92 @@ DEFAULT_TOLERANCES: dict[Precision, dict[str, Any]] = {
 
 
 class Resources(Section):
-    cpus: int | None = None
-    memory: int | None = None  # bytes; also the limit at which a stage is killed
+    cpus: v.Count | None = None
+    memory: v.Bytes | None = None  # also the limit at which a stage is killed
+
+
+Profile = dict[str, Annotated[Dim, BeforeValidator(_dim, Dim | int | tuple[int, int, int])]]
+GoldenInputs = Literal["validation", "synthetic"]
 
 
 class Model(Section):
-    name: str
-    source: str  # an absolute path, s3:// or hf://; may still hold a *
+    name: v.Word
+    source: v.SourceLocation  # an absolute path, s3:// or hf://; may still hold a *
     architecture: Factory | None = None
-    key: str | None = None
-    submodule: str | None = None
+    key: v.Word | None = None
+    submodule: v.Word | None = None
     trust_pickle: bool = False
     trust_remote_code: bool = False
-    inputs: dict[str, Input] = {}
-    outputs: tuple[str | int, ...] = ()
-    logits: tuple[str, ...] = ()
-    dims: tuple[dict[str, Dim], ...] = ()  # one mapping for each optimization profile
+    inputs: dict[str, Input] = Field(default_factory=dict)
+    outputs: Annotated[tuple[v.Output, ...], v.one_or_more(str | int), AfterValidator(spellings.unique)] = ()
+    logits: v.Words = ()
+    dims: Annotated[tuple[Profile, ...], v.one_or_more(Profile)] = ()
+    # Set by the reader: the dims that came from `defaults`, which this model need not have.
+    inherited_dims: tuple[str, ...] = Field(default=(), exclude=True)
     preprocess: Preprocess | None = None
-    data: Data = Data()
-    calibration: Calibration = Calibration()
-    validation: Validation = Validation()
-    targets: tuple[str, ...]
-    precisions: tuple[Precision, ...] = ("fp32",)
-    tolerance: dict[Precision, Tolerance]  # complete for each of `precisions`
-    keep_float: tuple[str, ...] = ()  # globs on module paths
-    skip_passes: tuple[str, ...] = ()
-    golden: Literal["validation", "synthetic"] = "validation"
-    resources: Resources = Resources()
-    timeout: float = 3600.0  # seconds, for each stage
+    data: Data = Field(default_factory=Data)
+    calibration: Calibration = Field(default_factory=Calibration)
+    validation: Validation = Field(default_factory=Validation)
+    targets: Annotated[v.Words, Field(min_length=1)]
+    precisions: Annotated[
+        tuple[v.PrecisionWord, ...],
+        Field(min_length=1),
+        v.one_or_more(v.PrecisionWord),
+        AfterValidator(spellings.unique),
+    ] = ("fp32",)
+    tolerance: dict[v.PrecisionWord, Tolerance]  # complete for each of `precisions`
+    keep_float: v.Words = ()  # globs on module paths
+    skip_passes: v.Words = ()
+    golden: Annotated[GoldenInputs, v.word(GoldenInputs)] = "validation"
+    resources: Resources = Field(default_factory=Resources)
+    timeout: Annotated[v.Seconds, Field(gt=0)] = 3600.0  # for each stage
+
+
+Compatibility = Literal["ampere_plus", "same_compute_capability"]
+Requirement = Literal["built", "validated"]
 
 
 class Builder(Section):
-    workspace: int | None = None  # bytes
-    optimization_level: int | None = None
+    workspace: v.Bytes | None = None
+    optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
     version_compatible: bool = False
-    hardware_compatible: Literal["ampere_plus", "same_compute_capability"] | None = None
-    plugins: tuple[str, ...] = ()
+    hardware_compatible: Annotated[Compatibility, v.word(Compatibility)] | None = None
+    plugins: Annotated[tuple[v.PluginLibrary, ...], v.one_or_more(str)] = ()
 
 
 class Target(Section):
-    backend: BackendName
-    gpu: str | None = None  # canonical: see hardware.canonical_gpu
-    labels: dict[str, str] = {}
-    wait: float = 600.0  # seconds
-    require: Literal["built", "validated"] = "built"
-    version: str | None = None  # the builder's version, or a prefix of it
-    builder: Builder = Builder()
+    shorthand = "backend"
+
+    backend: v.BackendWord
+    gpu: v.Gpu | None = None  # canonical: see hardware.canonical_gpu
+    labels: dict[str, v.Word] = Field(default_factory=dict)
+    wait: v.Seconds = 600.0
+    require: Annotated[Requirement, v.word(Requirement)] = "built"
+    version: v.Word | None = None  # the builder's version, or a prefix of it
+    builder: Builder = Field(default_factory=Builder)
 
 
 class Bucket(Section):
-    profile: str | None = None
-    endpoint: str | None = None
+    profile: v.Word | None = None
+    endpoint: v.Endpoint | None = None
 
 
 class Notify(Section):
-    webhook: str | None = None
-    prometheus: str | None = None  # a file or s3:// object
+    webhook: v.WebAddress | None = Field(default=None, repr=False)  # a secret
+    prometheus: v.Location | None = None
 
 
-class Zoo(Section):
-    version: Literal[1] = 1
-    path: str  # the zoo file
-    output: str
+class Settings(Section):
+    """The keys that only the main file of a zoo may have."""
+
+    version: Annotated[Literal[1], BeforeValidator(spellings.typed)] = 1
+    output: v.Location
+    buckets: dict[str, Bucket] = Field(default_factory=dict)
+    notify: Notify = Field(default_factory=Notify)
+
+
+class Zoo(Settings):
+    path: str  # the main file
     targets: dict[str, Target]
     models: tuple[Model, ...]
-    buckets: dict[str, Bucket] = {}
-    notify: Notify = Notify()
     warnings: tuple[str, ...] = ()

@@ -1,0 +1,70 @@
+"""Recordings to waveforms or spectrograms."""
+
+import io
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import import_extra
+from pipeline.samples.batching import Padding
+from pipeline.samples.layout import Layout
+from pipeline.samples.produced import for_inputs
+from pipeline.samples.reading import RawKind, unreadable
+from pipeline.samples.records import SampleError
+from pipeline.tensors.batches import Arrays
+
+MAX_SECONDS = 60  # of one recording; the rest is not read
+
+
+class AudioPreprocessor:
+    """Mono at `sample_rate`, then through the transformers feature extractor in `folder`, if there is one."""
+
+    takes: RawKind = "audio"
+
+    def __init__(self, sample_rate: int, layout: Layout, folder: Path | None = None) -> None:
+        self._rate = sample_rate
+        self._layout = layout
+        self._folder = folder
+        self._spec = layout.signature.inputs[0]
+
+    @cached_property
+    def _extractor(self) -> Any:
+        transformers = import_extra("transformers", "hub", "Preprocessing this model's audio")
+        return transformers.AutoFeatureExtractor.from_pretrained(self._folder, trust_remote_code=False)
+
+    def is_raw(self, value: Any) -> bool:
+        return isinstance(value, Path | bytes)
+
+    def encode(self, value: Path | bytes) -> Arrays:
+        wave = self._wave(value)
+        if len(self._spec.shape) == 2:  # Cut first, since the extractor normalizes what it is given.
+            wave = wave[: self._layout.axis_range(self._spec, -1).max]
+        if self._folder is None:
+            produced = {"wave": wave[None], "attention_mask": np.ones((1, len(wave)), np.int64)}
+        else:
+            masked = any(spec.name == "attention_mask" for spec in self._layout.signature.inputs)
+            produced = self._extractor(
+                wave, sampling_rate=self._rate, return_attention_mask=masked, return_tensors="np"
+            )
+        return for_inputs(produced, self._layout, stretches=True)
+
+    def padding(self) -> Padding:
+        specs = self._layout.signature.inputs
+        is_masked = any(spec.name == "attention_mask" for spec in specs) and len(self._spec.shape) == 2
+        return Padding({spec.name: 0 for spec in specs} if is_masked else {})
+
+    def _wave(self, value: Path | bytes) -> np.ndarray:
+        soundfile = import_extra("soundfile", "hub", "Reading audio")
+        try:
+            with soundfile.SoundFile(io.BytesIO(value) if isinstance(value, bytes) else value) as sound:
+                rate = sound.samplerate
+                wave = sound.read(MAX_SECONDS * rate, dtype="float32", always_2d=True).mean(axis=1)
+        except soundfile.SoundFileError as error:
+            raise unreadable(value, error) from None
+        if rate != self._rate:
+            wave = import_extra("soxr", "hub", "Resampling audio").resample(wave, rate, self._rate)
+        if not wave.size:
+            raise SampleError("the recording has no sound", "Remove it.")
+        return wave

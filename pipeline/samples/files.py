@@ -1,0 +1,70 @@
+"""Choosing which files of a data entry hold the samples, and the reader for each."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline.errors import ModelError
+from pipeline.samples import arrays, tables, texts
+from pipeline.samples.reading import RawKind, Reading
+from pipeline.samples.records import DataFile, FileSource, Record
+
+Reader = Callable[[list[DataFile], Reading], Iterator[Record]]
+
+_MEDIA: dict[RawKind, tuple[str, ...]] = {
+    "images": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"),
+    "audio": (".wav", ".flac", ".ogg", ".mp3"),
+}
+_PAPERWORK = ("readme", "license", "licence", "notice", "dataset_info", "dataset_dict", "state")
+
+
+def file_records(source: FileSource, reading: Reading) -> Iterator[Record]:
+    """The files of the first kind that is there are read, and the rest are strays."""
+    files = source.files()
+    candidates = [file for file in files if file.path.stem.lower() not in _PAPERWORK] or files
+    for suffixes, reader in _kinds(reading.raw):
+        if chosen := [file for file in candidates if file.path.suffix.lower() in suffixes]:
+            if strays := len(files) - len(chosen):
+                reading.warnings[f"{strays} file(s) among the data were skipped, as not of its kind."] = None
+            return reader(chosen, replace(reading, file_count=len(chosen)))
+    raise _nothing_to_read(source, files, reading.raw)
+
+
+def _kinds(raw: RawKind | None) -> list[tuple[tuple[str, ...], Reader]]:
+    kinds: list[tuple[tuple[str, ...], Reader]] = [
+        ((".parquet", ".pq", ".arrow", ".feather", ".ipc"), _each(tables.read_table)),
+        ((".npz", ".safetensors"), _each(arrays.read_named)),
+        ((".npy",), arrays.read_npy),
+        ((".jsonl", ".ndjson", ".json"), _each(texts.read_json_lines)),
+    ]
+    if raw == "text":
+        return [
+            *kinds,
+            ((".csv", ".tsv"), _each(texts.read_csv)),
+            ((".txt", ".text"), _each(texts.read_lines)),
+        ]
+    return [(_MEDIA[raw], _media), *kinds] if raw else kinds
+
+
+def _each(read: Callable[[DataFile, Reading], Iterator[Record]]) -> Reader:
+    return lambda files, reading: (record for file in files for record in read(file, reading))
+
+
+def _media(files: list[DataFile], reading: Reading) -> Iterator[Record]:
+    """Spread evenly over the names, since the first files of a folder sorted by class are all alike."""
+    count = min(len(files), reading.limit)
+    for position in range(count):
+        file = files[position * len(files) // count]
+        yield Record(file.shown, file.path)
+
+
+def _nothing_to_read(source: FileSource, files: list[DataFile], raw: RawKind | None) -> ModelError:
+    found = sorted({Path(file.shown).suffix.lower() or "files with no extension" for file in files})
+    readable = ", ".join(suffix for suffixes, _ in _kinds(raw) for suffix in suffixes)
+    remedy = f"Its data can be {readable}."
+    if raw is None:
+        remedy += " For images, text or audio, add preprocess: with image_size, tokenizer or sample_rate."
+    return ModelError(
+        f"{source} has nothing that this model can read: it holds {', '.join(found[:10]) or 'no files'}",
+        remedy,
+    )

@@ -1,0 +1,79 @@
+"""The stage that turns a user's data into batches of model inputs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pipeline.stages.base import NOT_IN_KEY, Stage, installed_version
+from pipeline.stages.code import Code
+from pipeline.stages.workspace import Workspace
+from pipeline.store.artifact import Artifact
+from pipeline.tensors.signature import Signature
+
+if TYPE_CHECKING:
+    from pipeline.samples.records import Source
+
+_PREPROCESSING_LIBRARIES = ("pillow", "soundfile", "soxr", "tokenizers", "transformers")
+
+
+@dataclass(frozen=True)
+class DataEntry:
+    """A data entry of the zoo: the files it names, or its factory."""
+
+    content: Artifact | Code
+    uri: str = field(default="", metadata=NOT_IN_KEY)
+
+
+@dataclass(frozen=True)
+class Samples(Stage):
+    """Writes the batch folders `calibration/`, `validation/` and `shapes/`."""
+
+    name = "samples"
+    libraries = ("numpy",)
+
+    signature: Artifact
+    preprocess: Artifact
+    calibration: DataEntry | None = None
+    validation: DataEntry | None = None
+    calibration_samples: int = 512
+    validation_samples: int = 256
+    columns: tuple[str, ...] = ()
+
+    def library_versions(self) -> dict[str, str | None]:
+        preprocesses = self.preprocess.files and (self.calibration or self.validation)
+        names = self.libraries + (_PREPROCESSING_LIBRARIES if preprocesses else ())
+        return {name: installed_version(name) for name in names}
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.samples.encoding import Encoder
+        from pipeline.samples.sets import write_sets
+        from pipeline.samples.spool import Spool
+
+        signature = Signature.load(workspace.open(self.signature))
+        preprocess = workspace.open(self.preprocess) if self.preprocess.files else None
+        encoder = Encoder(signature, preprocess, self.columns)
+        to_hold_out = 0 if self.validation else self.validation_samples
+        with Spool(workspace.scratch / "samples") as spool:
+
+            def read(entry: DataEntry | None, limit: int) -> list:
+                if entry is None:
+                    return []
+                with _opened(entry, workspace) as source:
+                    return [spool.add(sample) for sample in encoder.read(source, limit)]
+
+            calibration = read(self.calibration, self.calibration_samples + to_hold_out)
+            validation = read(self.validation, self.validation_samples)
+            limits = (self.calibration_samples, self.validation_samples)
+            return write_sets(workspace.out, encoder, calibration, validation, limits)
+
+
+@contextmanager
+def _opened(entry: DataEntry, workspace: Workspace) -> Iterator["Source"]:
+    from pipeline.samples.records import FactorySource, FileSource
+
+    if isinstance(entry.content, Code):
+        with entry.content.load(workspace) as factory:
+            yield FactorySource(factory, entry.content.entry)
+    else:
+        yield FileSource(workspace.open(entry.content), entry.uri)

@@ -1,0 +1,1 @@
+"""The zoo file, read into typed objects."""

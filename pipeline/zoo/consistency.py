@@ -1,0 +1,85 @@
+"""What can be wrong between keys that are each right, and what is allowed but probably not meant."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pipeline import hardware
+from pipeline.variants import QUANTIZED_PRECISIONS
+from pipeline.zoo.names import MATCH
+from pipeline.zoo.schema import Builder, Factory, Model, Target
+from pipeline.zoo.tree import suggestion
+
+Problem = tuple[str, str]  # the key whose line to name, and the message
+
+
+def target_problems(target: Target) -> Iterator[Problem]:
+    if target.backend == "tensorrt":
+        if not target.gpu and not target.labels:
+            yield "backend", "a tensorrt engine is built for one kind of GPU. Add gpu:, such as L4 or sm89."
+    elif target.backend == "tensorrt-rtx":
+        if not target.gpu:
+            yield "backend", "a tensorrt-rtx engine is built for one kind of GPU. Add gpu:, such as sm89."
+        elif hardware.compute_capability(target.gpu) is None:
+            yield (
+                "gpu",
+                f"the compute capability of {target.gpu} is not known. Give that instead, such as sm89.",
+            )
+    else:
+        if target.gpu:
+            yield "gpu", f"the {target.backend} backend is not tied to an NVIDIA GPU. Remove gpu:."
+        if target.builder != Builder():
+            yield "builder", f"the {target.backend} backend has no TensorRT builder. Remove builder:."
+
+
+def model_problems(model: Model) -> Iterator[Problem]:
+    if "*" in model.source and model.source.startswith("hf://"):
+        yield "source", "a hub source cannot hold a *. List each model by name."
+    elif "*" in model.source and MATCH not in model.name:
+        yield "name", f"each match of the * in the source needs its own name. Write {model.name}-{MATCH}."
+    elif MATCH in model.name and "*" not in model.source:
+        yield "name", f"the name has {MATCH}, and the source has no *. Remove the one or add the other."
+    if model.inputs:
+        yield from _dim_problems(model)
+
+
+def dynamic_dims(model: Model) -> list[str]:
+    axes = (axis for spec in model.inputs.values() for axis in spec.shape)
+    return list(dict.fromkeys(axis for axis in axes if isinstance(axis, str)))
+
+
+def _dim_problems(model: Model) -> Iterator[Problem]:
+    used = dynamic_dims(model)
+    for profile in model.dims or ({},):
+        unused = [dim for dim in profile if dim not in used]
+        for dim in unused:
+            remedy = suggestion(dim, used) if used else "Remove it, or name an axis after it."
+            yield "dims", f"no input has an axis named '{dim}'. {remedy}"
+        for dim in used:
+            if dim not in profile and not unused and dim != "batch":  # which has a range by default
+                example = f"dims: {{{dim}: {{min: 1, opt: 8, max: 32}}}}"
+                yield "dims" if model.dims else "inputs", f"the axis '{dim}' has no range. Add {example}."
+
+
+def model_warnings(model: Model) -> Iterator[str]:
+    quantized = [precision for precision in model.precisions if precision in QUANTIZED_PRECISIONS]
+    if quantized and model.data.calibration is None:
+        yield (
+            f"{model.name} has no calibration data, so {' and '.join(quantized)} will fail unless its source "
+            "is already quantized. Add data: {calibration: ...}."
+        )
+    if model.data.calibration is not None and model.data.calibration == model.data.validation:
+        yield (
+            f"{model.name} is validated on its calibration data, which flatters it. "
+            "Leave validation out, and some samples are held out for it."
+        )
+    for named in (model.source, model.architecture, model.data.calibration, model.data.validation):
+        path = named.factory.rpartition(":")[0] if isinstance(named, Factory) else named
+        if path and path.startswith("/") and "*" not in path and not _exists(path):
+            yield f"{model.name} needs {path}, which does not exist on this machine."
+
+
+def _exists(path: str) -> bool:
+    try:
+        return Path(path).exists()
+    except OSError:
+        return False

@@ -1,0 +1,131 @@
+"""From a zoo file to a `Zoo`, or to one error that lists everything wrong with it."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pipeline.zoo import consistency, spellings
+from pipeline.zoo.defaults import complete_tolerances, with_defaults
+from pipeline.zoo.explain import validated
+from pipeline.zoo.includes import Part, read_parts
+from pipeline.zoo.names import MATCH, folded, name_problem
+from pipeline.zoo.schema import Model, Settings, Target, Zoo
+from pipeline.zoo.tree import Entries, Items, Place, Problems, Text, suggestion
+
+
+def load_zoo(path: str | os.PathLike[str]) -> Zoo:
+    """Read a zoo and the files it includes. Raises ZooError, with a `file:line:` for each problem."""
+    file = Path(spellings.local_path(os.fspath(path), None))
+    problems = Problems()
+    parts = read_parts(file, problems)
+    main = parts[0].entries
+    own_settings = Entries(main.place, (item for item in main.items() if item[0] in Settings.model_fields))
+    settings = validated(Settings, own_settings, main.place, problems)
+    targets = _targets(parts, problems)
+    models = list(_models(parts, targets, problems))
+    for key, example in (
+        ("targets", "{cpu: {backend: onnxruntime}}"),
+        ("models", "[{name: ..., source: ...}]"),
+    ):
+        if not any(part.entries.get(key) for part in parts):
+            problems.add(main.place_of(key), f"the zoo has no {key}. Add {key}: {example}.")
+    if problems or settings is None:
+        raise problems.error()
+    warnings = tuple(warning for model in models for warning in consistency.model_warnings(model))
+    return Zoo.model_construct(
+        **dict(settings), path=str(file), targets=targets, models=tuple(models), warnings=warnings
+    )
+
+
+class _Names:
+    """Each name is one folder of the output, so no two may be the same."""
+
+    def __init__(self, kind: str, problems: Problems) -> None:
+        self._kind = kind
+        self._problems = problems
+        self._taken: dict[str, Place] = {}
+
+    def claim(self, name: Text, place: Place) -> None:
+        if problem := name_problem(name.replace(MATCH, "x") if self._kind == "model" else name):
+            self._problems.add_unless_explained(name.place, problem)
+        elif folded(name) in self._taken:
+            first = self._taken[folded(name)]
+            self._problems.add(
+                place, f"there is already a {self._kind} named '{name}' at {first}. Rename one."
+            )
+        else:
+            self._taken[folded(name)] = place
+
+
+def _targets(parts: list[Part], problems: Problems) -> dict[str, Any]:
+    """A target with a problem is None, so that the models that name it are not blamed too."""
+    names = _Names("target", problems)
+    targets = {}
+    for part in parts:
+        written = part.entries.get("targets") or Entries(part.entries.place)
+        if not isinstance(written, Entries):
+            message = "targets must be a mapping by name. Write it as {cpu: {backend: onnxruntime}}."
+            problems.add(part.entries.place_of("targets"), message)
+            continue
+        for name, entries in written.items():
+            names.claim(name, name.place)
+            targets[str(name)] = target = validated(Target, entries, name.place, problems, ("targets", name))
+            if target:
+                _add(consistency.target_problems(target), entries, problems)
+    return targets
+
+
+def _models(parts: list[Part], targets: Collection[str], problems: Problems) -> Iterator[Model]:
+    names = _Names("model", problems)
+    for part in parts:
+        place = part.entries.place_of("models")
+        for own in _listed_models(part.entries.get("models")):
+            if not isinstance(own, Entries):
+                message = "a model must be a mapping. Start each with '- name:', and give it a source:."
+                problems.add(getattr(own, "place", place), message)
+                continue
+            written = with_defaults(own, part.defaults)
+            if isinstance(name := written.get("name"), Text):
+                names.claim(name, own.place_of("name"))
+            if model := _model(written, own, targets, problems):
+                yield model
+
+
+def _listed_models(written: Any) -> list[Any]:
+    """Models are a list, one model alone, or a mapping by name."""
+    if isinstance(written, Entries) and all(isinstance(model, Entries) for model in written.values()):
+        return [Entries(name.place, {"name": name, **model}) for name, model in written.items()]
+    return [] if written is None else spellings.listed(written)
+
+
+def _model(written: Entries, own: Entries, targets: Collection[str], problems: Problems) -> Model | None:
+    if written.get("targets") is None:
+        written["targets"] = Items(written.place, targets or ["none"])
+    for name in spellings.listed(written["targets"]):
+        if isinstance(name, Text) and targets and name not in targets:
+            problems.add_unless_explained(name.place, f"unknown target '{name}'. {suggestion(name, targets)}")
+    written["tolerance"] = complete_tolerances(written, problems)
+    model = validated(Model, written, own.place, problems)
+    if model is None:
+        return None
+    model = _with_inherited_dims(model, own)
+    _add(consistency.model_problems(model), written, problems)
+    return model
+
+
+def _with_inherited_dims(model: Model, own: Entries) -> Model:
+    """`defaults` may give ranges for axes that only some models have. Where `inputs` shows which, they go."""
+    own_dims = {dim for profile in spellings.listed(own.get("dims")) for dim in profile or ()}
+    inherited = sorted({dim for profile in model.dims for dim in profile} - own_dims)
+    if not model.inputs:
+        return model.model_copy(update={"inherited_dims": tuple(inherited)})
+    spare = set(inherited) - set(consistency.dynamic_dims(model))
+    profiles = ({dim: sizes for dim, sizes in profile.items() if dim not in spare} for profile in model.dims)
+    return model.model_copy(update={"dims": tuple(filter(None, profiles))})
+
+
+def _add(found: Iterable[consistency.Problem], written: Any, problems: Problems) -> None:
+    for key, message in found:
+        place = written.place_of(key) if isinstance(written, Entries) else written.place
+        problems.add_unless_explained(place, message)
