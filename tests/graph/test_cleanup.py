@@ -7,12 +7,12 @@ from torch import nn
 
 from pipeline.errors import ModelError
 from pipeline.graph import specialize
-from pipeline.graph.catalog import PASS_NAMES
 from pipeline.graph.cleanup import MIN_OPSET, clean_up
 from pipeline.graph.edit import constant
 from pipeline.graph.files import GRAPH_FILE, load_graph, save_graph
 from pipeline.graph.names import layer_name, module_path
 from pipeline.graph.passes import run_passes
+from pipeline.pass_names import PASS_NAMES
 from pipeline.stages.rewrite import Rewrite
 from tests.support.graphs import copy, export, floats, ops, parse, run
 
