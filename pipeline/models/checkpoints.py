@@ -14,9 +14,7 @@ from safetensors.torch import load_file
 
 from pipeline.errors import ModelError
 from pipeline.models import exported_program, torchscript
-from pipeline.models.files import UPLOAD_AGAIN, Format, first_few, format_of, shard_names
-
-TRUST_PICKLE = "If you trust whoever wrote it, set `trust_pickle: true` on this model."
+from pipeline.models.files import TRUST_PICKLE, UPLOAD_AGAIN, Format, first_few, format_of, shard_names
 
 
 def read_checkpoint(file: pathlib.Path, trust_pickle: bool = False) -> Any:

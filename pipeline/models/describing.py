@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import ModelError
 from pipeline.models.description import Description, Overrides, resolve_signature
 from pipeline.models.kinds import Kind, kind_of
 from pipeline.models.source import Source
@@ -61,16 +60,5 @@ def _preprocessing(description: Description, overrides: Overrides, folder: Path)
         return {"kind": "text"}
     if given.sample_rate:
         return {"kind": "audio", "sample_rate": given.sample_rate}
-    shape = next((spec.shape for spec in overrides.specs() or description.inputs), ())
-    size = given.image_size or shape[-2:]
-    if len(size) != 2 or not all(isinstance(side, int) for side in size):
-        raise ModelError("`preprocess` does not say what size images get", "Add `image_size` to it.")
-    channels = len(given.mean or given.std or range(1 if shape[1:2] == (1,) else 3))
-    return {
-        "kind": "image",
-        "size": list(size),
-        "resize": None,
-        "interpolation": "bilinear",
-        "mean": list(given.mean or [0.0] * channels),
-        "std": list(given.std or [1.0] * channels),
-    }
+    # What is null here comes from the input's shape, or is left undone.
+    return {"kind": "image", "size": given.image_size, "resize": None, "mean": given.mean, "std": given.std}

@@ -23,6 +23,7 @@ class Overrides:
     dims: tuple[Mapping[str, Dim], ...] = ()
     preprocess: Preprocess | None = None
     tokenizer: Path | None = None
+    inherited_dims: tuple[str, ...] = ()  # from `defaults`, so this model need not have them
 
     @property
     def image_size(self) -> tuple[int, int] | None:
@@ -62,8 +63,7 @@ def resolve_signature(description: Description, overrides: Overrides) -> Signatu
 
 
 def _refuse_unknown_dims(overrides: Overrides, inputs: tuple[TensorSpec, ...], names: list[str]) -> None:
-    # `defaults` may give these two to a whole zoo, image models included.
-    unknown = {name for dims in overrides.dims for name in dims} - {*names, SEQUENCE, SAMPLES}
+    unknown = {name for dims in overrides.dims for name in dims} - {*names, *overrides.inherited_dims}
     if unknown:
         shapes = ", ".join(f"{spec.name} [{', '.join(map(str, spec.shape))}]" for spec in inputs)
         raise ModelError(

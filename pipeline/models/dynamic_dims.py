@@ -1,6 +1,7 @@
 """Keeping dynamic dims dynamic, under the zoo's names."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -19,27 +20,37 @@ def _smallest_above_one(signature: Signature, name: str) -> int:
     return min((max(p[name].min, 2) for p in signature.profiles if p[name].max > 1), default=2)
 
 
-def name_dims(model: ir.Model, signature: Signature, program: Any) -> None:
-    """Replace the exporter's symbols with the zoo's names, and refuse a dim that is no longer free."""
-    names: dict[str, str] = {}
-    for spec, value in zip(signature.inputs, model.graph.inputs, strict=True):
-        for name, dim in zip(spec.shape, value.shape or (), strict=True):
+def symbol_names(inputs: Sequence[Any], signature: Signature, places: Mapping[Any, str]) -> dict[Any, str]:
+    """The dim that each symbol of the traced `inputs` stands for. One that is no longer free is an error."""
+    names: dict[Any, str] = {}
+    for spec, tensor in zip(signature.inputs, inputs, strict=True):
+        for name, size in zip(spec.shape, tensor.shape, strict=True):
             if not isinstance(name, str):
                 continue
-            if isinstance(dim, int):
+            if _is_frozen(size):
+                traced = tracing_sizes(signature)[name]
+                lines = [line for fact, line in places.items() if fact.is_Equality and fact.rhs == traced]
                 raise ModelError(
-                    f"The model fixes the dim {name} of {spec.name} at {dim}{_place(program, dim)}",
-                    "Use tensor.shape in place of a constant, len() or int(), or give the dim one size.",
+                    f"The model fixes the dim {name} of {spec.name} at {traced}"
+                    + (f", at {lines[0]}" if lines else ""),
+                    "Use tensor.shape, not a constant, len(), int() or range(); or give the dim one size.",
                 )
-            if (other := names.setdefault(str(dim), name)) != name:
+            if (other := names.setdefault(size.node.expr, name)) != name:
                 raise ModelError(
                     f"The model needs the dims {other} and {name} to be equal",
                     "Give both one name in `inputs`.",
                 )
-    _rename(model, names)
+    return names
 
 
-def _rename(model: ir.Model, names: dict[str, str]) -> None:
+def _is_frozen(size: Any) -> bool:
+    """The exporter may keep a symbol for a size that it has pinned to one value."""
+    if isinstance(size, int) or not size.node.expr.is_Symbol:
+        return True
+    return size.node.shape_env.var_to_range[size.node.expr].is_singleton()
+
+
+def rename_dims(model: ir.Model, names: dict[str, str]) -> None:
     def renamed(dim: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(dim, int) or dim.value is None:
             return dim if isinstance(dim, int) else None
@@ -49,7 +60,3 @@ def _rename(model: ir.Model, names: dict[str, str]) -> None:
     for value in (*model.graph.inputs, *outputs):
         if value.shape is not None and not value.shape.is_static():
             value.shape = ir.Shape([renamed(dim) for dim in value.shape])
-
-
-def _place(program: Any, size: int) -> str:
-    return ""

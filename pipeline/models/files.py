@@ -16,6 +16,7 @@ MAX_EXPANSION = 100
 ALWAYS_ALLOWED_BYTES = 256 << 20
 
 UPLOAD_AGAIN = "Save or upload it again."
+TRUST_PICKLE = "If you trust whoever wrote it, set `trust_pickle: true` on this model."
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 # What trainers leave beside a model.

@@ -1,7 +1,9 @@
 """From any PyTorch source to a module in eval mode and fp32, with its weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,44 +32,47 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def load_network(source: Source, signature: Signature, outputs: Sequence[str | int] = ()) -> Network:
-    kind = kind_of(source)
-    module, unsaved = _load_module(source, kind)
-    path = source.loading.submodule or ""
-    if path and kind is Kind.TRANSFORMERS:
-        path = transformers_folder.submodule_path(module, path)
-    if kind is not Kind.EXPORTED_PROGRAM:
-        module.eval()
-    pooled = kind is Kind.TRANSFORMERS and not path and sentence_embedding.is_present(source.folder)
-    network = Network(
-        find_submodule(module, path) if path else module,
-        [spec.name for spec in signature.inputs],
-        outputs,
-        path=path,
-        sentence_embedding=sentence_embedding.load(source).eval() if pooled else None,
-        default_output=timm_folder.output_name(module) if kind is Kind.TIMM and not path else UNNAMED,
-        unsaved=unsaved,
+    network = _load(
+        source, partial(Network, inputs=[spec.name for spec in signature.inputs], outputs=outputs)
     )
     _widen_to_fp32(network)
     _refuse_nan(network)
     return network
 
 
-def _load_module(source: Source, kind: Kind) -> tuple[nn.Module, dict[str, torch.Tensor]]:
-    """The module, and those of its tensors that have no saved value."""
-    if kind is Kind.TRANSFORMERS:
-        return transformers_folder.load(source)
-    if kind in (Kind.FACTORY, Kind.TIMM):
-        module, unsaved = factory.build(source.factory) if source.factory else (timm_folder.build(source), {})
+def _load(source: Source, wrap: Callable[..., Network]) -> Network:
+    kind, path = kind_of(source), source.loading.submodule or ""
+    options: dict[str, Any] = {}
+    if source.factory:
+        module, options["unsaved"] = factory.build(source.factory)
         load_weights(module, source)
-        return module, unsaved
+    elif kind is Kind.TIMM:
+        module = timm_folder.build(source)
+        load_weights(module, source)
+        options["default_output"] = UNNAMED if path else timm_folder.output_name(module)
+    elif kind is Kind.TRANSFORMERS:
+        module, options["unsaved"] = transformers_folder.load(source)
+        if path:
+            path = transformers_folder.submodule_path(module, path)
+        elif sentence_embedding.is_present(source.folder):
+            options["sentence_embedding"] = sentence_embedding.load(source).eval()
+    elif kind is Kind.EXPORTED_PROGRAM:
+        module, call = exported_program.load(source)
+        return wrap(module, call=call)
+    else:
+        module = _saved_module(source)
+    module.eval()
+    return wrap(find_submodule(module, path) if path else module, path=path, **options)
+
+
+def _saved_module(source: Source) -> nn.Module:
+    """TorchScript, or a module that was pickled whole."""
     file, key = find_checkpoint(source)
-    if kind is Kind.EXPORTED_PROGRAM:
-        return exported_program.load(file, source.loading.trust_pickle), {}
     saved = read_checkpoint(file, source.loading.trust_pickle)
     saved = select(saved, key, file) if key else saved
     if not isinstance(saved, nn.Module):
         raise no_architecture(file)
-    return factory.unwrapped(saved), {}
+    return factory.unwrapped(saved)
 
 
 def _widen_to_fp32(network: Network) -> None:

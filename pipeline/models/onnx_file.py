@@ -9,7 +9,7 @@ from onnx_ir.passes.common import RemoveInitializersFromInputsPass, RemoveUnused
 from pipeline.errors import ModelError
 from pipeline.graph.files import load_graph
 from pipeline.models.description import BATCH, SEQUENCE, Description, Overrides
-from pipeline.models.files import UPLOAD_AGAIN, find_checkpoint, inside_folder
+from pipeline.models.files import UPLOAD_AGAIN, find_checkpoint, inside_folder, refuse_placeholder
 from pipeline.models.outputs import named_outputs
 from pipeline.models.source import Source
 from pipeline.tensors.signature import Signature, TensorSpec
@@ -43,15 +43,20 @@ def _usual_name(own: str, axis: int, given: set[str], names: dict[str, str]) -> 
     return own if own in given or usual in names.values() else usual
 
 
-def external_files(file: Path) -> list[str]:
-    """The files that hold the graph's large tensors, relative to its folder."""
+def external_files(file: Path) -> dict[str, int]:
+    """The files that hold the graph's large tensors, relative to its folder, and the length each needs."""
     try:
         model = ir.load(file, format="protobuf")
     except Exception as error:
         raise ModelError(f"{file} is cut off, or is not an ONNX graph", UPLOAD_AGAIN) from error
     tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
     tensors += [attribute.value for node in model.graph.all_nodes() for attribute in node.attributes.values()]
-    return sorted({inside_folder(t.location, file) for t in tensors if isinstance(t, ir.ExternalTensor)})
+    lengths: dict[str, int] = {}
+    for tensor in tensors:
+        if isinstance(tensor, ir.ExternalTensor):
+            name = inside_folder(tensor.location, file)
+            lengths[name] = max(lengths.get(name, 0), (tensor.offset or 0) + tensor.nbytes)
+    return lengths
 
 
 def load(source: Source, signature: Signature, outputs: Sequence[str | int]) -> ir.Model:
@@ -67,7 +72,17 @@ def load(source: Source, signature: Signature, outputs: Sequence[str | int]) -> 
 
 
 def _read(file: Path) -> ir.Model:
-    model = load_graph(file.parent, file.name)
+    refuse_placeholder(file)
+    try:
+        model = load_graph(file.parent, file.name)
+    except ModelError:
+        for name, needed in external_files(file).items():
+            refuse_placeholder(data := file.parent / name)
+            if (size := data.stat().st_size) < needed:
+                raise ModelError(
+                    f"{data} is cut off: it has {size:,} of {needed:,} bytes", UPLOAD_AGAIN
+                ) from None
+        raise
     if "" not in model.opset_imports:
         raise ModelError(f"{file} is cut off: it has no opset", UPLOAD_AGAIN)
     # Old exporters list every weight as an input too.

@@ -1,6 +1,7 @@
 """From a module to an ONNX graph that holds for every input and every size in the signature."""
 
 import ast
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,33 +10,47 @@ import torch
 from onnx_ir.passes.common import NameFixPass, OutputFixPass, RemoveUnusedNodesPass
 
 from pipeline.errors import FleetError, ModelError
-from pipeline.models import torchscript
-from pipeline.models.dynamic_dims import name_dims, tracing_sizes
+from pipeline.models import recurrent, torchscript
+from pipeline.models.dynamic_dims import rename_dims, symbol_names, tracing_sizes
 from pipeline.models.factory import same
 from pipeline.models.files import first_few
 from pipeline.models.network import Network
+from pipeline.models.size_assumptions import doubts, settle, watching_sizes
 from pipeline.models.user_errors import located, root_cause, where
+from pipeline.tensors.batches import Arrays
 from pipeline.tensors.made_up import made_up_inputs
 from pipeline.tensors.signature import Signature
+
+GraphOpener = Callable[[ir.Model], Callable[[Arrays], Arrays]]
 
 OPSET = 20  # the newest that TensorRT 10.0 parses
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
-_CLASSES = "pkg.torch.onnx.class_hierarchy"
 
 
-def trace(network: Network, signature: Signature, scratch: Path) -> ir.Model:
-    """The graph's initializers share the module's memory, and have the names of its tensors."""
+def trace(network: Network, signature: Signature, scratch: Path, open_graph: GraphOpener) -> ir.Model:
+    """The graph's initializers share the module's memory, and have the names of its tensors.
+
+    `open_graph` is called only if the graph has to be tried at sizes that the trace did not cover.
+    """
     arrays = made_up_inputs(signature, tracing_sizes(signature))
     example = tuple(torch.from_numpy(array) for array in arrays.values())
     if isinstance(network.model, torch.jit.ScriptModule):
         return torchscript.export(network, signature, example, OPSET, scratch)
-    program = _export(network, signature, example)
-    model = program.model
-    name_dims(model, signature, program.exported_program)
+    with watching_sizes() as places, recurrent.dynamic_lengths():
+        program = _export(network, signature, example)
+    model, traced = program.model, program.exported_program
+    values = {node.name: node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")}
+    inputs = [values[name] for name in traced.graph_signature.user_inputs]
+    names = symbol_names(inputs, signature, places)
+    rename_dims(model, {str(symbol): name for symbol, name in names.items()})
     RemoveUnusedNodesPass()(model)
-    _use_users_names(model, network, program.exported_program.call_spec.out_spec.context)
+    _use_users_names(model, network, traced.call_spec.out_spec.context)
     refuse_unsaved(model, network)
+    if names and (open_doubts := doubts(inputs[0].fake_mode.shape_env, names, places, signature)):
+        graph = open_graph(model)
+        for doubt in open_doubts:
+            settle(doubt, network, signature, graph)
     return model
 
 
@@ -53,7 +68,7 @@ def refuse_unsaved(model: ir.Model, network: Network) -> None:
 
 
 def _export(network: Network, signature: Signature, example: tuple[torch.Tensor, ...]) -> Any:
-    # AUTO never fails on a dim that the code fixes. `name_dims` then says which it was, and where.
+    # AUTO never fails on a dim that the code fixes. `symbol_names` then says which it was, and where.
     dynamic = tuple(
         {axis: torch.export.Dim.AUTO for axis, dim in enumerate(spec.shape) if isinstance(dim, str)} or None
         for spec in signature.inputs
@@ -64,6 +79,7 @@ def _export(network: Network, signature: Signature, example: tuple[torch.Tensor,
             example,
             dynamic_shapes=(dynamic,),
             opset_version=OPSET,
+            custom_translation_table=recurrent.TRANSLATIONS,
             dynamo=True,
             optimize=False,
             verbose=False,
@@ -113,12 +129,18 @@ def _use_users_names(model: ir.Model, network: Network, outputs: list[str]) -> N
     NameFixPass()(model)
     graph.metadata_props.clear()
     for node in graph.all_nodes():
-        notes = node.metadata_props
-        scopes, classes = (ast.literal_eval(notes.get(key, "[]")) for key in (_SCOPES, _CLASSES))
-        notes.clear()
+        # The scopes are each enclosing module's path, and then the name of the traced operation.
+        *scopes, operation = ast.literal_eval(node.metadata_props.get(_SCOPES, "['']"))
+        paths = [network.users_path(scope) for scope in scopes]
+        if isinstance(network.model, torch.fx.GraphModule) and not any(paths):
+            paths = [_owner_of_weights(node)]
+        node.metadata_props.clear()
         if scopes:
-            # The first is the wrapper's own, and the last is the name of the traced operation.
-            paths = [network.users_path(scope) for scope in scopes[1:-1]]
-            keep = 1 if paths[:1] == [""] else 0
-            notes[_SCOPES] = repr([*scopes[: 1 - keep], *paths, scopes[-1]])
-            notes[_CLASSES] = repr(classes[1:] if keep else ["", *classes[1:]])
+            node.metadata_props[_SCOPES] = repr([*dict.fromkeys(paths), operation])
+
+
+def _owner_of_weights(node: ir.Node) -> str:
+    """A flat graph has no modules left, but its weights still have their paths."""
+    transposed = [other.inputs[0] for other in node.predecessors() if other.op_type == "Transpose"]
+    weights = [value for value in (*node.inputs, *transposed) if value is not None and value.is_initializer()]
+    return str(weights[0].name).rpartition(".")[0] if weights else ""

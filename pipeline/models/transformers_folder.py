@@ -112,7 +112,8 @@ def _refuse_mismatch(module: Any, report: dict[str, Any], source: Source, file: 
     submodule = source.loading.submodule
     kept = f"{submodule_path(module, submodule)}." if submodule else ""
     missing = [name for name in sorted(report["missing_keys"]) if name.startswith(kept) and _matters(name)]
-    unexpected = [name for name in sorted(report["unexpected_keys"]) if _matters(name)]
+    extra = sorted(report["unexpected_keys"])
+    unexpected = [name for name in extra if _matters(name) and name.rpartition(".")[2] not in _COMPUTED]
     if module.base_model is module and sentence_embedding.is_present(source.folder):
         # The embedding is by definition computed without the heads that the checkpoint may have.
         prefix = f"{module.base_model_prefix}."
@@ -127,8 +128,7 @@ def _refuse_mismatch(module: Any, report: dict[str, Any], source: Source, file: 
 
 
 def _matters(name: str) -> bool:
-    parts = name.split(".")
-    return not (is_counter(name) or parts[-1] in _COMPUTED or _OPTIONAL_PARTS.intersection(parts))
+    return not is_counter(name) and _OPTIONAL_PARTS.isdisjoint(name.split("."))
 
 
 def _remote_classes(config: dict[str, Any]) -> dict[str, str]:

@@ -1,13 +1,26 @@
-"""Saying where in the model's own code an exception came from."""
+"""Saying where in the model's own code something happened."""
 
+import linecache
 import sysconfig
 import traceback
 from pathlib import Path
 
 import torch
 
-_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
-_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+_NOT_THE_USERS = (
+    *(sysconfig.get_path(name) for name in ("purelib", "stdlib")),
+    str(Path(torch.__file__).parent),
+    str(Path(__file__).parents[1]),
+    "<",  # generated code
+)
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USERS)
+
+
+def place(file: str, line: int | None) -> str:
+    return f"{file}:{line} (`{linecache.getline(file, line or 0).strip()}`)"
 
 
 def root_cause(error: BaseException) -> BaseException:
@@ -17,20 +30,15 @@ def root_cause(error: BaseException) -> BaseException:
 
 
 def where(error: BaseException) -> str:
-    """The innermost line of the user's code, or else of a model library, as `file:line (code)`."""
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((*_NOT_THE_MODEL, "<"))
-    ]
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    models = [frame for frame in frames if Path(frame.filename).parent.parent.name in ("models", "timm")]
-    if not (frame := next(reversed(own or models), None)):
-        return ""
-    return f"{frame.filename}:{frame.lineno} (`{frame.line}`)"
+    """The innermost line of the user's code, or else of a forward() from a library of models."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if is_users(frame.filename)]
+    installed = [f for f in frames if f.name == "forward" and not f.filename.startswith(_NOT_THE_USERS[2:])]
+    frame = next(reversed(own or installed), None)
+    return place(frame.filename, frame.lineno) if frame else ""
 
 
 def located(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
-    place = where(error)
-    return f"{type(error).__name__}: {lines[0][:400]}" + (f", at {place}" if place else "")
+    at = where(error)
+    return f"{type(error).__name__}: {lines[0][:400]}" + (f", at {at}" if at else "")

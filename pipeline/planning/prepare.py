@@ -85,6 +85,7 @@ async def _describe(steps: Steps, model: Model, stage: Describe) -> Result:
         stage,
         inputs=model.inputs,
         dims=model.dims,
+        inherited_dims=model.inherited_dims,
         preprocess=model.preprocess and model.preprocess.model_copy(update={"tokenizer": None}),
         tokenizer=tokenizer,
     )

@@ -22,6 +22,7 @@ class Describe(ModelStage):
 
     inputs: Mapping[str, Input] = field(default_factory=dict)
     dims: tuple[Mapping[str, Dim], ...] = ()
+    inherited_dims: tuple[str, ...] = ()
     preprocess: Preprocess | None = None  # its `tokenizer` is not read: the files are below
     tokenizer: Artifact | None = None
 
@@ -32,7 +33,7 @@ class Describe(ModelStage):
         tokenizer = (
             workspace.open(self.tokenizer, shown_as="preprocess.tokenizer") if self.tokenizer else None
         )
-        overrides = Overrides(self.inputs, self.dims, self.preprocess, tokenizer)
+        overrides = Overrides(self.inputs, self.dims, self.preprocess, tokenizer, self.inherited_dims)
         with self.open_source(workspace) as source:
             signature = describe(source, overrides, workspace.out / "assets")
         (workspace.out / "signature").mkdir()

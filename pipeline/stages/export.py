@@ -1,10 +1,11 @@
 """The stage that turns a model into an ONNX graph."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pipeline.models.source import Source
-from pipeline.stages.model_stage import ModelStage
+from pipeline.stages.model_stage import ModelStage, open_graph
 from pipeline.stages.workspace import Workspace
 from pipeline.store.artifact import Artifact
 from pipeline.tensors.signature import Signature
@@ -46,4 +47,5 @@ class Export(ModelStage):
         from pipeline.models.tracing import trace
 
         with torch_threads(workspace.threads):
-            return trace(load_network(source, signature, self.outputs), signature, workspace.scratch)
+            network = load_network(source, signature, self.outputs)
+            return trace(network, signature, workspace.scratch, partial(open_graph, workspace=workspace))

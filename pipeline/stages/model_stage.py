@@ -3,13 +3,18 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from pipeline.models.source import Loading, Source
 from pipeline.stages.base import NOT_IN_KEY, Stage
 from pipeline.stages.code import Code
 from pipeline.stages.workspace import Workspace
 from pipeline.store.artifact import Artifact
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from pipeline.backends.onnxruntime import Session
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,3 +32,12 @@ class ModelStage(Stage):
         with ExitStack() as stack:
             factory = stack.enter_context(self.code.load(workspace)) if self.code else None
             yield Source(workspace.open(self.source, shown_as=self.location), factory, self.loading)
+
+
+def open_graph(model: "ir.Model", workspace: Workspace) -> "Session":
+    """The graph as a function, with its nodes run just as they are written."""
+    from pipeline.backends.onnxruntime import Session
+    from pipeline.graph.files import save_graph
+
+    save_graph(model, workspace.scratch / "graph")
+    return Session(workspace.scratch / "graph", workspace.threads, optimize=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pipeline.errors import ModelError
-from pipeline.stages.model_stage import ModelStage
+from pipeline.stages.model_stage import ModelStage, open_graph
 from pipeline.stages.workspace import Workspace
 from pipeline.store.artifact import Artifact
 from pipeline.tensors.signature import Signature
@@ -57,12 +57,9 @@ class Reference(ModelStage):
         with self.open_source(workspace) as source:
             kind = kind_of(source)
             if kind is Kind.ONNX:
-                from pipeline.backends.onnxruntime import Session
-                from pipeline.graph.files import save_graph
                 from pipeline.models import onnx_file
 
-                save_graph(onnx_file.load(source, signature, self.outputs), workspace.scratch)
-                yield Session(workspace.scratch, workspace.threads, optimize=False), False
+                yield open_graph(onnx_file.load(source, signature, self.outputs), workspace), False
             else:
                 from pipeline.models.loading import load_network, torch_threads
 

@@ -44,4 +44,5 @@ class ListParts(_OneFileStage):
         from pipeline.models.onnx_file import external_files
 
         file = self.file(workspace)
-        return {"parts": shard_names(file) if format_of(file) is Format.SHARD_INDEX else external_files(file)}
+        is_index = format_of(file) is Format.SHARD_INDEX
+        return {"parts": shard_names(file) if is_index else sorted(external_files(file))}

@@ -1,0 +1,136 @@
+"""Models that torch.ao has quantized: converted ones, and those from QAT that still fake it."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+from torch.ao.quantization import FakeQuantizeBase
+
+from pipeline.errors import ModelError
+from pipeline.graph.quantized.encoding import USE_FLOAT_MODEL
+from pipeline.models import torchscript
+from pipeline.models.quantized_watch import refuse_untraceable
+from pipeline.tensors.signature import Signature
+
+if TYPE_CHECKING:
+    from pipeline.models.network import Network
+
+_STORED_RANGES = {
+    torch.quint8: (0, 255),
+    torch.uint8: (0, 255),
+    torch.qint8: (-128, 127),
+    torch.int8: (-128, 127),
+}
+_CONVERTED_PACKAGES = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
+# TorchScript keeps a dtype as its number.
+_SCRIPT_DTYPES = {12: torch.qint8, 13: torch.quint8, 14: torch.qint32, 16: torch.quint4x2, 17: torch.quint2x4}
+
+
+def prepare(module: nn.Module) -> None:
+    """Refuse what has no 8-bit form, and stop the observers, which eval() leaves changing the scales."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, FakeQuantizeBase):
+            layer.disable_observer()
+        if ".dynamic" in _package(layer) and _is_converted_layer(layer):
+            raise ModelError(
+                f"The layer {name or type(layer).__name__} is quantized dynamically: it has no scales",
+                USE_FLOAT_MODEL,
+            )
+        for dtype in _quantized_types(layer):
+            if dtype not in _STORED_RANGES:
+                raise ModelError(
+                    f"The layer {name or type(layer).__name__} is quantized to {dtype}, "
+                    "and only quint8 and qint8 are converted",
+                    USE_FLOAT_MODEL,
+                )
+
+
+def is_converted(module: nn.Module) -> bool:
+    """Whether it computes on quantized tensors, which only the TorchScript exporter can follow."""
+    return any(_is_converted_layer(layer) or any(_fx_quantizers(layer)) for layer in module.modules())
+
+
+def export(
+    network: "Network", signature: Signature, example: tuple[Tensor, ...], opset: int, scratch: Path
+) -> ir.Model:
+    refuse_untraceable(network, example)
+    # The quantized modules read their scales as Python numbers, which the tracer warns of.
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+        return torchscript.export(network, signature, example, opset, scratch)
+
+
+def freeze_fake_quantizers(module: nn.Module) -> None:
+    """Replace each by the arithmetic that it does now, since its own forward() branches on tensors."""
+    for parent in list(module.modules()):
+        for name, child in list(parent._modules.items()):
+            if isinstance(child, FakeQuantizeBase):
+                setattr(
+                    parent, name, _FrozenFakeQuantize(child) if child.fake_quant_enabled[0] else nn.Identity()
+                )
+
+
+class _FrozenFakeQuantize(nn.Module):
+    def __init__(self, trained: Any) -> None:
+        super().__init__()
+        self.training = False
+        self.stored_range = _STORED_RANGES[trained.dtype]
+        self.trained_range = (trained.quant_min, trained.quant_max)
+        self.axis = trained.ch_axis if trained.scale.numel() > 1 else None
+        self.register_buffer("scale", trained.scale.detach().float())
+        self.register_buffer("zero_point", trained.zero_point.detach().round().int())
+        self.numbers = (float(self.scale[0]), int(self.zero_point[0]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.axis is None:
+            if self.trained_range != self.stored_range:
+                scale, zero_point = self.numbers
+                x = x.clamp(*((limit - zero_point) * scale for limit in self.trained_range))
+            return torch.fake_quantize_per_tensor_affine(x, *self.numbers, *self.stored_range)
+        if self.trained_range != self.stored_range:
+            shape = (-1, *[1] * (x.ndim - 1 - self.axis % x.ndim))
+            x = x.clamp(
+                *(((limit - self.zero_point) * self.scale).view(shape) for limit in self.trained_range)
+            )
+        return torch.fake_quantize_per_channel_affine(
+            x, self.scale, self.zero_point, self.axis, *self.stored_range
+        )
+
+
+def _package(layer: nn.Module) -> str:
+    if isinstance(layer, torch.jit.ScriptModule):
+        return layer._c.qualified_name.removeprefix("__torch__.")
+    return type(layer).__module__
+
+
+def _is_converted_layer(layer: nn.Module) -> bool:
+    # FloatFunctional lives with the converted modules, and float and QAT models hold it too.
+    return _package(layer).startswith(_CONVERTED_PACKAGES) and "FloatFunctional" not in type(layer).__name__
+
+
+def _fx_quantizers(layer: nn.Module) -> Iterator[torch.fx.Node]:
+    if isinstance(layer, torch.fx.GraphModule):
+        for target in (torch.quantize_per_tensor, torch.quantize_per_channel):
+            yield from layer.graph.find_nodes(op="call_function", target=target)
+
+
+def _quantized_types(layer: Any) -> list[Any]:
+    """Those that the layer itself quantizes to, without its children's."""
+    if isinstance(layer, torch.jit.ScriptModule):
+        calls = (
+            layer.graph.findAllNodes("aten::quantize_per_tensor") if layer._c._has_method("forward") else []
+        )
+        numbers = [call.inputsAt(3).toIValue() or getattr(layer, "dtype", None) for call in calls]
+        return [_SCRIPT_DTYPES[number] for number in numbers if number in _SCRIPT_DTYPES]
+    if isinstance(layer, FakeQuantizeBase):
+        return [layer.dtype] if layer.fake_quant_enabled[0] else []
+    if (
+        _is_converted_layer(layer)
+        and not layer._modules
+        and isinstance(getattr(layer, "dtype", None), torch.dtype)
+    ):
+        return [layer.dtype]
+    return [node.args[-1] for node in _fx_quantizers(layer) if isinstance(node.args[-1], torch.dtype)]
