@@ -9,7 +9,14 @@ import torch
 from torch import nn
 
 from pipeline.errors import ModelError
-from pipeline.models import exported_program, factory, sentence_embedding, timm_folder, transformers_folder
+from pipeline.models import (
+    exported_program,
+    factory,
+    quantized,
+    sentence_embedding,
+    timm_folder,
+    transformers_folder,
+)
 from pipeline.models.checkpoints import read_checkpoint
 from pipeline.models.files import find_checkpoint, first_few
 from pipeline.models.kinds import Kind, kind_of, no_architecture
@@ -62,6 +69,7 @@ def _load(source: Source, wrap: Callable[..., Network]) -> Network:
     else:
         module = _saved_module(source)
     module.eval()
+    quantized.prepare(module)
     return wrap(find_submodule(module, path) if path else module, path=path, **options)
 
 

@@ -10,7 +10,7 @@ import torch
 from onnx_ir.passes.common import NameFixPass, OutputFixPass, RemoveUnusedNodesPass
 
 from pipeline.errors import FleetError, ModelError
-from pipeline.models import recurrent, torchscript
+from pipeline.models import quantized, recurrent, torchscript
 from pipeline.models.dynamic_dims import rename_dims, symbol_names, tracing_sizes
 from pipeline.models.factory import same
 from pipeline.models.files import first_few
@@ -35,8 +35,11 @@ def trace(network: Network, signature: Signature, scratch: Path, open_graph: Gra
     """
     arrays = made_up_inputs(signature, tracing_sizes(signature))
     example = tuple(torch.from_numpy(array) for array in arrays.values())
+    if quantized.is_converted(network.model):
+        return quantized.export(network, signature, example, OPSET, scratch)
     if isinstance(network.model, torch.jit.ScriptModule):
         return torchscript.export(network, signature, example, OPSET, scratch)
+    quantized.freeze_fake_quantizers(network)
     with watching_sizes() as places, recurrent.dynamic_lengths():
         program = _export(network, signature, example)
     model, traced = program.model, program.exported_program
