@@ -13,7 +13,7 @@ from pipeline.samples.files import file_records
 from pipeline.samples.layout import Layout, Sample, shown_inputs
 from pipeline.samples.preprocessing import Preprocessor, load_preprocessor
 from pipeline.samples.reading import Reading
-from pipeline.samples.records import FactorySource, SampleError, Source
+from pipeline.samples.records import FactorySource, SampleError, Source, is_media
 from pipeline.tensors.signature import Signature
 
 _MASK_NAMES = ("attention_mask", "input_mask", "mask")
@@ -46,11 +46,12 @@ class Encoder:
             raise ModelError(f"{source} holds no samples", "Fill it, or remove it from the model's data.")
 
     def _samples(self, source: Source, limit: int) -> Iterator[Sample]:
+        raw = self._preprocessor.takes if self._preprocessor else None
+        reading = Reading(self.layout, raw, self._columns, limit, self.warnings)
         if isinstance(source, FactorySource):
-            records = source.records()
+            records = reading.picked(source.records())
         else:
-            raw = self._preprocessor.takes if self._preprocessor else None
-            records = file_records(source, Reading(self.layout, raw, self._columns, limit, self.warnings))
+            records = file_records(source, reading)
         for where, value in records:
             try:
                 yield from self._encode(value)
@@ -66,7 +67,7 @@ class Encoder:
             self._preprocessed = True
             # Its lengths are brought within a profile when it is batched.
             yield Sample(self._cast(self._preprocessor.encode(value)))
-        elif isinstance(value, str | Path | bytes) or hasattr(value, "getbands"):
+        elif isinstance(value, str) or is_media(value):
             takes = f"{self._preprocessor.takes} or " if self._preprocessor else ""
             raise SampleError(
                 f"it is {'text' if isinstance(value, str) else 'an image or a file'}, "

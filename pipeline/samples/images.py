@@ -15,7 +15,7 @@ from pipeline.samples.conforming import as_array
 from pipeline.samples.layout import Layout, shown_inputs, shown_shape
 from pipeline.samples.produced import for_inputs
 from pipeline.samples.reading import RawKind, unreadable
-from pipeline.samples.records import SampleError
+from pipeline.samples.records import SampleError, is_media
 from pipeline.tensors.batches import Arrays
 
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -37,7 +37,7 @@ class _TakesImages:
         """Bytes of pixels are raw too: cast to float as they are, they would skip normalization."""
         if str(getattr(value, "dtype", "")).endswith("uint8"):
             return self._spec.dtype != "uint8"
-        return isinstance(value, Path | bytes) or hasattr(value, "getbands")
+        return is_media(value)
 
     def padding(self) -> Padding:
         return Padding()

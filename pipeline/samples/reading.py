@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from pipeline.samples.conforming import Warnings, in_order, some
 from pipeline.samples.layout import Layout
-from pipeline.samples.records import DataFile, SampleError
+from pipeline.samples.records import DataFile, Record, SampleError, is_media
 from pipeline.zoo.tree import suggestion
 
 T = TypeVar("T")
@@ -41,6 +41,33 @@ class Reading:
     def has_inputs(self, names: Sequence[str]) -> bool:
         """Whether the data is the model's inputs already."""
         return not self.columns and all(spec.name in names for spec in self.layout.signature.inputs)
+
+    def picked(self, records: Iterable[Record]) -> Iterator[Record]:
+        """For records that may be rows with labels and ids: only what the model takes of each."""
+        for where, value in records:
+            try:
+                value = self._picked(value)
+            except SampleError as error:
+                raise error.at(where) from None
+            if value is not None:
+                yield Record(where, value)
+
+    def _picked(self, row: Any) -> Any:
+        if self.raw == "text" and isinstance(row, str | None):
+            return self.text_value([row])
+        if row is None:
+            raise SampleError("it is empty", "Remove it.")
+        if not isinstance(row, Mapping) or self.has_inputs(list(row)):
+            return row
+        texts = [key for key, cell in row.items() if isinstance(cell, str | None)]
+        if self.raw == "text" and texts:
+            return self.text_value(
+                [row[key] for key in self.text_columns(list(row) if self.columns else texts)]
+            )
+        media = [row[key] for key in self.chosen(list(row)) or row if is_media(row[key])]
+        if len(media) == 1:
+            return media[0]
+        return self.renamed(row) if self.columns else row
 
     def chosen(self, names: Sequence[str]) -> list[str]:
         """The zoo's `columns`, as the file spells them."""

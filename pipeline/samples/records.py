@@ -1,11 +1,12 @@
 """Where samples come from, and the forms in which they arrive."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipeline.errors import ModelError
+from pipeline.errors import FleetError, ModelError
 
 
 class Record(NamedTuple):
@@ -17,6 +18,11 @@ class Record(NamedTuple):
 
     where: str
     value: Any
+
+
+def is_media(value: Any) -> bool:
+    """A file, its bytes, or a PIL image."""
+    return isinstance(value, Path | bytes) or hasattr(value, "getbands")
 
 
 class DataFile(NamedTuple):
@@ -53,6 +59,21 @@ class FactorySource:
         return self.name
 
     def records(self) -> Iterator[Record]:
+        try:
+            for number, sample in enumerate(self._samples()):
+                yield Record(f"{self.name}, sample {number}", sample)
+        except (FleetError, MemoryError):
+            raise
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if frame.filename != __file__]
+            at = f" at {own[0].filename}:{own[0].lineno}" if own else ""
+            raise ModelError(
+                f"The data factory {self.name} raised {type(error).__name__}{at}: {error}",
+                "Correct it, or its args in the zoo.",
+            ) from error
+
+    def _samples(self) -> Any:
         samples = self.factory()
         is_sequence = isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
         if not is_sequence or isinstance(samples, str | Mapping):
@@ -60,8 +81,7 @@ class FactorySource:
                 f"{self.name} returned a {type(samples).__name__}, not samples",
                 "Make it yield one sample at a time, or return a list or a dataset.",
             )
-        for number, sample in enumerate(samples):
-            yield Record(f"{self.name}, sample {number}", sample)
+        return samples
 
 
 Source = FileSource | FactorySource

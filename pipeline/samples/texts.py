@@ -23,13 +23,7 @@ def read_lines(file: DataFile, reading: Reading) -> Iterator[Record]:
 
 
 def read_json_lines(file: DataFile, reading: Reading) -> Iterator[Record]:
-    for where, value in _json_values(file):
-        try:
-            value = _from_json(value, reading)
-        except SampleError as error:
-            raise error.at(where) from None
-        if value is not None:
-            yield Record(where, value)
+    return reading.picked(_json_values(file))
 
 
 def _json_values(file: DataFile) -> Iterator[Record]:
@@ -55,15 +49,6 @@ def _parsed(text: str, where: str) -> Any:
         raise ModelError(
             f"{where}: this is not JSON ({reason})", "Put one whole value on each line."
         ) from None
-
-
-def _from_json(value: Any, reading: Reading) -> Any:
-    if isinstance(value, dict) and reading.raw == "text" and not reading.has_inputs(list(value)):
-        keys = [key for key, item in value.items() if reading.columns or isinstance(item, str | None)]
-        return reading.text_value([value[key] for key in reading.text_columns(keys)])
-    if isinstance(value, dict) and reading.columns:
-        return reading.renamed(value)
-    return reading.text_value([value]) if isinstance(value, str | None) else value
 
 
 def read_csv(file: DataFile, reading: Reading) -> Iterator[Record]:

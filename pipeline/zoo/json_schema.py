@@ -52,5 +52,7 @@ def _key(value: dict[str, Any], description: str) -> dict[str, Any]:
     value = {keyword: setting for keyword, setting in value.items() if keyword != "title"}
     default = {"default": value.pop("default")} if value.get("default") not in (None, [], {}) else {}
     value.pop("default", None)
-    forms = [form for form in value.get("anyOf", [value]) if form != _NULL]
-    return {"description": description, **default, "anyOf": [*forms, _VARIABLE, _NULL]}
+    # Not oneOf: a factory's shorthand is a string, as a path is.
+    forms = [form for union in value.get("anyOf", [value]) for form in union.get("oneOf", [union])]
+    forms += [form for form in (_VARIABLE, _NULL) if form not in forms]
+    return {"description": description, **default, "anyOf": forms}

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.zoo import consistency, spellings
 from pipeline.zoo.defaults import complete_tolerances, with_defaults
-from pipeline.zoo.explain import validated
+from pipeline.zoo.explain import unknown_key, validated
 from pipeline.zoo.includes import Part, read_parts
 from pipeline.zoo.names import MATCH, folded, name_problem
 from pipeline.zoo.schema import Model, Settings, Target, Zoo
@@ -32,7 +32,7 @@ def load_zoo(path: str | os.PathLike[str]) -> Zoo:
             problems.add(main.place_of(key), f"the zoo has no {key}. Add {key}: {example}.")
     if problems or settings is None:
         raise problems.error()
-    warnings = tuple(warning for model in models for warning in consistency.model_warnings(model))
+    warnings = spellings.unique(warning for model in models for warning in consistency.model_warnings(model))
     return Zoo.model_construct(
         **dict(settings), path=str(file), targets=targets, models=tuple(models), warnings=warnings
     )
@@ -105,6 +105,8 @@ def _model(written: Entries, own: Entries, targets: Collection[str], problems: P
     for name in spellings.listed(written["targets"]):
         if isinstance(name, Text) and targets and name not in targets:
             problems.add_unless_explained(name.place, f"unknown target '{name}'. {suggestion(name, targets)}")
+    if "inherited_dims" in written:
+        problems.add(written.place_of("inherited_dims"), unknown_key("inherited_dims", ["dims"]))
     written["tolerance"] = complete_tolerances(written, problems)
     model = validated(Model, written, own.place, problems)
     if model is None:

@@ -178,7 +178,9 @@ class Model(Section):
     ] = ("fp32",)
     tolerance: dict[v.PrecisionWord, Tolerance]  # complete for each of `precisions`
     keep_float: v.Words = ()  # globs on module paths
-    skip_passes: v.Words = ()
+    skip_passes: Annotated[
+        tuple[v.PassName, ...], v.one_or_more(v.PassName), AfterValidator(spellings.unique)
+    ] = ()
     golden: Annotated[GoldenInputs, v.word(GoldenInputs)] = "validation"
     resources: Resources = Field(default_factory=Resources)
     timeout: Annotated[v.Seconds, Field(gt=0)] = 3600.0  # for each stage

@@ -6,7 +6,7 @@ Every function also takes its own result, and raises ValueError with `cause. Rem
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -63,7 +63,7 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def unique(values: tuple) -> tuple:
+def unique(values: Iterable[Any]) -> tuple:
     return tuple(dict.fromkeys(values))
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from pipeline import hardware
+from pipeline.pass_names import PASS_NAMES
 from pipeline.variants import BackendName, Precision
 from pipeline.zoo import spellings
 
@@ -56,6 +57,9 @@ Axis = Annotated[int | str, BeforeValidator(spellings.axis)]
 Output = Annotated[str | int, BeforeValidator(spellings.output)]
 DType = Annotated[
     str, BeforeValidator(spellings.dtype), written_as("string", examples=list(spellings.DTYPES))
+]
+PassName = Annotated[
+    str, BeforeValidator(spellings.one_of(PASS_NAMES)), written_as("string", examples=list(PASS_NAMES))
 ]
 PrecisionWord = Annotated[Precision, word(Precision, spellings.PRECISION_ALIASES)]
 BackendWord = Annotated[BackendName, word(BackendName, spellings.BACKEND_ALIASES)]

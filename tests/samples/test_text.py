@@ -1,0 +1,126 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from transformers import BertTokenizer
+
+from pipeline.errors import ModelError
+from pipeline.samples import texts
+from tests.support.samples import Sampled, factory, signature
+
+WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c", ",", "é"]
+PAD, CLS, SEP, A, B, C, COMMA, ACCENT = 1, 2, 3, 5, 6, 7, 8, 9
+EXPECTED = [[CLS, A, COMMA, B, SEP], [CLS, C, ACCENT, SEP]]
+NAMES = ("input_ids", "attention_mask", "token_type_ids")
+
+
+def tokenized(folder, data, names=NAMES, sequence=(2, 6, 10)):
+    inputs = [(name, "int64", ("batch", "sequence")) for name in names]
+    tokenizer = BertTokenizer({word: index for index, word in enumerate(WORDS)}, strip_accents=False)
+    return Sampled(folder, signature(*inputs, sequence=sequence), data, {"kind": "text"}, tokenizer)
+
+
+def ids(sampled, name="input_ids"):
+    return [row.tolist() for row in sampled.rows(name)]
+
+
+FORMS = {
+    "plain.txt": "a, b\nc é\n".encode(),
+    "windows.TXT": "a, b\r\n\r\n c é".encode("utf-8-sig"),
+    "utf-16.txt": "a, b\nc é\n".encode("utf-16"),
+    "plain.csv": 'id,text\n1,"a, b"\n2,c é\n'.encode(),
+    "excel.csv": "Export 2024\r\n\r\nID; Text \r\n1;a, b\r\n;\r\n2;c é;\r\n".encode("utf-8-sig"),
+    "one-column.csv": 'review\n"a,\nb"\nc é\n'.encode(),
+    "blank-cell.csv": 'text,id\n"a, b",1\n,2\nc é,3\n'.encode(),
+    "tabs.tsv": "sentence\tlabel\na, b\t0\nc é\t1\n".encode(),
+    "objects.jsonl": b'{"id": "x", "text": "a, b"}\n\n{"text": "c \\u00e9", "id": "y"}',
+    "one-string.jsonl": '{"body": "a, b", "stars": 5}\n{"body": "c é", "stars": 1}\n'.encode(),
+    "strings.jsonl": '"a, b"\n"c é"\n'.encode(),
+    "array.json": json.dumps([{"text": "a, b"}, {"text": "c é"}], indent=2).encode(),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_tokens(tmp_path, name):
+    (tmp_path / name).write_bytes(FORMS[name])
+    assert ids(tokenized(tmp_path, tmp_path / name)) == EXPECTED
+
+
+def test_text_from_a_table_and_from_a_factory(tmp_path):
+    pq.write_table(pa.table({"label": [0, 1], "body": ["a, b", "c é"]}), tmp_path / "d.parquet")
+    for entry in (tmp_path / "d.parquet", factory(tmp_path, "return ['a, b', {'text': 'c é', 'label': 1}]")):
+        assert ids(tokenized(tmp_path, {"validation": entry})) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("header", "columns"), [("context,question", ()), ("answer,title", ("title", "answer"))]
+)
+def test_pairs(tmp_path, header, columns):
+    (tmp_path / "d.csv").write_text(f"{header}\nb c,a\n")
+    sampled = tokenized(tmp_path, {"validation": tmp_path / "d.csv", "columns": columns})
+    assert ids(sampled) == [[CLS, A, SEP, B, C, SEP]]
+    assert ids(sampled, "token_type_ids") == [[0, 0, 0, 1, 1, 1]]
+
+
+def test_a_text_is_padded_only_to_the_minimum_and_truncated_at_the_maximum(tmp_path):
+    (tmp_path / "d.txt").write_text("a\nb b b\n" + "c " * 50)
+    sampled = tokenized(tmp_path, tmp_path / "d.txt", names=("tokens", "mask"), sequence=(4, 6, 8))
+    assert ids(sampled, "tokens") == [[CLS, A, SEP, PAD], [CLS, B, B, B, SEP], [CLS, *[C] * 6, SEP]]
+    assert ids(sampled, "mask") == [[1, 1, 1, 0], [1] * 5, [1] * 8]
+
+
+def test_corners_have_a_full_row_and_padded_rows(tmp_path):
+    (tmp_path / "d.txt").write_text("a b\nc\n")
+    corners = {
+        batch.name: batch.arrays for batch in tokenized(tmp_path, tmp_path / "d.txt").batches("shapes")
+    }
+    assert corners["opt"]["input_ids"][:2].tolist() == [[CLS, A, B, A, B, SEP], [CLS, C, SEP, PAD, PAD, PAD]]
+    assert corners["min"]["input_ids"].tolist() == [[CLS, SEP]]
+    np.testing.assert_array_equal(corners["max"]["attention_mask"], corners["max"]["input_ids"] != PAD)
+
+
+def test_token_ids_are_taken_as_they_are(tmp_path):
+    (tmp_path / "d.jsonl").write_text(
+        json.dumps({"text": "a", "input_ids": [2, 7, 3], "attention_mask": [1, 1, 1]})
+    )
+    assert ids(tokenized(tmp_path, tmp_path / "d.jsonl", NAMES[:2])) == [[2, 7, 3]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "d.csv",
+            b"title,body\na,b\n",
+            r"d\.csv: it is not clear which column holds the text: it has title, body",
+        ),
+        ("d.csv", b"id,text\n1,a\n2,b, c\n", r"d\.csv, line 3: it has 3 field\(s\), and the header has 2"),
+        ("d.csv", b'id,text\n1,"a\n2,b\n', r"d\.csv, line 2: this is not CSV"),
+        ("d.csv", b"text,text\na,b\n", "two of its columns are named text"),
+        ("d.csv", b"id,text\n", "holds no samples"),
+        ("d.jsonl", b'{"text": "a"}\n{"text": \n', r"d\.jsonl, line 2: this is not JSON"),
+        ("d.jsonl", b"[" * 100_000, "it nests too deeply"),
+        ("d.txt", "é a".encode("cp1252"), r"d\.txt: this is not UTF-8"),
+        ("d.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("d.docx", b"a", r"nothing that this model can read: it holds \.docx"),
+    ],
+    ids=range(10),
+)
+def test_bad_text_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ModelError, match=message):
+        tokenized(tmp_path, tmp_path / name)
+
+
+def test_a_line_has_a_size_limit(tmp_path):
+    (tmp_path / "d.txt").write_text("a" * (texts.MAX_LINE_CHARACTERS + 1))
+    with pytest.raises(ModelError, match="line 1: the line is larger than 16 MiB"):
+        tokenized(tmp_path, tmp_path / "d.txt")
+
+
+def test_a_misspelt_column_gets_a_suggestion(tmp_path):
+    (tmp_path / "d.csv").write_text("id,review\n1,a\n")
+    with pytest.raises(ModelError, match=r"no column 'reveiw', only id, review\. Did you mean 'review'"):
+        tokenized(tmp_path, {"validation": tmp_path / "d.csv", "columns": "reveiw"})

@@ -1,0 +1,65 @@
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.planning.sampling import sample
+from pipeline.store.artifact import Result
+from pipeline.tensors.batches import read_batches
+from pipeline.tensors.signature import DimRange, Signature, TensorSpec
+from pipeline.zoo.schema import Model
+from tests.support.stages import LocalStages
+
+
+def signature(*inputs, **dims):
+    """Inputs as (name, dtype, shape), and dims as (min, opt, max)."""
+    ranges = {"batch": (1, 4, 8), **dims}
+    used = {dim for spec in inputs for dim in spec[2]}
+    profile = {dim: DimRange(*sizes) for dim, sizes in ranges.items() if dim in used}
+    return Signature(tuple(TensorSpec(*spec) for spec in inputs), (profile,))
+
+
+FEATURES = signature(("x", "float32", ("batch", 3)))
+
+
+def features(count, seed=0):
+    return np.random.default_rng(seed).standard_normal((count, 3), np.float32)
+
+
+class Sampled:
+    """What the samples stage makes of a model's `data`. `assets` saves files beside preprocess.json."""
+
+    def __init__(self, folder, signature, data, preprocess=None, assets=None, **model_keys):
+        root = Path(tempfile.mkdtemp(dir=folder, prefix=".stages"))
+        described = root / "described"
+        (described / "signature").mkdir(parents=True)
+        signature.save(described / "signature")
+        if preprocess:
+            (described / "assets/preprocess").mkdir(parents=True)
+            (described / "assets/preprocess/preprocess.json").write_text(json.dumps(preprocess))
+        if assets:
+            assets.save_pretrained(described / "assets/preprocess")
+        data = data if isinstance(data, dict) else {"validation": data}
+        data = {key: str(entry) if isinstance(entry, Path) else entry for key, entry in data.items()}
+        model = Model(name="m", source="/m.pt", targets=("cpu",), tolerance={}, data=data, **model_keys)
+        stages = LocalStages(root)
+        self.result = stages.recipe(sample, model, Result(stages.add(described)))
+        self.info = self.result.info
+        self._folder = stages.folder(self.result)
+
+    def batches(self, name="validation"):
+        return list(read_batches(self._folder / name))
+
+    def rows(self, input_name, name="validation"):
+        """The real samples of one input."""
+        return [row for batch in self.batches(name) for row in batch.arrays[input_name][: batch.count]]
+
+
+def factory(folder, body):
+    """A data entry whose factory has this body."""
+    file = Path(tempfile.mkdtemp(dir=folder)) / "make.py"
+    file.write_text(
+        "import numpy as np\ndef samples():\n" + "".join(f"    {line}\n" for line in body.splitlines())
+    )
+    return {"factory": f"{file}:samples"}
