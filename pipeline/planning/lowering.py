@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from dataclasses import replace
 
 from pipeline.errors import ModelError
 from pipeline.planning.steps import Prepared, Steps
@@ -22,6 +23,11 @@ async def lower(
     """The graph, with `quantized_share`, `calibration_samples`, `passes`, `layers` and maybe `rejection`."""
     graph = prepared.rewritten.artifact
     is_quantized = prepared.exported.info.get("quantized", False)
+    if is_quantized and precision != "int8":
+        raise ModelError(
+            f"{model.name} is already quantized, so it has no {precision} form",
+            "Set precisions: [int8] for it.",
+        )
     needs_scheme = precision in QUANTIZED_PRECISIONS and not is_quantized
     if needs_scheme and model.data.calibration is None and not prepared.exported.pending:
         raise ModelError(
@@ -30,10 +36,10 @@ async def lower(
         )
     info: dict = {"calibration_samples": 0}
     ranges = scheme = None
-    if precision != "fp32" or is_quantized:
+    if precision != "fp32":
         statistics = await _statistics(steps, model, prepared)
         ranges = statistics.artifact.subfolder("ranges")
-        if model.data.calibration is not None:
+        if model.data.calibration is not None and not is_quantized:
             info["calibration_samples"] = statistics.info.get("samples", 0)
     if needs_scheme:
         chosen = await _quantize(steps, model, prepared, statistics.artifact, precision)
@@ -63,13 +69,19 @@ async def _statistics(steps: Steps, model: Model, prepared: Prepared) -> Result:
 async def _quantize(
     steps: Steps, model: Model, prepared: Prepared, statistics: Artifact, precision: Precision
 ) -> Result:
-    options = model.calibration
+    options, tolerance = model.calibration, model.tolerance[precision]
     stage = Quantize(
         prepared.rewritten.artifact,
+        prepared.signature,
         statistics,
+        prepared.samples.artifact.subfolder("calibration"),
         precision,
         options.method,
         options.percentile,
         model.keep_float,
     )
+    if tolerance.search or options.method == "auto":
+        metric = tolerance.metric and await steps.code(tolerance.metric.function, tolerance.metric.args)
+        logits = tuple(prepared.reference.info.get("logits", ()))
+        stage = replace(stage, tolerance=tolerance, logits=logits, metric=metric)
     return await steps.run(stage, precision=precision)

@@ -39,7 +39,7 @@ class CpuWriter(QdqWriter):
         if numbers.correction is not None:
             self.add_to_bias(layer, numbers.correction)
         x = self.smoothed(layer, numbers)
-        encoding = self._encodings.get(x) or self._clipped(x, numbers.input_scale)
+        encoding = self._encodings.get(x) or self._clipped(x, numbers.input_scale, numbers.offset is not None)
         if x not in self._encodings:
             x = self.round_trip(layer.node, x, *encoding)
         weight = self.dequantized_weight(layer, numbers, numbers.weight.view(np.uint8) ^ np.uint8(128), 128)
@@ -87,9 +87,9 @@ class CpuWriter(QdqWriter):
         quantized = self.editor.after(value, "QuantizeLinear", parameters, ir.DataType.UINT8)
         self._encodings[self.editor.after(quantized, "DequantizeLinear", parameters, FLOAT)] = encoding
 
-    def _clipped(self, value: ir.Value, symmetric_scale: np.ndarray) -> Encoding:
+    def _clipped(self, value: ir.Value, symmetric_scale: np.ndarray, is_shifted: bool = False) -> Encoding:
         low, _ = self._ranges.bounds.get(original_name(value), (-1, 1))
-        if low >= 0:
+        if low >= 0 and not is_shifted:
             return symmetric_scale / np.float32(2), np.array(0, np.uint8)
         return symmetric_scale, np.array(128, np.uint8)
 

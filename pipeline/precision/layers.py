@@ -100,6 +100,24 @@ class Layer:
     def along_output(self, vector: np.ndarray) -> np.ndarray:
         return vector.reshape(-1, *[1] * (len(self.weight_shape) - 2))
 
+    def along_weight(self, scale: np.ndarray) -> np.ndarray:
+        """The weight's scales, shaped to broadcast against it."""
+        return scale.reshape(
+            [-1 if axis == self.weight_axis else 1 for axis in range(len(self.weight_shape))]
+        )
+
+    def grouped(self, weight: np.ndarray) -> np.ndarray:
+        """A view of a weight as [group, output channel, input channel, kernel position]."""
+        if not self.is_convolution:
+            return (weight if self.weight_axis == 0 else weight.T)[None, :, :, None]
+        view = weight.reshape(self.groups, len(weight) // self.groups, weight.shape[1], -1)
+        return view if self.op == "Conv" else view.swapaxes(1, 2)
+
+    def ungrouped(self, view: np.ndarray) -> np.ndarray:
+        if not self.is_convolution:
+            return view[0, :, :, 0] if self.weight_axis == 0 else view[0, :, :, 0].T
+        return (view if self.op == "Conv" else view.swapaxes(1, 2)).reshape(self.weight_shape)
+
     def obstacle(self) -> str | None:
         """Why the layer has no quantized form."""
         if self.op in _RECURRENT:

@@ -43,7 +43,7 @@ def lower_model(
     elif scheme:
         QdqWriter(model, scheme).write()
     reasons: dict[str, str] = {}
-    if narrow_type := _narrow_type(model, dialect, precision):
+    if narrow_type := _narrow_type(model, dialect, precision, scheme):
         reasons = narrow(model, narrow_type, ranges, keep_float)
     if precision in QUANTIZED_PRECISIONS:
         reasons = scheme.reasons if scheme else {layer.name: "it is float in the source" for layer in layers}
@@ -53,8 +53,11 @@ def lower_model(
     return {"quantized_share": quantized_share, "passes": passes, "layers": rows}
 
 
-def _narrow_type(model: ir.Model, dialect: Dialect, precision: Precision) -> ir.DataType | None:
-    if precision in QUANTIZED_PRECISIONS and dialect == "tensorrt":
+def _narrow_type(
+    model: ir.Model, dialect: Dialect, precision: Precision, scheme: Scheme | None
+) -> ir.DataType | None:
+    """A graph that came quantized stays in fp32, which holds its trained scales exactly."""
+    if scheme and dialect == "tensorrt":
         return ir.DataType.FLOAT16 if model.opset_imports[""] >= 19 else None  # Q/DQ takes fp16 from there on
     return NARROW_TYPES.get(precision)
 

@@ -20,15 +20,17 @@ _ENDS = {"Softmax", "Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual",
 class Mask:
     values: set[ir.Value] = field(default_factory=set)  # the constant and the tensors that it gets into
     nodes: set[ir.Node] = field(default_factory=set)  # those that read or make them
+    vanishes: bool = True  # if not, its size may matter, and it cannot be clamped
 
 
 def find_masks(graph: ir.Graph) -> list[Mask]:
+    """By structure, since calibration data need not have any padding."""
     sources = [value for value in graph.initializers.values() if _is_mask(constant_tensor(value))]
     for node in graph:
         fill = node.attributes.get("value") if node.op_type in ("Constant", "ConstantOfShape") else None
         if fill is not None and _is_mask(fill.as_tensor()):
             sources.append(node.outputs[0])
-    return [mask for source in sources if (mask := _follow(source))]
+    return [_follow(source) for source in sources]
 
 
 def _is_mask(tensor: ir.TensorProtocol | None) -> bool:
@@ -37,19 +39,19 @@ def _is_mask(tensor: ir.TensorProtocol | None) -> bool:
     return bool(np.min(tensor.numpy()) <= _LARGEST_MASK_VALUE)
 
 
-def _follow(source: ir.Value) -> Mask | None:
+def _follow(source: ir.Value) -> Mask:
     mask, waiting = Mask(), [source]
     if producer := source.producer():
         mask.nodes.add(producer)
     while waiting:
         value = waiting.pop()
-        if value.is_graph_output():
-            return None
+        mask.vanishes &= not value.is_graph_output()
         mask.values.add(value)
         for node, index in value.uses():
             if node.op_type in _CARRIERS:
                 waiting += [] if node in mask.nodes else node.outputs
             elif node.op_type not in _ENDS and (node.op_type, index) != ("Attention", 3):
-                return None
+                mask.vanishes = False
             mask.nodes.add(node)
-    return mask if any(node.op_type in ("Softmax", "Attention") for node in mask.nodes) else None
+    mask.vanishes &= any(node.op_type in ("Softmax", "Attention") for node in mask.nodes)
+    return mask

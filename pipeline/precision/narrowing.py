@@ -22,7 +22,7 @@ def narrow(
     """Convert in place, and return the names of the nodes that stay in fp32 with the reason for each."""
     masks = find_masks(model.graph)
     wide = WideNodes(model, dtype, ranges, masks, keep_float).reasons
-    converter = _Converter(model, dtype, {value for mask in masks for value in mask.values})
+    converter = _Converter(model, dtype, {value for mask in masks if mask.vanishes for value in mask.values})
     for node in list(model.graph):
         if node not in wide and node.op_type != "Constant":
             converter.convert(node)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import cycle, groupby, islice
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -43,9 +43,11 @@ class Rebatcher:
         return heapq.nsmallest(count, copies, key=lambda sample: digest_of_arrays(sample.arrays.values()))
 
     def batches(self, samples: Sequence[Sample]) -> list[Batch]:
+        groups: dict[tuple, list[Sample]] = {}
+        for sample in samples:
+            groups.setdefault(self._kind(sample), []).append(sample)
         batches = []
-        for _, group in groupby(sorted(samples, key=self._kind), self._kind):
-            alike = list(group)
+        for alike in groups.values():
             least, most = self._call_sizes(alike[0])
             for start in range(0, len(alike), most):
                 rows = alike[start : start + most]
@@ -63,7 +65,7 @@ class Rebatcher:
     def _kind(self, sample: Sample) -> tuple:
         """Equal for samples that may share a call."""
         shared = (sample.arrays[name] for name, axis in self._axes.items() if axis is None)
-        return sample.stackable, [array.shape for array in sample.arrays.values()], digest_of_arrays(shared)
+        return sample.stackable, *(array.shape for array in sample.arrays.values()), digest_of_arrays(shared)
 
     def _call_sizes(self, sample: Sample) -> tuple[int, int]:
         """The fewest and the most samples like this one in a call."""

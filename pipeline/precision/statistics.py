@@ -49,11 +49,12 @@ class Ranges:
 
 @dataclass
 class Distribution:
-    """A histogram of one tensor's magnitudes, and the extremes of each of its channels."""
+    """A histogram of one tensor's magnitudes, and the extremes and the sum of each of its channels."""
 
     counts: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    total: np.ndarray
 
     @classmethod
     def of(cls, array: np.ndarray, channel_axis: int, weight: float = 1) -> "Distribution":
@@ -63,14 +64,22 @@ class Distribution:
             found = np.bincount((bits[start : start + _CHUNK] >> 16) & (BINS - 1))
             counts[: found.size] += found
         others = tuple(axis for axis in range(array.ndim) if axis != channel_axis % array.ndim)
-        return cls(counts * float(weight), array.min(others), array.max(others))
+        total = array.sum(others).astype(np.float64)
+        return cls(counts * float(weight), array.min(others), array.max(others), total * weight)
+
+    @property
+    def mean(self) -> np.ndarray:
+        """Of each channel, on a grid that is far coarser than the noise of summing in another order."""
+        grid = 2.0 ** (np.frexp(np.maximum(-self.low, self.high))[1] - 12)
+        return (np.rint(self.total * self.total.size / self.counts.sum() / grid) * grid).astype(np.float32)
 
     def merged(self, other: "Distribution") -> "Distribution":
         counts = self.counts + other.counts
         if self.low.shape != other.low.shape:  # a skip connection need not have a fixed number of channels
             low, high = min(self.low.min(), other.low.min()), max(self.high.max(), other.high.max())
-            return Distribution(counts, np.array([low]), np.array([high]))
-        return Distribution(counts, np.minimum(self.low, other.low), np.maximum(self.high, other.high))
+            return Distribution(counts, np.array([low]), np.array([high]), np.zeros(1))
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        return Distribution(counts, low, high, self.total + other.total)
 
 
 def input_key(layer: Layer) -> str:
@@ -106,7 +115,7 @@ class Statistics:
         for key, distribution in self.distributions.items():
             counts = np.rint(distribution.counts)
             used = np.flatnonzero(counts > 0)
-            parts = {"bins": used, "counts": counts[used], "low": distribution.low, "high": distribution.high}
+            parts = vars(distribution) | {"bins": used, "counts": counts[used]}
             arrays.update({f"{part}:{key}": np.ascontiguousarray(array) for part, array in parts.items()})
         save_file(arrays, folder / _DISTRIBUTIONS_FILE, {"version": "1"})
 
@@ -117,5 +126,7 @@ class Statistics:
         for key in (name.removeprefix("bins:") for name in arrays if name.startswith("bins:")):
             counts = np.zeros(BINS)
             counts[arrays[f"bins:{key}"]] = arrays[f"counts:{key}"]
-            distributions[key] = Distribution(counts, arrays[f"low:{key}"], arrays[f"high:{key}"])
+            distributions[key] = Distribution(
+                counts, *(arrays[f"{p}:{key}"] for p in ("low", "high", "total"))
+            )
         return cls(Ranges.load(folder / RANGES_FOLDER), distributions)

@@ -74,7 +74,7 @@ class WideNodes:
         self._name = "fp16" if dtype == ir.DataType.FLOAT16 else "bf16"
         self._limits = ml_dtypes.finfo(dtype.numpy())
         self._ranges = ranges
-        self._masked = {value for mask in masks for value in mask.values}
+        self._masked = {value for mask in masks if mask.vanishes for value in mask.values}
         self.reasons: dict[ir.Node, str] = {}
         for node in model.graph:
             if is_kept_float(node, keep_float):

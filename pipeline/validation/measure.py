@@ -1,7 +1,7 @@
 """Running a variant on the validation set and at each corner of its profiles."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,19 @@ def measure(
     run: Run, inputs: Path, reference: Path, logits: Collection[str] = (), metric: Metric | None = None
 ) -> dict[str, Any]:
     """Metrics for each output: under `outputs` on the validation set, and under `shapes` for each case."""
+    metrics = summarize(_outputs(run, inputs, reference, "validation"), logits, metric)
+    cases = _outputs(run, inputs, reference, "shapes")
+    shapes = {expected.name: _compared(actual, expected, logits) for actual, expected in cases}
+    return {"version": FORMAT_VERSION, **metrics, "shapes": shapes}
+
+
+def summarize(
+    pairs: Iterable[tuple[Arrays, Batch]], logits: Collection[str] = (), metric: Metric | None = None
+) -> dict[str, Any]:
+    """The metrics of one set of samples, from each batch's outputs and its reference."""
     comparison = Comparison(logits)
     samples, metric_sum = 0, 0.0
-    for actual, expected in _outputs(run, inputs, reference, "validation"):
+    for actual, expected in pairs:
         comparison.add(actual, expected)
         samples += expected.count
         if metric and not any("problem" in output for output in comparison.result().values()):
@@ -32,17 +42,16 @@ def measure(
     outputs |= {
         name: {"problem": "is listed as logits, and is missing"} for name in logits if name not in outputs
     }
-
-    shapes = {}
-    for actual, expected in _outputs(run, inputs, reference, "shapes"):
-        case = Comparison(logits)
-        case.add(actual, expected)
-        shapes[expected.name] = case.result()
-
-    metrics = {"version": FORMAT_VERSION, "samples": samples, "outputs": outputs, "shapes": shapes}
+    metrics = {"samples": samples, "outputs": outputs}
     if metric and samples and math.isfinite(metric_sum) and not any("problem" in o for o in outputs.values()):
         metrics["metric"] = metric_sum / samples
     return metrics
+
+
+def _compared(actual: Arrays, expected: Batch, logits: Collection[str]) -> dict[str, Any]:
+    comparison = Comparison(logits)
+    comparison.add(actual, expected)
+    return comparison.result()
 
 
 def _outputs(run: Run, inputs: Path, reference: Path, part: str) -> Iterator[tuple[Arrays, Batch]]:

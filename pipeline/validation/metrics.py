@@ -42,6 +42,7 @@ class _Output:
         self.problem: str | None = None
         self.samples = self.values = 0
         self.cosine_sum = 0.0
+        self.error_moments = np.zeros(2)  # the sums of each sample's squared error, and of its square
         self.totals = np.zeros(4)  # as `_sums` gives them
         self.unequal: int | None = None  # for integers and booleans
         self.classes = _Classes()
@@ -61,6 +62,9 @@ class _Output:
         self.values += expected.size
         self.cosine_sum += float(_cosines(*sums[:3]).sum())
         self.totals += sums.sum(axis=1)
+        values = expected.size // len(expected)
+        errors = sums[3] / values if values < MIN_COSINE_VALUES else 1 - _cosines(*sums[:3])
+        self.error_moments += errors.sum(), errors @ errors
         if expected.dtype.kind in "biu":
             self.unequal = (self.unequal or 0) + int(np.count_nonzero(actual != expected))
         elif self.is_logits or (expected.ndim == 2 and expected.shape[1] > 1):
@@ -73,6 +77,7 @@ class _Output:
         if not self.values:
             return result
         product, actual_energy, energy, error_energy = self.totals
+        first, second = self.error_moments
         if self.values < MIN_COSINE_VALUES * self.samples:
             cosine = float(_cosines(product, actual_energy, energy))
         else:
@@ -81,6 +86,8 @@ class _Output:
             figures = {
                 "cosine": cosine,
                 "relative_error": np.sqrt(error_energy / energy) if error_energy else 0.0,
+                # How much the samples differ: the deviation of their squared errors over the mean of them.
+                "error_spread": np.sqrt(max(second * self.samples / first**2 - 1, 0)) if first else 0.0,
                 "rms_error": np.sqrt(error_energy / self.values),
                 "rms_reference": np.sqrt(energy / self.values),
             }

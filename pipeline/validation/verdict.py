@@ -15,9 +15,7 @@ Figures = Mapping[str, Any]  # of one output
 def judge(metrics: Mapping[str, Any], tolerance: Tolerance) -> list[str]:
     """What was missed, in words. Empty is a pass."""
     outputs, shapes = metrics.get("outputs") or {}, metrics.get("shapes") or {}
-    missed = judge_outputs(outputs, tolerance)
-    if tolerance.metric:
-        missed += _judge_metric(metrics.get("metric"), tolerance.metric)
+    missed = judge_samples(metrics, tolerance)
     if not shapes:
         missed.append("nothing was compared at the min, opt and max shapes")
     for case, case_outputs in shapes.items():
@@ -28,8 +26,13 @@ def judge(metrics: Mapping[str, Any], tolerance: Tolerance) -> list[str]:
     return missed
 
 
-def judge_outputs(outputs: Mapping[str, Figures], tolerance: Tolerance) -> list[str]:
+def judge_samples(metrics: Mapping[str, Any], tolerance: Tolerance) -> list[str]:
     """The part of the verdict that concerns one set of samples."""
+    missed = judge_outputs(metrics.get("outputs") or {}, tolerance)
+    return missed + (_judge_metric(metrics.get("metric"), tolerance.metric) if tolerance.metric else [])
+
+
+def judge_outputs(outputs: Mapping[str, Figures], tolerance: Tolerance) -> list[str]:
     if not outputs:
         return ["no sample was compared with the reference"]
     missed = [
@@ -85,6 +88,7 @@ def _judge_case(figures: Figures, validation: Figures, tolerance: Tolerance) -> 
         yield figures["problem"]
         return
     values = figures["values"]
+    tolerance = _for_few_samples(tolerance, validation, figures["samples"])
     if values >= MIN_COSINE_VALUES:
         yield from _judge_distance(figures, tolerance)
     elif values:
@@ -94,6 +98,24 @@ def _judge_case(figures: Figures, validation: Figures, tolerance: Tolerance) -> 
         yield from _at_most("relative error", error, "max_relative_error", tolerance.max_relative_error)
     if figures.get("unequal_values", 0) > math.ceil(values * (1 - tolerance.min_decisive_agreement)):
         yield f"differs from the reference in {figures['unequal_values']} of {values} values"
+
+
+def _for_few_samples(tolerance: Tolerance, validation: Figures, samples: int) -> Tolerance:
+    """The limits are on a mean, which single samples scatter around whatever their shape.
+
+    So a case may reach three standard errors past the validation set's mean, and at most twice the error
+    that the tolerance allows.
+    """
+    cosine, error = validation.get("cosine"), validation.get("relative_error")
+    if cosine is None or error is None or not samples:
+        return tolerance
+    scatter = 1 + 3 * (validation.get("error_spread") or 0) / math.sqrt(samples)
+    gap, limit = 1 - tolerance.min_cosine, tolerance.max_relative_error
+    widened = {
+        "min_cosine": min(tolerance.min_cosine, 1 - min((1 - cosine) * scatter, 4 * gap)),
+        "max_relative_error": max(limit, min(error * math.sqrt(scatter), 2 * limit)),
+    }
+    return tolerance.model_copy(update=widened)
 
 
 def _judge_distance(figures: Figures, tolerance: Tolerance) -> Iterator[str]:

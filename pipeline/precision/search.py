@@ -1,0 +1,151 @@
+"""Finding the most quantized scheme that keeps a tolerance. It sees calibration samples only."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pipeline.precision.clipping import METHODS
+from pipeline.precision.fallback import fall_back
+from pipeline.precision.layers import Layer
+from pipeline.precision.quantizer import Quantizer, Style
+from pipeline.precision.scheme import LayerScheme
+from pipeline.precision.trials import Outcome, Trials
+from pipeline.validation.verdict import MIN_COSINE_VALUES
+
+_TRIAL_WORK = 2e10  # multiply-accumulates
+SMOOTHING_STRENGTHS = (0.6, 0.75, 0.9)
+# With this much to spare on a few samples, the rest cannot change the verdict.
+_CLEAR_MARGIN = 3
+_CLEAR_SAMPLES = 16
+_SENSITIVITY_PASSES = 2  # over all the samples
+_LAYERS_RESTYLED = 4
+
+
+def sample_count(work_of_a_sample: float) -> int:
+    """How many calibration samples the search looks at: more where they are cheap."""
+    return int(min(max(_TRIAL_WORK / work_of_a_sample, 64), 256))
+
+
+class Search:
+    """`choice` is the best so far. Every change to it is kept only if the outputs come closer to float."""
+
+    def __init__(
+        self, layers: list[Layer], quantizer: Quantizer, trials: Trials, method: str, work_of_a_sample: float
+    ) -> None:
+        self._layers = layers
+        self._quantizer = quantizer
+        self._trials = trials
+        self._methods = METHODS if method == "auto" else (method,)
+        self.style = Style(self._methods[0], corrected=True)
+        self.choice = self._styled(self.style)
+        self.sensitivities: dict[Layer, float] = {}
+        # A sample says less of an output that is a few numbers.
+        reference = trials.references(1)[0]
+        is_narrow = any(a.size < MIN_COSINE_VALUES * reference.size for a in reference.arrays.values())
+        self._few = max(32 if is_narrow else 8, int(_TRIAL_WORK / 4 / work_of_a_sample))
+        self._error = self._screen(self.style, self.choice)
+
+    def recover(self) -> Outcome | None:
+        """Improve the fully quantized graph. Returns its outcome if that still misses the tolerance."""
+        for method in self._methods[1:]:
+            clipped = {
+                layer: self._quantizer.clipped(layer, self.choice[layer], method) for layer in self._layers
+            }
+            self._consider(replace(self.style, method=method), clipped)
+        self._consider(replace(self.style, corrected=False))
+        # Smoothing is not free at run time, so only a graph that needs it gets it.
+        if self._is_near() and self._miss() is None:
+            return None
+        for strength in SMOOTHING_STRENGTHS:
+            self._consider(replace(self.style, corrected=True, smoothing=strength))
+        if self.style.smoothing:
+            self._consider(replace(self.style, corrected=False))
+        return self._miss()
+
+    def fall_back(self, outcome: Outcome, costs: dict[Layer, float], least_share: float) -> set[Layer]:
+        """The layers to leave in float."""
+        if self._measure_sensitivities():
+            outcome = self._trials.run(self.choice, self._trials.samples)
+            if not outcome.missed(outcome.margin):
+                return set()
+        barely = [] if outcome.missed() else [frozenset[Layer]()]
+
+        def measure(floats: frozenset[Layer]) -> float:
+            tried = self._trials.run(
+                {k: v for k, v in self.choice.items() if k not in floats}, self._trials.samples
+            )
+            barely.extend([] if tried.missed() else [floats])
+            slack = tried.slack()
+            print(f"{len(floats)} layers in float: error {tried.error**0.5:.4g}, slack {slack:.3g}")
+            return slack
+
+        def cost(floats: Iterable[Layer]) -> float:
+            return sum(sorted(costs[layer] for layer in floats))
+
+        attempts = fall_back(self.sensitivities, costs, outcome.slack(), measure)
+        best = min([a.floats for a in attempts if a.slack >= 1] or [frozenset(self._layers)], key=cost)
+        budget = (1 - least_share) * cost(self._layers)
+        if cost(best) > budget or len(best) == len(self._layers):
+            # Rather than give up for the margin's sake, let the validation set judge a narrower one.
+            allowed = [
+                floats for floats in barely if cost(floats) <= budget and len(floats) < len(self._layers)
+            ]
+            best = max(allowed, key=cost, default=best)
+        return set(best)
+
+    def _styled(self, style: Style) -> dict[Layer, LayerScheme]:
+        return {layer: self._quantizer.quantize(layer, style) for layer in self._layers}
+
+    def _screen(self, style: Style, choice: dict[Layer, LayerScheme]) -> float:
+        self._screened = self._trials.run(choice, self._few)
+        print(f"{style}: error {self._screened.error**0.5:.4g}")
+        return self._screened.error
+
+    def _consider(self, style: Style, choice: dict[Layer, LayerScheme] | None = None) -> None:
+        choice, best = choice or self._styled(style), self._screened
+        error = self._screen(style, choice)
+        if error < self._error:
+            self.style, self.choice, self._error = style, choice, error
+        else:
+            self._screened = best
+
+    def _is_near(self) -> bool:
+        """Whether the few samples leave any hope for all of them."""
+        return not self._screened.missed(0.7)
+
+    def _miss(self) -> Outcome | None:
+        if not self._screened.missed(_CLEAR_MARGIN):
+            some = (
+                self._trials.run(self.choice, _CLEAR_SAMPLES)
+                if self._few < _CLEAR_SAMPLES
+                else self._screened
+            )
+            if not some.missed(_CLEAR_MARGIN):
+                return None
+        outcome = self._trials.run(self.choice, self._trials.samples)
+        print(
+            f"on {self._trials.samples} samples: error {outcome.error**0.5:.4g}, margin {outcome.margin:.3g}"
+        )
+        return outcome if outcome.missed(outcome.margin) else None
+
+    def _measure_sensitivities(self) -> bool:
+        """The error of each layer alone. The worst try other styles: returns whether one did better."""
+        samples = max(
+            1, 2 * _SENSITIVITY_PASSES * self._trials.samples // len(self._layers)
+        )  # each runs half the graph
+        for layer, error in zip(self._layers, self._trials.each_alone(self._layers, samples), strict=True):
+            self.sensitivities[layer] = error(self.choice[layer])
+        worst = sorted(self._layers, key=lambda layer: -self.sensitivities[layer])[:_LAYERS_RESTYLED]
+        worst = [layer for layer in self._layers if layer in worst]
+        styles = [
+            Style(self._methods[0], self.style.corrected, strength) for strength in (0, *SMOOTHING_STRENGTHS)
+        ]
+        changed = False
+        for layer, error in zip(worst, self._trials.each_alone(worst, samples), strict=True):
+            for style in (
+                style for style in styles if style.smoothing != self.style.smoothing or not style.smoothing
+            ):
+                numbers = self._quantizer.quantize(layer, style)
+                if (found := error(numbers)) < 0.7 * self.sensitivities[layer]:  # by more than luck
+                    print(f"{layer.path}: {style}")
+                    self.choice[layer], self.sensitivities[layer], changed = numbers, found, True
+        return changed
