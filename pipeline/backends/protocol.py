@@ -40,7 +40,7 @@ class BuildRequest:
     compute_capability: int | None = None
     options: BuilderOptions = BuilderOptions()
     shared: SharedFiles | None = None
-    # Each node's PyTorch module path, by node name. Called only to word an error.
+    # Each node's PyTorch module path, by node name. A function, since finding them reads the graph.
     module_paths: Callable[[], Mapping[str, str]] = dict
 
 

@@ -22,7 +22,10 @@ def get_backend(name: BackendName) -> Backend:
         from pipeline.backends.tensorrt.backend import TensorRt
 
         return TensorRt(traits, runtime)
-    raise FleetError(f"The {name} backend is not part of this version")
+
+    from pipeline.backends.vulkan.backend import Vulkan
+
+    return Vulkan(runtime.__version__)
 
 
 def load_refusal(name: BackendName, built_for: Mapping[str, Any]) -> str | None:

@@ -23,7 +23,7 @@ def graph(text, opset=20, **weights):
 
 
 def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
 WEIGHT, BIAS = normal(32, 16) / 4, normal(16)

@@ -1,5 +1,6 @@
 """Running an engine: the only code of this backend, with the device probe, that needs a physical GPU."""
 
+import threading
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -48,11 +49,12 @@ def _within(shape: Shape, low: Shape, high: Shape) -> bool:
 
 
 class Engine:
-    """A deserialized engine with one execution context. It serves one call at a time."""
+    """A deserialized engine with one execution context. Calls from several threads take turns."""
 
     def __init__(self, trt: ModuleType, runtime: Any, engine: Any, stream: Any, runs_on: str) -> None:
         self.runs_on = runs_on
         self._trt = trt
+        self._lock = threading.Lock()
         self._runtime = runtime  # must outlive the engine, as the engine must the context
         self._engine = engine
         self._stream = stream
@@ -71,6 +73,10 @@ class Engine:
 
     def __call__(self, inputs: Arrays) -> Arrays:
         feed = {name: self._input(name, inputs) for name in self._inputs}
+        with self._lock:
+            return self._execute(feed)
+
+    def _execute(self, feed: Arrays) -> Arrays:
         profile = choose_profile(self._profiles, {name: array.shape for name, array in feed.items()})
         if profile != self._context.active_optimization_profile:
             switched = self._context.set_optimization_profile_async(profile, self._stream.handle)

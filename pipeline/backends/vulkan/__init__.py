@@ -1,0 +1,1 @@
+"""Dense networks as compute shaders, on any Vulkan adapter."""
