@@ -44,13 +44,25 @@ class Reading:
 
     def picked(self, records: Iterable[Record]) -> Iterator[Record]:
         """For records that may be rows with labels and ids: only what the model takes of each."""
-        for where, value in records:
+        first_keys: list[str] = []
+        for where, row in records:
             try:
-                value = self._picked(value)
+                if keys := self._text_keys(row):
+                    first_keys = first_keys or keys
+                    if keys != first_keys:
+                        cause = f"its text is in {some(keys)}, and that of earlier ones in {some(first_keys)}"
+                        raise SampleError(cause, "Give every sample the same keys.")
+                value = self.text_value([row[key] for key in keys]) if keys else self._picked(row)
             except SampleError as error:
                 raise error.at(where) from None
             if value is not None:
                 yield Record(where, value)
+
+    def _text_keys(self, row: Any) -> list[str]:
+        if self.raw != "text" or not isinstance(row, Mapping) or self.has_inputs(list(row)):
+            return []
+        texts = [key for key, cell in row.items() if isinstance(cell, str | None)]
+        return self.text_columns(list(row) if self.columns else texts) if texts else []
 
     def _picked(self, row: Any) -> Any:
         if self.raw == "text" and isinstance(row, str | None):
@@ -59,11 +71,6 @@ class Reading:
             raise SampleError("it is empty", "Remove it.")
         if not isinstance(row, Mapping) or self.has_inputs(list(row)):
             return row
-        texts = [key for key, cell in row.items() if isinstance(cell, str | None)]
-        if self.raw == "text" and texts:
-            return self.text_value(
-                [row[key] for key in self.text_columns(list(row) if self.columns else texts)]
-            )
         media = [row[key] for key in self.chosen(list(row)) or row if is_media(row[key])]
         if len(media) == 1:
             return media[0]
@@ -88,8 +95,11 @@ class Reading:
             raise SampleError("a tokenizer takes one text or a pair", "Name one or two data.columns.")
         if self.columns:
             return self.chosen(names)
-        if columns := _among(_TEXT_COLUMNS, names) or (len(names) == 1 and list(names)):
+        if columns := _among(_TEXT_COLUMNS, names):
             return columns
+        if len(names) == 1:
+            self.warnings[f"The data's only text column, '{some(names)}', was taken for its text."] = None
+            return list(names)
         raise SampleError(
             f"it is not clear which column holds the text: it has {some(names) or 'none'}",
             "Name one, or a pair, as data: {columns: [...]}. A CSV file needs a header row.",

@@ -27,14 +27,12 @@ def read_json_lines(file: DataFile, reading: Reading) -> Iterator[Record]:
 
 
 def _json_values(file: DataFile) -> Iterator[Record]:
-    if file.path.suffix.lower() == ".json" and file.path.stat().st_size <= MAX_LINE_CHARACTERS:
-        text = "".join(_lines(file))
-        if text.lstrip().startswith("["):
-            values = _parsed(text, file.shown)
-            yield from (
-                Record(f"{file.shown}, sample {number}", value) for number, value in enumerate(values)
-            )
-            return
+    first = next((line.strip() for line in _lines(file) if line.strip()), "")
+    is_array = first.startswith("[") and (file.path.suffix.lower() == ".json" or not first.endswith("]"))
+    if is_array and file.path.stat().st_size <= MAX_LINE_CHARACTERS:
+        for number, value in enumerate(_parsed("".join(_lines(file)), file.shown)):
+            yield Record(f"{file.shown}, sample {number}", value)
+        return
     for number, line in enumerate(_lines(file), 1):
         if line.strip():
             where = f"{file.shown}, line {number}"

@@ -78,6 +78,8 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> _Unreadable:
         cause += f" ({error.context} that starts on line {error.context_mark.line + 1})"
     if "\t" in line:
         remedy = "Use spaces, not tabs."
+    elif "\xa0" in "".join(lines[max(index - 1, 0) : index + 1]):
+        remedy = "Replace the no-break space on this line or the one above with a plain space."
     elif "${" in line or "{match}" in line:
         remedy = "Put quotes around a value that holds ${...} or {match}."
     else:

@@ -223,7 +223,7 @@ class Notify(Section):
 class Settings(Section):
     """The keys that only the main file of a zoo may have."""
 
-    version: Annotated[Literal[1], BeforeValidator(spellings.typed)] = 1
+    version: Annotated[Literal[1], BeforeValidator(spellings.digits)] = 1
     output: v.Location
     buckets: dict[str, Bucket] = Field(default_factory=dict)
     notify: Notify = Field(default_factory=Notify)

@@ -93,9 +93,12 @@ def whole_number(value: Any) -> Any:
     return value
 
 
+def digits(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and re.fullmatch(r"[-+]?\d+", value) else value
+
+
 def axis(value: Any) -> int | str:
-    if isinstance(value, str) and re.fullmatch(r"[-+]?\d+", value):
-        value = int(value)
+    value = digits(value)
     if isinstance(value, int) and value > 0:
         return value
     if isinstance(value, str) and value.isidentifier() and value != "None":

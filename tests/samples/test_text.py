@@ -38,6 +38,7 @@ FORMS = {
     "objects.jsonl": b'{"id": "x", "text": "a, b"}\n\n{"text": "c \\u00e9", "id": "y"}',
     "one-string.jsonl": '{"body": "a, b", "stars": 5}\n{"body": "c é", "stars": 1}\n'.encode(),
     "strings.jsonl": '"a, b"\n"c é"\n'.encode(),
+    "array.jsonl": json.dumps(["a, b", "c é"], indent=2).encode(),
     "array.json": json.dumps([{"text": "a, b"}, {"text": "c é"}], indent=2).encode(),
 }
 
@@ -101,12 +102,13 @@ def test_token_ids_are_taken_as_they_are(tmp_path):
         ("d.csv", b"text,text\na,b\n", "two of its columns are named text"),
         ("d.csv", b"id,text\n", "holds no samples"),
         ("d.jsonl", b'{"text": "a"}\n{"text": \n', r"d\.jsonl, line 2: this is not JSON"),
+        ("d.jsonl", b'{"id": "x"}\n{"id": "y", "text": "a"}', "line 2: its text is in text, and .* in id"),
         ("d.jsonl", b"[" * 100_000, "it nests too deeply"),
         ("d.txt", "é a".encode("cp1252"), r"d\.txt: this is not UTF-8"),
         ("d.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("d.docx", b"a", r"nothing that this model can read: it holds \.docx"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_text_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

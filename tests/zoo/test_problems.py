@@ -49,6 +49,7 @@ from tests.support.zoos import HEAD, problems_of, write_zoo, zoo_text
         ("key: [a", "this is not valid YAML"),
         ("data: {calibration: ${HOME}/x}", "Put quotes around"),
         ("data: *.npz", "put quotes around a value that starts with *"),
+        ("key:\xa0x", "Replace the no-break space"),
         ("key:\t- x", "Use spaces, not tabs"),
     ],
 )
