@@ -1,7 +1,8 @@
 """Run the artifact itself, on its own hardware, against the reference."""
 
+from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.backends.traits import TRAITS
@@ -24,6 +25,7 @@ class Validate(Stage):
     signature: Artifact
     evidence: Evidence
     gpu: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)  # with `gpu`: the hardware that it proves
 
     def library_versions(self) -> dict[str, str | None]:
         # An engine names its runtime's version itself, and the driver may have no TensorRT.

@@ -1,10 +1,13 @@
 """The real TensorRT-RTX parser and builder, which need no GPU."""
 
+import sys
+
 import onnx
 import pytest
 
 from pipeline import hardware
 from pipeline.backends.protocol import BuilderOptions
+from pipeline.backends.registry import get_backend
 from pipeline.backends.tensorrt.failures import builder_failure
 from pipeline.backends.tensorrt.timing_cache import TimingCache
 from pipeline.errors import FleetError, ModelError, StoreError, UnschedulableError
@@ -183,3 +186,19 @@ def test_a_store_that_fails_costs_only_the_timings(capsys):
 
     TimingCache(Config(), Away(), "t").save()
     assert "not saved: the bucket is away" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+def test_a_tensorrt_engine_and_its_timings_are_tied_to_the_gpu_model(monkeypatch, tmp_path):
+    """The `tensorrt` backend over TensorRT-RTX's module, which is the nearest that installs here."""
+    import tensorrt_rtx
+
+    monkeypatch.setitem(sys.modules, "tensorrt", tensorrt_rtx)
+    asked = []
+    monkeypatch.setattr(SharedInMemory, "read_shared", lambda self, name: asked.append(name))
+    for gpu in ("NVIDIA L4", "NVIDIA L40S", "NVIDIA L4"):
+        stand_in(monkeypatch, f"{gpu}:89")
+        request = request_for(dense(), tmp_path, compute_capability=89, shared=SharedInMemory())
+        assert get_backend("tensorrt").build(request)["gpu"] == f"{gpu} (stand-in)"
+    assert asked[0] == asked[-1]
+    assert len(set(asked)) == 2

@@ -111,7 +111,9 @@ class Engine:
 
     def _bind_output(self, name: str) -> Shape | None:
         """Give the output its memory. None if its shape depends on the data, and so is known only later."""
-        shape = tuple(self._context.get_tensor_shape(name))
+        dims = self._context.get_tensor_shape(name)
+        self._require(dims.__len__() >= 0, f"work out the shape of '{name}'")  # len() would raise
+        shape = tuple(dims)
         if -1 in shape:
             self._require(self._context.set_output_allocator(name, self._allocator), f"bind '{name}'")
             return None
