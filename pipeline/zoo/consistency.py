@@ -27,7 +27,7 @@ def target_problems(target: Target) -> Iterator[Problem]:
     else:
         if target.gpu:
             yield "gpu", f"the {target.backend} backend is not tied to an NVIDIA GPU. Remove gpu:."
-        if target.builder != Builder():
+        if target.builder != Builder.model_construct():
             yield "builder", f"the {target.backend} backend has no TensorRT builder. Remove builder:."
 
 

@@ -166,9 +166,9 @@ class Model(Section):
     # Set by the reader: the dims that came from `defaults`, which this model need not have.
     inherited_dims: tuple[str, ...] = Field(default=(), exclude=True)
     preprocess: Preprocess | None = None
-    data: Data = Field(default_factory=Data)
-    calibration: Calibration = Field(default_factory=Calibration)
-    validation: Validation = Field(default_factory=Validation)
+    data: Data = Field(default_factory=Data.model_construct)
+    calibration: Calibration = Field(default_factory=Calibration.model_construct)
+    validation: Validation = Field(default_factory=Validation.model_construct)
     targets: Annotated[v.Words, Field(min_length=1)]
     precisions: Annotated[
         tuple[v.PrecisionWord, ...],
@@ -182,7 +182,7 @@ class Model(Section):
         tuple[v.PassName, ...], v.one_or_more(v.PassName), AfterValidator(spellings.unique)
     ] = ()
     golden: Annotated[GoldenInputs, v.word(GoldenInputs)] = "validation"
-    resources: Resources = Field(default_factory=Resources)
+    resources: Resources = Field(default_factory=Resources.model_construct)
     timeout: Annotated[v.Seconds, Field(gt=0)] = 3600.0  # for each stage
 
 
@@ -207,7 +207,7 @@ class Target(Section):
     wait: v.Seconds = 600.0
     require: Annotated[Requirement, v.word(Requirement)] = "built"
     version: v.Word | None = None  # the builder's version, or a prefix of it
-    builder: Builder = Field(default_factory=Builder)
+    builder: Builder = Field(default_factory=Builder.model_construct)
 
 
 class Bucket(Section):
@@ -226,7 +226,7 @@ class Settings(Section):
     version: Annotated[Literal[1], BeforeValidator(spellings.digits)] = 1
     output: v.Location
     buckets: dict[str, Bucket] = Field(default_factory=dict)
-    notify: Notify = Field(default_factory=Notify)
+    notify: Notify = Field(default_factory=Notify.model_construct)
 
 
 class Zoo(Settings):
