@@ -23,17 +23,21 @@ class Session:
     """A loaded graph. `model` is an ONNX file, a folder that holds `model.onnx`, or a serialized model.
 
     With `optimize=False` the nodes run as they are written: no fusions, and Q/DQ in float arithmetic.
+    With `arena=False` it holds no working memory between calls, which suits many sessions open at once.
     """
 
     runs_on = f"onnxruntime {onnxruntime.__version__} on CPU"
 
-    def __init__(self, model: Path | bytes, threads: int = 1, optimize: bool = True) -> None:
+    def __init__(
+        self, model: Path | bytes, threads: int = 1, optimize: bool = True, arena: bool = True
+    ) -> None:
         if isinstance(model, Path) and model.is_dir():
             model = model / GRAPH_FILE
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads  # it ignores OMP_NUM_THREADS
         options.log_severity_level = _FATAL_ONLY
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # nodes are shared
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         onnxruntime.disable_telemetry_events()
@@ -43,6 +47,7 @@ class Session:
             )
         except Exception as error:  # its exceptions have no base class of their own
             raise ModelError(f"ONNX Runtime cannot load the graph: {error}") from error
+        self._session._model_bytes = None  # a second copy, kept only for falling back to another provider
         self.input_names = [value.name for value in self._session.get_inputs()]
         self.output_names = [value.name for value in self._session.get_outputs()]
 
