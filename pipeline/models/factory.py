@@ -54,6 +54,9 @@ def _call(factory: Callable[[], Any]) -> nn.Module:
         ) from error
     if not isinstance(module, nn.Module):
         raise ModelError(f"The factory returned a {type(module).__name__}", "Return a torch.nn.Module.")
+    if any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
+        raise ModelError("The factory returned a module on the meta device", "Build it on the CPU.")
+    module.cpu()
     # In fp32 before the weights come, which would otherwise be rounded.
     narrow = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in module.parameters())
     return unwrapped(module.float() if narrow else module)

@@ -1,6 +1,7 @@
 """Any module as a function from named tensors to named tensors: what is both traced and compared with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +58,7 @@ class Network(nn.Module):
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), without_fast_path():
                 outputs = self(*(torch.tensor(inputs[name]) for name in self.input_names))
         except ModelError:
             raise
@@ -73,6 +74,17 @@ class Network(nn.Module):
         """The name that the checkpoint's module has for one of this module's tensors or submodules."""
         first, _, rest = path.partition(".")
         return ".".join(filter(None, (self.path, rest))) if first == "model" else path
+
+
+@contextmanager
+def without_fast_path() -> Iterator[None]:
+    """nn.Transformer's fused path has no ONNX form, and zeroes the positions that are padding."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def find_submodule(module: nn.Module, path: str) -> nn.Module:

@@ -1,6 +1,7 @@
 """From a module to an ONNX graph that holds for every input and every size in the signature."""
 
 import ast
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from pipeline.models import quantized, recurrent, torchscript
 from pipeline.models.dynamic_dims import rename_dims, symbol_names, tracing_sizes
 from pipeline.models.factory import same
 from pipeline.models.files import first_few
-from pipeline.models.network import Network
+from pipeline.models.network import Network, without_fast_path
 from pipeline.models.size_assumptions import doubts, settle, watching_sizes
 from pipeline.models.user_errors import located, root_cause, where
 from pipeline.tensors.batches import Arrays
@@ -40,7 +41,9 @@ def trace(network: Network, signature: Signature, scratch: Path, open_graph: Gra
     if isinstance(network.model, torch.jit.ScriptModule):
         return torchscript.export(network, signature, example, OPSET, scratch)
     quantized.freeze_fake_quantizers(network)
-    with watching_sizes() as places, recurrent.dynamic_lengths():
+    # With gradients, attention is traced with one memory layout and lowered with another, which breaks T5.
+    network.requires_grad_(False)
+    with watching_sizes() as places, recurrent.dynamic_lengths(), without_fast_path():
         program = _export(network, signature, example)
     model, traced = program.model, program.exported_program
     values = {node.name: node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")}
@@ -111,6 +114,7 @@ def _explain(error: Exception) -> FleetError:
             f"The model uses an operator that has no ONNX form: {str(cause).partition('. ')[0]}",
             "Express it with other operators.",
         )
+    traceback.print_exception(cause)
     return ModelError(
         f"The model cannot be exported: {located(cause)}",
         "Check `inputs` against its forward(). The stage's log has the whole traceback.",

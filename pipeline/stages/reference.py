@@ -30,6 +30,8 @@ class Reference(ModelStage):
     logits: tuple[str, ...] = ()
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
+        import numpy as np
+
         from pipeline.tensors.batches import read_batches, write_batches
 
         samples = workspace.open(self.samples)
@@ -42,6 +44,12 @@ class Reference(ModelStage):
             raise ModelError(
                 f"`logits` lists {', '.join(unknown)}, but the model's outputs are {', '.join(outputs)}",
                 "Correct the name in the zoo.",
+            )
+        # Against such a reference, any graph would pass.
+        if empty := [name for name, array in outputs.items() if array.size and np.isnan(array).all()]:
+            raise ModelError(
+                f"The model itself gives only NaN for {', '.join(empty)}",
+                "Check the data, or without data each input's `range`; or leave it out with `outputs:`.",
             )
         # One value a sample is a score: there is no top class to agree on.
         classes = [name for name, array in outputs.items() if array.ndim > 1 and array.shape[-1] > 1]

@@ -302,3 +302,16 @@ def test_a_submodule_is_taken_after_the_whole_is_loaded(tmp_path):
     assert_same_weights(network.model, trained().head)
     with pytest.raises(ModelError, match="no submodule tail, only body, head"):
         loaded(tmp_path, submodule="tail")
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (lambda: Net(depth=2), r"factory failed: TypeError.*depth.*test_checkpoints\.py:\d+"),
+        (dict, "returned a dict"),
+        (lambda: Net().to("meta"), "meta device"),
+    ],
+)
+def test_a_factory_that_gives_no_usable_module_is_named(tmp_path, factory, message):
+    with pytest.raises(ModelError, match=message):
+        loaded(tmp_path, factory)

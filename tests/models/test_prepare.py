@@ -187,3 +187,11 @@ def test_an_index_as_the_source_brings_its_shards_along(stages, tmp_path):
     )
     with pytest.raises(ModelError, match=r"not in the model: a \[1\]"):
         stages.recipe(prepare, model)
+
+
+def test_a_reference_of_nothing_but_nan_is_refused(stages, tmp_path):
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[N, 2] x) => (float[N, 2] y) { y = Sqrt(x) }'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "net.onnx")
+    model = zoo_model(tmp_path / "net.onnx", inputs={"x": {"shape": ["batch", 2], "range": [-2, -1]}})
+    with pytest.raises(ModelError, match="only NaN for y"):
+        stages.recipe(prepare, model)

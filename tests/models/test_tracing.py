@@ -166,3 +166,24 @@ def test_recurrent_layers_keep_their_length_dynamic(tmp_path):
     signature = signature_of({"batch": (1, 2, 3)}, x=("batch", "steps", 4))
     network = Network(Recurrent().eval(), ["x"])
     assert_graph_matches(traced(network, signature, tmp_path), network, signature, tmp_path)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
+        self.bias = nn.Parameter(torch.randn(2, 1, 1))
+
+    def forward(self, x):
+        is_padding = (torch.arange(x.shape[1]) >= 2).expand(x.shape[0], -1)
+        heads = self.encoder(x, src_key_padding_mask=is_padding).unflatten(-1, (2, 2)).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(
+            heads, heads, heads, self.bias[None] * x[:, None, None, :, 0]
+        )
+        return mixed.transpose(1, 2).contiguous().view(x.shape)
+
+
+def test_attention_with_padding_and_a_learned_bias(tmp_path):
+    signature = signature_of({"batch": (1, 2, 3)}, x=("batch", "steps", 4))
+    network = Network(Attending().eval(), ["x"])
+    assert_graph_matches(traced(network, signature, tmp_path), network, signature, tmp_path)
