@@ -79,6 +79,6 @@ def _extract(tar: tarfile.TarFile, archive: Path, folder: Path) -> None:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             with file.open("xb") as target:
-                shutil.copyfileobj(tar.extractfile(member), target)  # type: ignore[arg-type, misc]
+                shutil.copyfileobj(tar.extractfile(member), target)  # type: ignore[arg-type]
         except (FileExistsError, NotADirectoryError) as error:
             raise ModelError(f"{archive} has {member.name} twice", "Pack it again.") from error

@@ -44,7 +44,7 @@ def _arguments(model: nn.Module, inputs: tuple[str, ...]) -> tuple[list[str], di
             f"`inputs` has {', '.join(inputs)}, but forward() takes {', '.join(named) or 'nothing'}",
             "List each parameter that has no default, and only parameters that it has.",
         )
-    positional = []
+    positional: list[str] = []
     for parameter in named.values():
         if parameter.name not in bound or parameter.kind is parameter.KEYWORD_ONLY:
             break

@@ -25,7 +25,7 @@ def describe(source: Source, overrides: Overrides) -> Description:
             if overrides.inputs:
                 return Description()
             raise ModelError(f"The graph gives no shape for its input {value.name}", "Add `inputs:`.")
-        shape = []
+        shape: list[int | str] = []
         for axis, dim in enumerate(value.shape):
             if isinstance(dim, int) and dim > 0:
                 shape.append(dim)

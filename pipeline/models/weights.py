@@ -51,7 +51,7 @@ def _mismatch(
     file: Path, missing: list[str], unexpected: list[str], misfits: list[str], tensors: Mapping[str, Any]
 ) -> ModelError:
     def with_shapes(names: list[str]) -> list[str]:
-        shown = {name: tensors.get(name) for name in names if not is_counter(name)}
+        shown: dict[str, Any] = {name: tensors.get(name) for name in names if not is_counter(name)}
         return [f"{name} {list(value.shape)}" if _has_shape(value) else name for name, value in shown.items()]
 
     return mismatch(file, with_shapes(missing), with_shapes(unexpected), misfits, _REMEDY)

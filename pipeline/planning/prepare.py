@@ -3,6 +3,7 @@
 import asyncio
 import posixpath
 from dataclasses import replace
+from typing import Any
 
 from pipeline.models.source import CONFIG_FILE, INDEX_SUFFIX, Loading, holds_weights
 from pipeline.planning.sampling import sample
@@ -25,7 +26,7 @@ async def prepare(steps: Steps, model: Model) -> Prepared:
     fetched = await steps.fetch(model.source, "source")
     source, files, location = await _complete(steps, model.source, fetched)
     factory = model.architecture
-    opening = {
+    opening: dict[str, Any] = {
         "source": files,
         "code": await steps.code(factory.factory, factory.args) if factory else None,
         "loading": Loading(model.key, model.submodule, model.trust_pickle, model.trust_remote_code),
