@@ -18,7 +18,7 @@ class Concern:
     kind: str  # a status, or "warning"
     stage: str | None
     text: str
-    log: str | None = None  # relative to the run's folder
+    log: str | None = None  # the first variant's, relative to the output
     variants: list[Variant] = field(default_factory=list)
 
     @property
@@ -28,19 +28,14 @@ class Concern:
 
 def problems(report: RunReport) -> list[Concern]:
     """The variants that were not published: failures first, and of those the most widespread."""
-    logs = {
-        (row.model, row.target, row.precision, row.stage): row.log
-        for row in report.stages
-        if row.outcome == "failed" and row.log
-    }
     found: dict[tuple, Concern] = {}
     for row in sorted((row for row in report.variants if not row.ok), key=lambda row: row.variant):
-        cause = (row.status, row.failed_stage, row.error or "No cause was recorded.")
-        concern = found.setdefault(cause, Concern(*cause))
-        concern.variants.append(row.variant)
-        # A stage that variants share has a row without their target, or without their precision too.
-        for target, precision in ((row.target, row.precision), (None, row.precision), (None, None)):
-            concern.log = concern.log or logs.get((row.model, target, precision, row.failed_stage or ""))
+        # Each model has a log of its own, which must not make one cause look like many.
+        text, _, log = (row.error or "No cause was recorded.").partition("\nLog: runs/")
+        cause = (row.status, row.failed_stage, text)
+        found.setdefault(cause, Concern(*cause, log=f"runs/{log}" if log else None)).variants.append(
+            row.variant
+        )
     order = list(NEXT_STEPS)
     return sorted(found.values(), key=lambda concern: (order.index(concern.kind), -len(concern.variants)))
 

@@ -56,7 +56,7 @@ def _summary(report: RunReport, everything: bool) -> Iterator[Text]:
         shown = concerns if everything else concerns[:MAX_CONCERNS]
         for concern in shown:
             yield line()
-            yield from _concern(concern, report.run_id, everything)
+            yield from _concern(concern, everything)
         if hidden := len(concerns) - len(shown):
             yield line()
             yield line(f"... and {hidden:,} more: see `convert-fleet report OUTPUT --all`.")
@@ -74,7 +74,7 @@ def _counts_by_target(report: RunReport) -> list[Text]:
     return table(["target", "precision", *statuses], rows, left=TEXT_COLUMNS)
 
 
-def _concern(concern: attention.Concern, run_id: str, everything: bool) -> Iterator[Text]:
+def _concern(concern: attention.Concern, everything: bool) -> Iterator[Text]:
     names = wording.some_of(concern.variants, None if everything else MAX_NAMES)
     yield Text.assemble(line(concern.title, STATUS_STYLES[concern.kind]), line(f": {names}"))
     lines = concern.text.strip().split("\n")
@@ -86,4 +86,4 @@ def _concern(concern: attention.Concern, run_id: str, everything: bool) -> Itera
             lines = [*lines[:half], f"... {left_out:,} more lines ...", *lines[-half:]]
     yield from (line(f"  {text.expandtabs(4)}") for text in lines)
     if concern.log:
-        yield line(f"  log: runs/{run_id}/{concern.log}", "dim")
+        yield line(f"  log: {concern.log}", "dim")

@@ -25,14 +25,14 @@ def capable_terminal(monkeypatch):
 
 def test_a_small_run_shows_each_variant_whole_and_each_cause_once(capsys):
     name = "long-" * 30
-    failed = {"status": "failed", "failed_stage": "export", "error": "No such key. Set `key`."}
-    variants = [variant(name, latency_ms=1.25), variant("bert", **failed), variant("bert", "l4", **failed)]
-    print_summary(run(*variants, stages=[stage("export", "failed", "bert", log="logs/bert.log")]))
+    errors = {model: f"No such key. Set `key`.\nLog: runs/1/logs/{model}.log" for model in ("bert", "vit")}
+    failed = [variant(model, status="failed", failed_stage="export", error=errors[model]) for model in errors]
+    print_summary(run(variant(name, latency_ms=1.25), *failed))
     out, err = capsys.readouterr()
     assert re.search(rf"{name} +cpu +fp32 +validated +0\.99990 +0\.01 +1\.0 MB +1\.25 ms\n", out)
     assert (
-        "failed in export: bert/cpu/fp32, bert/l4/fp32\n  No such key. Set `key`.\n"
-        "  log: runs/20270115-080000-aaaa/logs/bert.log\n"
+        "failed in export: bert/cpu/fp32, vit/cpu/fp32\n  No such key. Set `key`.\n"
+        "  log: runs/1/logs/bert.log\n"
     ) in out
     assert "3 variants: 1 validated, 2 failed." in out
     assert "top-1" not in out
