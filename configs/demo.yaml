@@ -22,7 +22,6 @@ models:
 
   - name: minilm
     source: hf://sentence-transformers/all-MiniLM-L6-v2
-    precisions: [fp16]
     dims:
       batch: {min: 1, opt: 8, max: 16}
       sequence: {min: 4, opt: 32, max: 64}

@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any, NamedTuple
 
@@ -62,7 +63,7 @@ def read_npy(files: list[DataFile], reading: Reading) -> Iterator[Record]:
                     stored[name] = _from_npy(held.enter_context(file.path.open("rb")))
             where = " and ".join(file.shown for file in chosen.values())
             with blamed_on(first._replace(shown=where), *_PARSE_ERRORS):
-                yield from _records(where, stored, reading)
+                yield from _records(where, stored, replace(reading, file_count=1) if named else reading)
 
 
 def _for_inputs(found: Mapping[str, _Opener], reading: Reading) -> dict[str, _Stored]:
@@ -94,7 +95,7 @@ def _has_samples(spec: TensorSpec, shape: tuple[int, ...], reading: Reading) -> 
     rank = len(spec.shape)
     if reading.layout.batch_axis(spec) is None:
         return len(shape) > rank
-    if reading.file_count > len(reading.layout.signature.inputs) and len(shape) == rank - 1:
+    if reading.file_count > 1 and len(shape) == rank - 1:
         return False
     fixed = zip(reversed(spec.shape[1:]), reversed(shape), strict=False)
     is_wrong = len(shape) not in (rank, rank + 1) or (

@@ -50,7 +50,10 @@ def batches(samples: Iterable[Parked], layout: Layout, padding: Padding) -> Iter
         profile, sizes = layout.placed(layout.sizes(first))
         allowed = layout.batch_range(profile)
         for start in range(0, len(group), allowed.opt):
-            rows = [_fitted(parked.load(), sizes, layout, padding) for parked in group[start:][: allowed.opt]]
+            rows = [
+                _fitted(parked.load(), sizes, layout, padding)
+                for parked in group[start : start + allowed.opt]
+            ]
             size = max(len(rows), allowed.min)
             yield Batch(next(names), stack(list(islice(cycle(rows), size)), layout), len(rows), size)
 

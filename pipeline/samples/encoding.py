@@ -11,7 +11,7 @@ from pipeline.samples.batching import Padding
 from pipeline.samples.conforming import Warnings, as_array, by_input, cast, in_order, samples_in
 from pipeline.samples.files import file_records
 from pipeline.samples.layout import Layout, Sample, shown_inputs
-from pipeline.samples.preprocessing import Preprocessor, load_preprocessor
+from pipeline.samples.preprocessing import load_preprocessor
 from pipeline.samples.reading import Reading
 from pipeline.samples.records import FactorySource, SampleError, Source, is_media
 from pipeline.tensors.signature import Signature
@@ -23,7 +23,7 @@ class Encoder:
     def __init__(self, signature: Signature, preprocess: Path | None, columns: tuple[str, ...] = ()) -> None:
         self.layout = Layout(signature)
         self.warnings: Warnings = {}
-        self._preprocessor: Preprocessor | None = preprocess and load_preprocessor(preprocess, self.layout)
+        self._preprocessor = load_preprocessor(preprocess, self.layout) if preprocess else None
         self._columns = columns
         self._preprocessed = False
 

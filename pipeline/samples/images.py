@@ -96,7 +96,8 @@ class ImagePreprocessor(_TakesImages):
 
     def _normalized(self, pixels: np.ndarray) -> np.ndarray:
         mean, std = (
-            np.float32(self._settings.get(key) or [unset]) for key, unset in (("mean", 0), ("std", 1))
+            np.array(self._settings.get(key) or [unset], np.float32)
+            for key, unset in (("mean", 0), ("std", 1))
         )
         if not {mean.size, std.size} <= {1, pixels.shape[2]}:
             raise SampleError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from pipeline.tensors.batches import Arrays
@@ -19,12 +20,14 @@ class Sample(NamedTuple):
 class Layout:
     signature: Signature
 
-    @property
+    @cached_property
     def batch_dim(self) -> int | str | None:
         """The dim called batch, or else the first axis of the first input that has one."""
         shapes = [spec.shape for spec in self.signature.inputs if spec.shape]
         named = (dim for shape in shapes for dim in shape if str(dim).lower() in ("batch", "batch_size"))
-        return next(named, shapes[0][0] if shapes else None)
+        dim = next(named, shapes[0][0] if shapes else None)
+        # The rows of a [nodes, nodes] matrix are not samples.
+        return None if isinstance(dim, str) and any(shape.count(dim) > 1 for shape in shapes) else dim
 
     def batch_axis(self, spec: TensorSpec) -> int | None:
         """None for an input that the samples of a batch share, such as a scalar."""

@@ -10,7 +10,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
 from pipeline.zoo.environment import substitute
-from pipeline.zoo.tree import Entries, Items, Place, Problems, Text
+from pipeline.zoo.tree import Entries, Items, Place, Problems, Text, weight
 
 MAX_FILE_BYTES = 2 * 2**20
 MAX_DEPTH = 32
@@ -135,6 +135,7 @@ class _Builder:
             value = Items(self._place(event), (self._value(item, depth + 1) for item in self._children()))
         else:
             value = self._scalar(event)
+            self._count(event, weight(value) - 1, depth)
         if event.anchor:
             self._anchors[event.anchor] = _Anchored(
                 value, self._values - values_before, self._deepest - depth

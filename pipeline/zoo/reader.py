@@ -11,7 +11,9 @@ from pipeline.zoo.explain import unknown_key, validated
 from pipeline.zoo.includes import Part, read_parts
 from pipeline.zoo.names import MATCH, folded, name_problem
 from pipeline.zoo.schema import Model, Settings, Target, Zoo
-from pipeline.zoo.tree import Entries, Items, Place, Problems, Text, suggestion
+from pipeline.zoo.tree import Entries, Items, Place, Problems, Text, suggestion, weight
+
+MAX_INHERITED_VALUES = 5_000_000
 
 
 def load_zoo(path: str | os.PathLike[str]) -> Zoo:
@@ -78,9 +80,14 @@ def _targets(parts: list[Part], problems: Problems) -> dict[str, Any]:
 
 def _models(parts: list[Part], targets: Collection[str], problems: Problems) -> Iterator[Model]:
     names = _Names("model", problems)
+    inherited = 0
     for part in parts:
-        place = part.entries.place_of("models")
-        for own in _listed_models(part.entries.get("models")):
+        place, listed = part.entries.place_of("models"), _listed_models(part.entries.get("models"))
+        inherited += len(listed) * weight(part.defaults)
+        if inherited > MAX_INHERITED_VALUES:
+            problems.add(place, f"the models inherit over {MAX_INHERITED_VALUES:,} values. Shorten defaults.")
+            return
+        for own in listed:
             if not isinstance(own, Entries):
                 message = "a model must be a mapping. Start each with '- name:', and give it a source:."
                 problems.add(getattr(own, "place", place), message)

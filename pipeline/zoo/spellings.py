@@ -152,7 +152,8 @@ def location(*schemes: str) -> Callable[[Any], Any]:
             raise ValueError(f"the path is empty or holds a control character. Give a path or {allowed}.")
         uri = re.fullmatch(r"([A-Za-z][\w+.-]*):(/+)(.*)", value)
         if uri is None:
-            return local_path(value, value)
+            # A pattern that ends in a slash matches only folders.
+            return local_path(value, value) + "/" * ("*" in value and value.endswith("/"))
         scheme, slashes, rest = uri[1].lower(), uri[2], uri[3]
         if scheme == "file":
             return local_path(f"/{rest}", value)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from pipeline.errors import ZooError
 
-MAX_PROBLEMS_SHOWN = 100
+MAX_PROBLEMS = 100
 
 
 class Place(NamedTuple):
@@ -51,6 +51,13 @@ class Entries(dict):
         self[key] = value
 
 
+def weight(value: Any) -> int:
+    """How many values a tree counts as, towards the limits. Long texts count as several."""
+    if isinstance(value, dict):
+        return 1 + sum(weight(key) + weight(item) for key, item in value.items())
+    return 1 + (sum(map(weight, value)) if isinstance(value, list) else len(value or "") // 100)
+
+
 class Problems:
     """Everything wrong with a zoo, so that one attempt shows it all."""
 
@@ -63,6 +70,8 @@ class Problems:
 
     def add(self, place: Place, message: str) -> None:
         self._found[place, message] = None
+        if len(self._found) > MAX_PROBLEMS:
+            raise self.error()
 
     def add_root_cause(self, place: Place, message: str) -> None:
         """A problem that leaves a value unusable: what else is wrong with the value is not worth saying."""
@@ -75,9 +84,9 @@ class Problems:
 
     def error(self) -> ZooError:
         found = sorted(self._found, key=lambda problem: problem[0])
-        lines = [f"{place}: {message}" for place, message in found[:MAX_PROBLEMS_SHOWN]]
-        if len(found) > MAX_PROBLEMS_SHOWN:
-            lines.append(f"... and {len(found) - MAX_PROBLEMS_SHOWN} more.")
+        lines = [f"{place}: {message}" for place, message in found[:MAX_PROBLEMS]]
+        if len(found) > MAX_PROBLEMS:
+            lines.append("There are more problems than these.")
         return ZooError("\n".join(lines))
 
 

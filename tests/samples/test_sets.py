@@ -113,6 +113,13 @@ def test_whole_calls_are_never_cut_or_stacked(tmp_path):
     assert all(b.arrays["edges"].max() < len(b.arrays["x"]) for b in sampled.batches("shapes"))
 
 
+def test_the_rows_of_a_square_matrix_are_not_samples(tmp_path):
+    square = signature(("x", "float32", ("n", "n")), n=(2, 3, 4))
+    sampled = Sampled(tmp_path, square, _saved(tmp_path / "d.npz", x=features(6).reshape(2, 3, 3)))
+    assert [batch.arrays["x"].shape for batch in sampled.batches()] == [(3, 3), (3, 3)]
+    assert [batch.arrays["x"].shape for batch in sampled.batches("shapes")] == [(3, 3), (2, 2), (4, 4)]
+
+
 def test_made_up_corners_exercise_the_mask(tmp_path):
     inputs = (("ids", "int64", ("batch", "n"), (1, 9)), ("attention_mask", "int64", ("batch", "n"), (1, 1)))
     corners = {

@@ -130,6 +130,9 @@ def test_a_problem_never_quotes_a_secret(tmp_path, line):
 _ALIAS_BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
 )
+_HEAVY_DEFAULTS = (
+    f"{HEAD}x-a: &a [{'x, ' * 300}]\ndefaults: {{logits: [{'*a, ' * 300}]}}\nmodels: [{'{}, ' * 60}]"
+)
 _ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 99))
 
 
@@ -140,6 +143,8 @@ _ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in r
         pytest.param("a: " + "[" * 100_000, "nest over 32 deep", id="depth"),
         pytest.param(_ALIAS_BOMB, "with its aliases expanded", id="alias expansion"),
         pytest.param(_ALIAS_TOWER, "nest over 32 deep", id="depth by aliases"),
+        pytest.param(f"a: &a {'x' * 50_000}\nb: [{'*a, ' * 2000}]", "aliases expanded", id="long aliases"),
+        pytest.param(_HEAVY_DEFAULTS, "the models inherit over", id="defaults"),
         pytest.param("a: &a [*a]", "no finished anchor", id="cycle"),
         pytest.param("# nothing\n", "the file is empty", id="empty"),
         pytest.param("a: 1\n---\nb: 2\n", "a second YAML document", id="two documents"),
@@ -149,6 +154,11 @@ _ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in r
 def test_a_file_that_cannot_be_read(tmp_path, text, message):
     (problem,) = problems_of(tmp_path, text)
     assert message in problem
+
+
+def test_only_so_many_problems_are_listed(tmp_path):
+    found = problems_of(tmp_path, "".join(f"key{number}: 1\n" for number in range(500)))
+    assert (len(found), found[-1]) == (101, "There are more problems than these.")
 
 
 def test_a_missing_file_and_an_unknown_encoding(tmp_path):

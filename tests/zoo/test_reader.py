@@ -60,6 +60,11 @@ def test_the_resolved_zoo_holds_nothing_of_the_parser(tmp_path):
     assert pickle.loads(pickle.dumps(zoo)) == zoo
 
 
+def test_a_pattern_for_folders_keeps_its_slash(tmp_path):
+    zoo = load_zoo(write_zoo(tmp_path, HEAD + "models: {'{match}': {source: runs/*/}}"))
+    assert zoo.models[0].source == f"{tmp_path}/runs/*/"
+
+
 def test_a_model_gets_every_target_in_fp32_by_default(tmp_path):
     model = load_model(tmp_path, head=HEAD + "  edge: vulkan\n")
     assert (model.targets, model.precisions, list(model.tolerance)) == (("cpu", "edge"), ("fp32",), ["fp32"])
