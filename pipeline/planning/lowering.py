@@ -7,11 +7,13 @@ from dataclasses import replace
 from pipeline.errors import ModelError
 from pipeline.planning.steps import Prepared, Steps
 from pipeline.stages.calibrate import Calibrate, MeasureRanges, MergeStatistics
+from pipeline.stages.check import Evidence
+from pipeline.stages.diagnose import Diagnose
 from pipeline.stages.lower import Lower
 from pipeline.stages.quantize import Quantize
 from pipeline.store.artifact import Artifact, Result
 from pipeline.variants import QUANTIZED_PRECISIONS, Dialect, Precision
-from pipeline.zoo.schema import Model
+from pipeline.zoo.schema import Model, Target
 
 _SAMPLES_IN_A_SHARD = 512
 _MOST_SHARDS = 32
@@ -49,6 +51,45 @@ async def lower(
     stage = Lower(graph, dialect, precision, ranges, scheme, keep_float, model.skip_passes)
     lowered = await steps.run(stage, precision=precision, part=dialect)
     return Result(lowered.artifact, {**info, **lowered.info})
+
+
+def builder_refusal(lowered: Result, target: Target, compute_capability: int | None) -> str | None:
+    """Why the target's builder would not take the graph, as far as the lint knows."""
+    is_rtx = target.backend == "tensorrt-rtx"
+    applies = {
+        "all": True,
+        "rtx": is_rtx,
+        "rtx-sm75": is_rtx and compute_capability == 75,
+        "no-plugins": not target.builder.plugins,
+    }
+    findings = [text for scope, text in lowered.info.get("lint", ()) if applies[scope]]
+    if not findings:
+        return None
+    remedy = "Change the model, the precision or the target."
+    return f"{target.backend} cannot build this graph: {'; '.join(findings)}. {remedy}"
+
+
+async def diagnose(
+    steps: Steps,
+    model: Model,
+    prepared: Prepared,
+    lowered: Result,
+    dialect: Dialect,
+    precision: Precision,
+    evidence: Evidence,
+) -> str:
+    """Where a graph that missed its tolerance on the CPU first diverges."""
+    stage = Diagnose(
+        prepared.exported.artifact,
+        prepared.rewritten.artifact,
+        lowered.artifact,
+        replace(evidence, metric=None),
+        dialect,
+        precision,
+        model.tolerance[precision].model_copy(update={"metric": None}),
+        model.skip_passes,
+    )
+    return (await steps.run(stage, precision=precision, part=dialect)).info.get("diagnosis", "")
 
 
 async def _statistics(steps: Steps, model: Model, prepared: Prepared) -> Result:

@@ -7,8 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.errors import ModelError
-from pipeline.precision.editing import constant_tensor, name_of
+from pipeline.graph.edit import operand
+from pipeline.precision.editing import constant_tensor, is_float, name_of
 from pipeline.precision.layers import Layer, find_layers
+from pipeline.precision.masks import LARGEST_MASK_VALUE
 from pipeline.precision.pieces import Piece, cut, live_after
 from pipeline.precision.rebatch import Rebatcher
 from pipeline.precision.statistics import Distribution, Statistics, input_key, skip_key
@@ -37,7 +39,9 @@ class _Observer:
         for layer in layers:
             for key in () if layer.obstacle() else filter(None, (input_key(layer), skip_key(layer))):
                 self._keys.setdefault(key.rpartition("@")[0], {}).setdefault(key, layer)
-        wanted = {v for node in model.graph for v in node.outputs if _is_float(v) and v.uses()}
+        softmaxes = (node for node in model.graph if node.op_type == "Softmax")
+        self._scores = {name_of(operand(node)): node.attributes.get_int("axis", -1) for node in softmaxes}
+        wanted = {v for node in model.graph for v in node.outputs if is_float(v) and v.uses()}
         operands = [v for layer in layers for v in (*layer.node.inputs[:3], layer.output) if v and v.name]
         wanted.update(operands)
         self._shapes = {
@@ -76,6 +80,12 @@ class _Observer:
                 low, high = float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None))
             if not math.isnan(low):
                 self.statistics.ranges.widen(name, low, high)
+            if (
+                name in self._scores
+                and -math.inf < low <= LARGEST_MASK_VALUE
+                and array.max(self._scores[name]).min() <= LARGEST_MASK_VALUE
+            ):
+                self.statistics.ranges.fully_masked.add(name)
 
     def _count_work(self, piece: Piece, weight: float) -> None:
         for layer in filter(None, map(self._layers.get, piece.nodes)):
@@ -92,7 +102,3 @@ class _Observer:
                 nodes, layers = [], 1
             nodes.append(node)
         yield nodes
-
-
-def _is_float(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT

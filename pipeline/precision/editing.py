@@ -14,6 +14,10 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     return None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
 
 
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
+
+
 def name_of(item: ir.Value | ir.Node) -> str:
     return item.name or ""
 
@@ -74,7 +78,7 @@ class Editor:
         uses = list(value.uses())
         node = self._node(producer, op, [value, *more], dtype, attributes)
         result = node.outputs[0]
-        value.name, result.name = self._derived_name(value, f"before_{op}"), value.name
+        value.name, result.name = self.derived_name(value, f"before_{op}"), value.name
         self.graph.insert_after(producer, node)
         for user, index in uses:
             user.replace_input_with(index, result)
@@ -87,7 +91,7 @@ class Editor:
         """Drop what the edits left unused."""
         common.RemoveUnusedNodesPass()(self.model)
 
-    def _derived_name(self, value: ir.Value, step: str) -> str:
+    def derived_name(self, value: ir.Value, step: str) -> str:
         """A name under which the new tensor is known to have the range of the one it comes from."""
         return self.fresh(f"{original_name(value)}{LAYOUT_MARK}{step}")
 
@@ -101,7 +105,7 @@ class Editor:
         self, origin: ir.Node, op: str, inputs: list[ir.Value], dtype: ir.DataType | None, attributes: dict
     ) -> ir.Node:
         name = self.fresh(f"{origin.name}/{op}")
-        output = ir.val(self._derived_name(inputs[0], op), dtype or inputs[0].dtype)
+        output = ir.val(self.derived_name(inputs[0], op), dtype or inputs[0].dtype)
         output.shape = inputs[0].shape and inputs[0].shape.copy()
         metadata = dict(origin.metadata_props)  # so that a builder's error still names the module
         return ir.node(op, inputs, attributes, outputs=[output], name=name, metadata_props=metadata)

@@ -34,10 +34,10 @@ def cheapest_cover(errors: Mapping[Key, float], costs: Mapping[Key, float], amou
         covered += errors[key]
 
     def pruned(cover: list[Key]) -> list[Key]:
-        spare, kept = sum(errors[key] for key in cover) - amount, []
+        left, kept = sum(errors[key] for key in cover), []
         for key in sorted(cover, key=lambda key: -costs[key]):
-            if errors[key] <= spare:
-                spare -= errors[key]
+            if left - errors[key] >= amount:
+                left -= errors[key]
             else:
                 kept.append(key)
         return kept

@@ -180,7 +180,13 @@ def _has_constant_origin(value: ir.Value) -> bool:
 
 
 def _dequantized_type(value: ir.Value) -> ir.DataType | None:
-    while (node := value.producer()) and node.op_type in ("Transpose", "Unsqueeze", "Reshape", "Flatten"):
+    while (node := value.producer()) and node.op_type in (
+        "Transpose",
+        "Squeeze",
+        "Unsqueeze",
+        "Reshape",
+        "Flatten",
+    ):
         value = operand(node, 0)
     return operand(node, 0).dtype if node is not None and node.op_type == "DequantizeLinear" else None
 

@@ -9,6 +9,7 @@ from pipeline.graph.names import original_name
 from pipeline.graph.specialize import after_precision, before_precision
 from pipeline.precision.cpu_form import CpuWriter
 from pipeline.precision.layers import Layer, find_layers
+from pipeline.precision.lint import lint
 from pipeline.precision.narrowing import NARROW_TYPES, narrow
 from pipeline.precision.placement import share
 from pipeline.precision.qdq import QdqWriter
@@ -50,7 +51,8 @@ def lower_model(
     rows = [_row(layer, peaks.get(layer.name), reasons, scheme) for layer in layers]
     quantized_share = share((layer for layer in layers if layer.quantized_type), layers, ranges)
     passes = {**passes, **after_precision(model, dialect, precision, skip_passes)}
-    return {"quantized_share": quantized_share, "passes": passes, "layers": rows}
+    findings = lint(model) if dialect == "tensorrt" else []
+    return {"quantized_share": quantized_share, "passes": passes, "layers": rows, "lint": findings}
 
 
 def _narrow_type(

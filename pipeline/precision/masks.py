@@ -11,7 +11,8 @@ from pipeline.precision.operators import MOVERS
 # Far from fp16's limit, so that adding a score stays finite, and coarse enough there (steps of 32) to
 # swallow the score as float32's minimum does: a fully padded row still attends evenly.
 CLAMPED = -49152.0
-_LARGEST_MASK_VALUE = -1e4
+SWALLOWED = 16  # scores below this
+LARGEST_MASK_VALUE = -1e4
 _CARRIERS = MOVERS | {"Add", "Mul", "Where", "Cast", "Max", "Min", "Trilu"}
 _ENDS = {"Softmax", "Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual", "IsInf", "Shape", "Size"}
 
@@ -36,7 +37,7 @@ def find_masks(graph: ir.Graph) -> list[Mask]:
 def _is_mask(tensor: ir.TensorProtocol | None) -> bool:
     if tensor is None or tensor.dtype != ir.DataType.FLOAT or not tensor.size:
         return False
-    return bool(np.min(tensor.numpy()) <= _LARGEST_MASK_VALUE)
+    return bool(np.min(tensor.numpy()) <= LARGEST_MASK_VALUE)
 
 
 def _follow(source: ir.Value) -> Mask:

@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.precision.editing import Editor, constant_tensor, name_of
+from pipeline.precision.editing import Editor, constant_tensor, is_float, name_of
 from pipeline.precision.masks import CLAMPED, find_masks
 from pipeline.precision.operators import accepts
 from pipeline.precision.statistics import Ranges
-from pipeline.precision.wide_nodes import WideNodes, is_float
+from pipeline.precision.wide_nodes import WideNodes
 
 NARROW_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 

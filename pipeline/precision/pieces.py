@@ -50,7 +50,7 @@ class Piece:
         if not self.outputs:
             return {}
         if self._session is None:
-            self._session = Session(self._serialize(values), self._threads)
+            self._session = Session(self._serialize(values), self._threads, arena=False)
         return self._session({**values, **self._tables})
 
     def _serialize(self, values: Arrays) -> bytes:

@@ -104,6 +104,8 @@ class QdqWriter:
         bias = constant(node.inputs[index]) if index < len(node.inputs) else None
         if bias is not None and factor and bias.size in (1, amount.size) and bias.shape[-1:] == amount.shape:
             node.replace_input_with(index, self.editor.constant(f"{layer.name}/bias", bias + amount / factor))
+            if node is not layer.node:  # the product alone is no longer what the float graph has by this name
+                layer.output.name = self.editor.derived_name(layer.output, "uncorrected")
         else:
             shift = self.editor.constant(f"{layer.name}/correction", layer.along_output(amount))
             self.editor.after(layer.output, "Add", [shift], FLOAT)

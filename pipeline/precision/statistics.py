@@ -1,7 +1,7 @@
 """What calibration learns of a graph. Its size does not depend on the samples, and parts of it merge."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,7 @@ class Ranges:
     samples: int = 0
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
     multiply_accumulates: dict[str, float] = field(default_factory=dict)
+    fully_masked: set[str] = field(default_factory=set)  # scores that had a row with every position masked
 
     def peak(self, name: str) -> float | None:
         return max(map(abs, self.bounds[name])) if name in self.bounds else None
@@ -38,13 +39,15 @@ class Ranges:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        (folder / _RANGES_FILE).write_text(json.dumps({"version": 1, **asdict(self)}, sort_keys=True))
+        (folder / _RANGES_FILE).write_text(
+            json.dumps({"version": 1, **vars(self)}, sort_keys=True, default=sorted)
+        )
 
     @classmethod
     def load(cls, folder: Path) -> "Ranges":
         data = json.loads((folder / _RANGES_FILE).read_text())
         bounds = {name: (low, high) for name, (low, high) in data["bounds"].items()}
-        return cls(data["samples"], bounds, data["multiply_accumulates"])
+        return cls(data["samples"], bounds, data["multiply_accumulates"], set(data["fully_masked"]))
 
 
 @dataclass
@@ -102,6 +105,7 @@ class Statistics:
 
     def merge(self, other: "Statistics") -> None:
         self.ranges.samples += other.ranges.samples
+        self.ranges.fully_masked |= other.ranges.fully_masked
         for name, bounds in other.ranges.bounds.items():
             self.ranges.widen(name, *bounds)
         for name, amount in other.ranges.multiply_accumulates.items():

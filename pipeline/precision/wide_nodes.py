@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from pipeline.graph.edit import constant, operand
 from pipeline.graph.names import original_name
-from pipeline.precision.masks import Mask
+from pipeline.precision.editing import is_float
+from pipeline.precision.masks import SWALLOWED, Mask
 from pipeline.precision.operators import MOVERS, QUANTIZERS, accepts, has_subgraphs, is_standard
 from pipeline.precision.placement import KEPT_BY_USER, is_kept_float
 from pipeline.precision.statistics import Ranges
@@ -37,25 +38,27 @@ _ALWAYS_WIDE = frozenset(
     ]
 )
 _FLOORS = ("Add", "Clip", "Max", "Where")  # where a tiny constant is an epsilon
-_ARITHMETIC = MOVERS | {
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Neg",
-    "Cast",
-    "Clip",
-    "Min",
-    "Max",
-    "Floor",
-    "Ceil",
-    "Round",
-}
+_ARITHMETIC = MOVERS.union(
+    [
+        "Abs",
+        "Add",
+        "Cast",
+        "Ceil",
+        "Clip",
+        "Div",
+        "Floor",
+        "Log",
+        "Max",
+        "Min",
+        "Mod",
+        "Mul",
+        "Neg",
+        "Round",
+        "Sub",
+        "Where",
+    ]
+)
 _LARGEST_NARROW_ANGLE = 8
-
-
-def is_float(value: ir.Value | None) -> bool:
-    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
 
 
 class WideNodes:
@@ -100,6 +103,8 @@ class WideNodes:
         return None
 
     def _range_reasons(self, node: ir.Node) -> Iterator[str]:
+        if self._dtype == ir.DataType.FLOAT16 and self._shows_through_mask(node):
+            yield "on a fully padded row, its scores would show through a mask that fp16 holds"
         if node.op_type in QUANTIZERS:
             scale = constant(node.inputs[1])
             if scale is None or not (scale.astype(self._dtype.numpy()) == scale).all():
@@ -115,6 +120,11 @@ class WideNodes:
                     yield f"its values stay under {peak:.3g}, where {self._name} loses them"
             elif _is_cast_of_integers(node) and peak > 2 ** (self._limits.nmant + 1):
                 yield f"it counts to {peak:.0f}, past the whole numbers that {self._name} holds"
+
+    def _shows_through_mask(self, node: ir.Node) -> bool:
+        if node.op_type != "Add" or original_name(node.outputs[0]) not in self._ranges.fully_masked:
+            return False
+        return any((self._peak(operand(node, index)) or 0) >= SWALLOWED for index in (0, 1))
 
     def _peak(self, value: ir.Value) -> float | None:
         """The largest magnitude that has to survive. A mask's does not."""

@@ -10,7 +10,7 @@ from pipeline.backends.protocol import BuildRequest
 from pipeline.backends.registry import get_backend
 from pipeline.graph.files import GRAPH_FILE, load_graph
 from pipeline.graph.names import MODULE_KEY
-from pipeline.planning.lowering import lower
+from pipeline.planning.lowering import diagnose, lower
 from pipeline.planning.prepare import prepare
 from pipeline.stages.check import Check, Evidence
 from pipeline.store.artifact import Artifact
@@ -144,6 +144,11 @@ class Subject:
 
     def missed(self, lowered, precision):
         return judge(self.metrics(lowered), self.model.tolerance[precision])
+
+    def diagnose(self, lowered, precision):
+        return self.stages.recipe(
+            diagnose, self.model, self.prepared, lowered, "tensorrt", precision, self.evidence()
+        )
 
     def build(self, lowered):
         """The size of the engine that the real builder makes of the graph."""

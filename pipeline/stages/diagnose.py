@@ -1,0 +1,52 @@
+"""Finding the stage and the layers at which a rejected variant went wrong."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pipeline.stages.base import Stage
+from pipeline.stages.check import Evidence
+from pipeline.stages.workspace import Workspace
+from pipeline.store.artifact import Artifact
+from pipeline.variants import Dialect, Precision
+from pipeline.zoo.schema import Tolerance
+
+
+@dataclass(frozen=True)
+class Diagnose(Stage):
+    """Info has `diagnosis`, a sentence or two for the variant's error."""
+
+    name = "diagnose"
+    libraries = ("onnxruntime", "onnxscript")
+
+    exported: Artifact
+    rewritten: Artifact
+    lowered: Artifact
+    evidence: Evidence
+    dialect: Dialect
+    precision: Precision
+    tolerance: Tolerance
+    skip_passes: tuple[str, ...] = ()
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.graph.specialize import replay
+        from pipeline.precision.diagnosis import Diagnosis, Graphs
+        from pipeline.tensors.batches import read_batches
+
+        graphs = Graphs(
+            workspace.open(self.exported),
+            workspace.open(self.rewritten),
+            workspace.open(self.lowered),
+            partial(replay, dialect=self.dialect, precision=self.precision, skip=self.skip_passes),
+        )
+        inputs, reference = workspace.open(self.evidence.inputs), workspace.open(self.evidence.reference)
+        pairs = (
+            pair
+            for part in ("validation", "shapes")
+            for pair in zip(read_batches(inputs / part), read_batches(reference / part), strict=True)
+        )
+        return {
+            "diagnosis": Diagnosis(graphs, self.tolerance, workspace.scratch, workspace.threads).explain(
+                pairs
+            )
+        }

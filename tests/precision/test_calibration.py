@@ -1,0 +1,125 @@
+import numpy as np
+import onnx_ir as ir
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline.errors import ModelError
+from pipeline.planning import lowering
+from pipeline.precision.calibration import calibrate
+from pipeline.precision.choosing import Options, choose_scheme
+from pipeline.precision.clipping import METHODS, clip_value
+from pipeline.precision.formats import FP8, INT8
+from pipeline.precision.rebatch import Rebatcher
+from pipeline.precision.statistics import Distribution
+from pipeline.precision.trials import Goal
+from pipeline.tensors.batches import Batch
+from pipeline.tensors.signature import DimRange, Signature, TensorSpec
+from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+from tests.support.precision import Subject, mlp, normal, parse, weights
+
+GOAL = Goal(Tolerance(**DEFAULT_TOLERANCES["int8"]))
+
+
+def rebatcher(shape=("batch", 32), least=1):
+    profile = {"batch": DimRange(least, 8, 64), "time": DimRange(1, 4, 16)}
+    return Rebatcher(Signature((TensorSpec("h0", "float32", shape),), (profile,)))
+
+
+def batched(x, size, least=1):
+    for start in range(0, len(x), size):
+        rows = x[start : start + size]
+        filled = np.resize(rows, (max(len(rows), least), *x.shape[1:]))
+        yield Batch(str(start), {"h0": filled}, len(rows), len(filled))
+
+
+def scales(x, size, method):
+    model = ir.from_proto(mlp())
+    statistics = calibrate(model, batched(x, size), rebatcher())
+    options = Options(INT8, method, 99.0, (), GOAL if method == "auto" else None)
+    scheme, _ = choose_scheme(model, statistics, batched(x, size), rebatcher(), options)
+    return {name: (float(n.input_scale), n.weight_scale.tolist()) for name, n in scheme.layers.items()}
+
+
+@settings(max_examples=15)
+@given(st.permutations(range(40)), st.integers(1, 40), st.sampled_from(["auto", *METHODS]))
+def test_order_and_batching_change_no_scale(order, size, method):
+    x = normal(40, 32) ** 3
+    assert scales(x[order], size, method) == scales(x, 8, method)
+
+
+@pytest.mark.parametrize("shape", [("batch", 32), (8, 32)])
+def test_the_filler_of_a_short_last_batch_is_not_counted(shape):
+    model, x = ir.from_proto(mlp()), normal(11, 32)
+    exact = calibrate(model, batched(x, 11), rebatcher())
+    filled = calibrate(model, batched(x, 8, least=8), rebatcher(shape, least=8))
+    assert filled.ranges.samples == 11
+    assert filled.ranges.multiply_accumulates["fc1"] == pytest.approx(11 * 32 * 32)
+    for key, distribution in exact.distributions.items():
+        assert distribution.counts.sum() == 11 * 32
+        np.testing.assert_allclose(filled.distributions[key].counts, distribution.counts, atol=1e-9)
+        np.testing.assert_array_equal(filled.distributions[key].mean, distribution.mean)
+
+
+def test_ragged_samples_count_once_each_with_the_batch_on_any_axis():
+    proto = parse(
+        "(float[time,batch,32] h0) => (float[time,batch,32] y) { y = MatMul(h0, w) }", w=weights(32, 32)
+    )
+    batches = [Batch("", {"h0": normal(time, size, 32)}, size, size) for time, size in [(3, 5), (16, 7)]]
+    statistics = calibrate(ir.from_proto(proto), batches, rebatcher(("time", "batch", 32), least=4))
+    assert statistics.distributions["h0@-1"].counts.sum() == pytest.approx((3 * 5 + 16 * 7) * 32)
+
+
+def test_a_large_set_is_split_and_merges_to_the_same_graph(stages, monkeypatch):
+    subject = Subject(stages, mlp(), {"h0": normal(100, 32)}, {"h0": normal(20, 32)})
+    whole = subject.lower("int8")
+    monkeypatch.setattr(lowering, "_SAMPLES_IN_A_SHARD", 30)
+    split = subject.lower("int8")
+    assert [stage.shards for stage in stages.ran if stage.name == "calibrate"] == [1, 4, 4, 4, 4]
+    assert split.artifact.digest == whole.artifact.digest
+    assert split.info["calibration_samples"] == 100
+
+
+def test_one_pass_serves_every_method_precision_and_target(stages):
+    data = {"h0": normal(40, 32)}
+    for method in ("auto", "max"):
+        subject = Subject(stages, mlp(), data, settings={"method": method})
+        for precision, dialect in [("fp16", "tensorrt"), ("int8", "tensorrt"), ("int8", "onnxruntime")]:
+            subject.lower(precision, dialect)
+    names = [stage.name for stage in stages.ran]
+    assert (names.count("calibrate"), names.count("quantize")) == (1, 2)
+
+
+def test_int8_without_calibration_data_fails_and_fp16_does_not(stages):
+    subject = Subject(stages, mlp(), None)
+    with pytest.raises(ModelError, match="int8 needs calibration data"):
+        subject.lower("int8")
+    assert not subject.missed(subject.lower("fp16"), "fp16")
+
+
+def test_a_model_that_makes_nan_names_the_layer_that_gets_it():
+    proto = parse(
+        "(float[batch,32] h0) => (float[batch,32] y) { r = Sqrt(h0)\n y = MatMul(r, w) }", w=weights(32, 32)
+    )
+    with pytest.raises(ModelError, match="NaN or infinity to y"):
+        calibrate(ir.from_proto(proto), batched(normal(4, 32), 4), rebatcher())
+
+
+def test_each_method_clips_where_it_should():
+    x = np.append(normal(1_000_000), np.float32(30))
+    counts = Distribution.of(x[:, None], 1).counts
+    assert clip_value(counts, "max", 0) == pytest.approx(30, rel=0.01)
+    assert clip_value(counts, "percentile", 99) == pytest.approx(np.percentile(np.abs(x), 99), rel=0.01)
+    assert 3 < clip_value(counts, "entropy", 0) < 6
+
+    def error(clip):
+        return np.mean((INT8.snap(x * (127 / clip)) * (clip / 127) - x) ** 2)
+
+    assert error(clip_value(counts, "mse", 0)) < 1.02 * min(map(error, np.geomspace(2, 30, 20)))
+
+
+@given(st.lists(st.floats(0, 2.0**100, width=32), min_size=1, max_size=4), st.sampled_from([INT8, FP8]))
+def test_scales_are_positive_and_reach_their_peaks(peaks, number_format):
+    scale = number_format.scale_for(np.array(peaks))
+    assert (scale > 0).all() and np.isfinite(scale).all()
+    assert (scale * number_format.limit >= np.array(peaks) * (1 - 1e-6)).all()

@@ -1,0 +1,176 @@
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from pipeline.backends.onnxruntime import Session
+from pipeline.precision.emulation import faithful_session
+from tests.support.precision import Subject, attention, mlp, node, normal, padded_rows, parse, rows, weights
+
+FP16, FP32 = ir.DataType.FLOAT16, ir.DataType.FLOAT
+LOWEST = np.finfo(np.float32).min
+
+
+def feed_forward():
+    return parse(
+        """(float[batch,32] x) => (float[batch,32] y) {
+            first = MatMul(x, w0)
+            up = MatMul(first, w1)
+            hidden = Relu(up)
+            down = MatMul(hidden, w2)
+            norm = LayerNormalization(down, gamma)
+            y = MatMul(norm, w0)
+        }""",
+        w0=weights(32, 32),
+        w1=weights(32, 64) * 1000,
+        w2=weights(64, 32) / 1000,
+        gamma=np.ones(32, np.float32),
+    )
+
+
+def with_one_loud_sample(seed):
+    x = normal(40, 32, seed=seed)
+    x[17] *= 100
+    return {"x": x}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_weights_and_tables_are_narrow_and_the_interface_is_not(stages, precision):
+    proto = parse(
+        "(int64[batch,4] ids) => (float[batch,4,32] y) { rows = Gather(table, ids)\n y = MatMul(rows, w) }",
+        table=normal(500, 32),
+        w=weights(32, 32),
+    )
+    subject = Subject(stages, proto, {"ids": np.arange(160).reshape(40, 4)})
+    lowered = subject.lower(precision)
+    graph = subject.graph(lowered)
+    assert {value.dtype.bitwidth for value in graph.initializers.values()} == {16}
+    assert [(v.name, v.dtype) for v in (*graph.inputs, *graph.outputs)] == [
+        ("ids", ir.DataType.INT64),
+        ("y", FP32),
+    ]
+    assert rows(lowered)["y"]["dtype"] == precision
+    assert 1e-4 < subject.metrics(lowered)["outputs"]["y"]["relative_error"] < 1e-2
+    assert subject.build(lowered)
+
+
+def test_a_block_that_passes_65504_on_one_sample_stays_in_fp32(stages):
+    subject = Subject(stages, feed_forward(), with_one_loud_sample(0), with_one_loud_sample(1))
+    lowered = subject.lower("fp16")
+    assert {name: row["dtype"] for name, row in rows(lowered).items()} == {
+        "first": "fp16",
+        "up": "fp32",
+        "down": "fp32",
+        "y": "fp16",
+    }
+    assert "65504" in rows(lowered)["up"]["reason"]
+    assert rows(lowered)["down"]["range"] > 65504
+    assert not subject.missed(lowered, "fp16")
+    assert {row["dtype"] for row in rows(subject.lower("bf16")).values()} == {"bf16"}
+
+
+def test_int8_keeps_fp32_around_a_layer_that_would_overflow_fp16(stages):
+    subject = Subject(
+        stages, feed_forward(), with_one_loud_sample(0), with_one_loud_sample(1), {"search": False}
+    )
+    lowered = subject.lower("int8")
+    assert node(subject.graph(lowered), "MatMul", "down").inputs[0].dtype == FP32
+    assert "problem" not in subject.metrics(lowered)["outputs"]["y"]
+    assert subject.build(lowered)
+
+
+def test_an_overflow_that_calibration_did_not_see_is_caught_and_located(stages):
+    subject = Subject(stages, feed_forward(), {"x": normal(40, 32)}, with_one_loud_sample(1))
+    lowered = subject.lower("fp16")
+    assert "NaN or infinity" in subject.missed(lowered, "fp16")[0]
+    assert "lower stage, in up (NaN, infinity" in subject.diagnose(lowered, "fp16")
+
+
+def test_the_check_rounds_where_onnx_runtime_does_not(tmp_path):
+    text = """(float[1] x) => (float[1] y) {
+        h = Cast<to=10>(x)\n big = Mul(h, h)\n back = Sqrt(big)\n y = Cast<to=1>(back) }"""
+    onnx.save(parse(text), tmp_path / "model.onnx")
+    x = {"x": np.array([300], np.float32)}
+    assert Session(tmp_path)(x)["y"] == 300
+    assert faithful_session(tmp_path, tmp_path)(x)["y"] == np.inf
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8"])
+@pytest.mark.parametrize("fill", [-np.inf, LOWEST, -1e9])
+def test_masks_work_on_fully_padded_rows_that_calibration_never_saw(stages, fill, precision):
+    unpadded = padded_rows(30) | {"keep": np.ones((30, 1, 6), bool)}
+    subject = Subject(stages, attention(fill), unpadded, padded_rows(28, seed=1))
+    lowered = subject.lower(precision)
+    assert node(subject.graph(lowered), "Softmax", "soft").outputs[0].dtype.bitwidth == 16
+    assert not subject.missed(lowered, precision)
+
+
+def test_large_scores_on_fully_padded_rows_keep_the_mask_in_fp32(stages):
+    loud = padded_rows(28) | {"x": normal(28, 6, 16) * 4}
+    subject = Subject(stages, attention(LOWEST), loud, loud | {"x": normal(28, 6, 16, seed=1) * 4})
+    assert not subject.missed(subject.lower("fp16"), "fp16")
+
+
+def test_a_huge_constant_that_is_no_mask_is_not_clamped(stages):
+    proto = parse(
+        """(float[batch,32] x, bool[batch,32] keep) => (float[batch,32] y) {
+            m = Where(keep, x, fill)\n y = Add(m, x)
+        }""",
+        fill=-1e9,
+    )
+    x = normal(20, 32)
+    subject = Subject(stages, proto, {"x": x, "keep": np.ones(x.shape, bool)}, {"x": x + 1, "keep": x > 0})
+    assert not subject.missed(subject.lower("fp16"), "fp16")
+
+
+def test_an_epsilon_does_not_become_zero(stages):
+    proto = parse(
+        "(float[batch,32] x) => (float[batch,32] y) { a = Abs(x)\n n = Max(a, eps)\n y = Div(x, n) }",
+        eps=1e-12,
+    )
+    subject = Subject(stages, proto, {"x": np.maximum(normal(20, 32), 0)})
+    assert not subject.missed(subject.lower("fp16"), "fp16")
+
+
+def test_large_angles_and_computed_indices_stay_exact(stages):
+    proto = parse(
+        """(float[batch,32] x) => (float[batch,32] wave, float[batch,32] row) {
+            angle = Mul(x, rate)\n wave = Sin(angle)
+            size = Abs(x)\n place = Mul(size, rate)\n index = Cast<to=7>(place)\n row = Gather(table, index)
+        }""",
+        rate=1000.0,
+        table=normal(6000),
+    )
+    subject = Subject(stages, proto, {"x": normal(20, 32)})
+    assert not subject.missed(subject.lower("fp16"), "fp16")
+
+
+def test_a_subgraph_still_reads_fp32(stages):
+    proto = parse(
+        """(float[batch,32] x) => (float[batch,32] y) {
+            h = MatMul(x, w)\n total = ReduceSum<keepdims=0>(x)\n up = Greater(total, zero)
+            z = If(up) <then_branch = a () => (float[batch,32] p) { p = Relu(h) },
+                        else_branch = b () => (float[batch,32] q) { q = Neg(h) }>
+            y = MatMul(z, w)
+        }""",
+        w=weights(32, 32),
+        zero=0.0,
+    )
+    subject = Subject(stages, proto, {"x": normal(40, 32)})
+    for precision in ("fp16", "int8"):
+        assert not subject.missed(subject.lower(precision), precision)
+
+
+def test_keep_float_names_modules_that_stay_in_fp32(stages):
+    subject = Subject(stages, mlp(), {"h0": normal(20, 32)}, keep_float=("fc[01]",))
+    for precision in ("fp16", "int8"):
+        table = rows(subject.lower(precision))
+        assert [row["dtype"] for row in table.values()] == ["fp32", "fp32", precision]
+        assert "keep_float" in table["fc0"]["reason"]
+
+
+def test_a_new_tolerance_does_not_lower_a_float_graph_again(stages):
+    for limit in (0.9, 0.99):
+        subject = Subject(stages, mlp(), {"h0": normal(20, 32)}, tolerance={"min_cosine": limit})
+        subject.lower("fp16"), subject.lower("fp32")
+    assert [stage.name for stage in stages.ran].count("lower") == 2
