@@ -99,3 +99,24 @@ def bypass(node: ir.Node, replacement: ir.Value) -> None:
         replacement.name, replacement.type, replacement.shape = output.name, output.type, output.shape
     output.replace_all_uses_with(replacement, replace_graph_outputs=True)
     graph.remove(node, safe=True)
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """The value of a constant that has only one."""
+    array = constant(value)
+    return float(array.item()) if array is not None and array.size == 1 else None
+
+
+def add_ints(near: ir.Node, *values: int) -> ir.Value:
+    """A constant list of axes or sizes."""
+    return add_constant(near, "_".join(map(str, ("ints", *values))), np.array(values, np.int64))
+
+
+def permutation(value: ir.Value) -> tuple[ir.Value, tuple[int, ...]]:
+    """The tensor behind any Transposes, and the order in which `value` has its axes."""
+    assert value.shape is not None
+    order = tuple(range(len(value.shape)))
+    while node := producer(value, "Transpose"):
+        step = node.attributes.get_ints("perm") or range(len(order))[::-1]
+        value, order = operand(node), tuple(step[axis] for axis in order)
+    return value, order

@@ -9,8 +9,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 from torch.ao.quantization import FakeQuantizeBase
+from torch.ao.quantization.fx import _decomposed  # noqa: F401 (it registers torch.ops.quantized_decomposed)
 
 from pipeline.errors import ModelError
+from pipeline.graph.names import MODULE_KEY, module_path
 from pipeline.graph.quantized.encoding import USE_FLOAT_MODEL
 from pipeline.models import torchscript
 from pipeline.models.quantized_watch import refuse_untraceable
@@ -19,12 +21,13 @@ from pipeline.tensors.signature import Signature
 if TYPE_CHECKING:
     from pipeline.models.network import Network
 
-_STORED_RANGES = {
-    torch.quint8: (0, 255),
-    torch.uint8: (0, 255),
-    torch.qint8: (-128, 127),
-    torch.int8: (-128, 127),
+_STORED_TYPES = {
+    torch.quint8: torch.uint8,
+    torch.uint8: torch.uint8,
+    torch.qint8: torch.int8,
+    torch.int8: torch.int8,
 }
+_FLAT_DOT = "|"
 _CONVERTED_PACKAGES = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
 # TorchScript keeps a dtype as its number.
 _SCRIPT_DTYPES = {12: torch.qint8, 13: torch.quint8, 14: torch.qint32, 16: torch.quint4x2, 17: torch.quint2x4}
@@ -41,7 +44,7 @@ def prepare(module: nn.Module) -> None:
                 USE_FLOAT_MODEL,
             )
         for dtype in _quantized_types(layer):
-            if dtype not in _STORED_RANGES:
+            if dtype not in _STORED_TYPES:
                 raise ModelError(
                     f"The layer {name or type(layer).__name__} is quantized to {dtype}, "
                     "and only quint8 and qint8 are converted",
@@ -58,9 +61,14 @@ def export(
     network: "Network", signature: Signature, example: tuple[Tensor, ...], opset: int, scratch: Path
 ) -> ir.Model:
     refuse_untraceable(network, example)
+    _flatten_fx_modules(network)
     # The quantized modules read their scales as Python numbers, which the tracer warns of.
     with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
-        return torchscript.export(network, signature, example, opset, scratch)
+        model = torchscript.export(network, signature, example, opset, scratch)
+    for node in model.graph.all_nodes():
+        if _FLAT_DOT in (path := module_path(node)):
+            node.metadata_props[MODULE_KEY] = path.replace(_FLAT_DOT, ".")
+    return model
 
 
 def freeze_fake_quantizers(module: nn.Module) -> None:
@@ -77,27 +85,38 @@ class _FrozenFakeQuantize(nn.Module):
     def __init__(self, trained: Any) -> None:
         super().__init__()
         self.training = False
-        self.stored_range = _STORED_RANGES[trained.dtype]
-        self.trained_range = (trained.quant_min, trained.quant_max)
+        self.dtype = _STORED_TYPES[trained.dtype]
+        self.limits = (trained.quant_min, trained.quant_max)
         self.axis = trained.ch_axis if trained.scale.numel() > 1 else None
         self.register_buffer("scale", trained.scale.detach().float())
-        self.register_buffer("zero_point", trained.zero_point.detach().round().int())
+        self.register_buffer("zero_point", trained.zero_point.detach().round().to(self.dtype))
         self.numbers = (float(self.scale[0]), int(self.zero_point[0]))
 
     def forward(self, x: Tensor) -> Tensor:
+        ops, stored = torch.ops.quantized_decomposed, torch.iinfo(self.dtype)
+        common = (stored.min, stored.max, self.dtype)
         if self.axis is None:
-            if self.trained_range != self.stored_range:
-                scale, zero_point = self.numbers
-                x = x.clamp(*((limit - zero_point) * scale for limit in self.trained_range))
-            return torch.fake_quantize_per_tensor_affine(x, *self.numbers, *self.stored_range)
-        if self.trained_range != self.stored_range:
-            shape = (-1, *[1] * (x.ndim - 1 - self.axis % x.ndim))
-            x = x.clamp(
-                *(((limit - self.zero_point) * self.scale).view(shape) for limit in self.trained_range)
-            )
-        return torch.fake_quantize_per_channel_affine(
-            x, self.scale, self.zero_point, self.axis, *self.stored_range
-        )
+            quantize, dequantize = ops.quantize_per_tensor, ops.dequantize_per_tensor
+            arguments: tuple[Any, ...] = (*self.numbers, *common)
+        else:
+            quantize, dequantize = ops.quantize_per_channel, ops.dequantize_per_channel
+            arguments = (self.scale, self.zero_point, self.axis % x.ndim, *common)
+        integers = quantize(x, *arguments)
+        if self.limits != (stored.min, stored.max):  # QuantizeLinear knows only its type's limits
+            integers = integers.clamp(*self.limits)
+        return dequantize(integers, *arguments)
+
+
+def _flatten_fx_modules(module: nn.Module) -> None:
+    """The tracer names a node after the modules that were called, and an FX graph calls no containers."""
+    for graph_module in [layer for layer in module.modules() if isinstance(layer, torch.fx.GraphModule)]:
+        for node in graph_module.graph.nodes:
+            if node.op == "call_module" and "." in node.target:
+                layer = graph_module.get_submodule(node.target)
+                node.target = node.target.replace(".", _FLAT_DOT)
+                graph_module.add_module(node.target, layer)
+        graph_module.delete_all_unused_submodules()
+        graph_module.recompile()
 
 
 def _package(layer: nn.Module) -> str:

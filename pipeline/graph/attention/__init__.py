@@ -1,0 +1,1 @@
+"""Recognising attention, and giving it the form that each backend runs best."""

@@ -1,0 +1,1 @@
+"""Graphs that come with their own QuantizeLinear and DequantizeLinear nodes."""
