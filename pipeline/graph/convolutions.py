@@ -15,6 +15,7 @@ from pipeline.graph.edit import (
     nodes_of,
     operand,
     producer,
+    scalar,
 )
 from pipeline.graph.names import LAYOUT_MARK, inherit_module, layer_name
 
@@ -45,6 +46,15 @@ _VARIADIC = ("Add", "Sub", "Mul", "Div", "PRelu", "Max", "Min", "Concat")
 _UNIT_WINDOW = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 0, "output_shape": 1}
 _UNIT_AXIS = 3
 _WIDE = f"{LAYOUT_MARK}2d"
+
+
+def drop_stand_in_biases(model: ir.Model) -> None:
+    """The exporter gives zeros to a convolution that has no bias, for Conv3d in a shape that cannot run."""
+    for node in nodes_of(model, *_CONVOLUTIONS):
+        expand = producer(input_of(node, 2), "Expand")
+        cast = expand and producer(expand.inputs[0], "CastLike")
+        if cast and scalar(cast.inputs[0]) == 0:
+            node.resize_inputs(2)
 
 
 def refuse_dynamic_channels(model: ir.Model) -> None:
