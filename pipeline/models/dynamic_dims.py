@@ -1,12 +1,16 @@
 """Keeping dynamic dims dynamic, under the zoo's names."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
+import torch
 
 from pipeline.errors import ModelError
+from pipeline.models.network import Network
 from pipeline.tensors.signature import Signature
 
 
@@ -48,6 +52,31 @@ def _is_frozen(size: Any) -> bool:
     if isinstance(size, int) or not size.node.expr.is_Symbol:
         return True
     return size.node.shape_env.var_to_range[size.node.expr].is_singleton()
+
+
+@contextmanager
+def static_channels(network: Network) -> Iterator[None]:
+    """Stop a trace at a convolution whose channels follow a dynamic dim, while its name is still known."""
+
+    def check(path: str, layer: Any, arguments: tuple[Any, ...]) -> None:
+        channels = arguments[0].shape[-len(layer.kernel_size) - 1] if arguments else 0
+        if isinstance(channels, torch.SymInt) and _varies(channels.node.expr):
+            raise ModelError(
+                f"The convolution {network.users_path(path) or type(layer).__name__} takes "
+                f"{layer.in_channels} channels, but is given a dynamic channel dimension",
+                "Write the number of channels in the input's `shape`.",
+            )
+
+    with ExitStack() as hooks:
+        for path, layer in network.named_modules():
+            if isinstance(layer, torch.nn.modules.conv._ConvNd):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(check, path)))
+        yield
+
+
+def _varies(size: Any) -> bool:
+    """A reshape can leave a constant spelt with symbols, as in (12 * batch) // batch."""
+    return len({size.subs(dict.fromkeys(size.free_symbols, value)) for value in (64, 96)}) > 1
 
 
 def rename_dims(model: ir.Model, names: dict[str, str]) -> None:

@@ -11,8 +11,9 @@ import torch
 from onnx_ir.passes.common import NameFixPass, OutputFixPass, RemoveUnusedNodesPass
 
 from pipeline.errors import FleetError, ModelError
+from pipeline.graph.convolutions import drop_stand_in_biases
 from pipeline.models import quantized, recurrent, torchscript
-from pipeline.models.dynamic_dims import rename_dims, symbol_names, tracing_sizes
+from pipeline.models.dynamic_dims import rename_dims, static_channels, symbol_names, tracing_sizes
 from pipeline.models.factory import same
 from pipeline.models.files import first_few
 from pipeline.models.network import Network, without_fast_path
@@ -43,13 +44,19 @@ def trace(network: Network, signature: Signature, scratch: Path, open_graph: Gra
     quantized.freeze_fake_quantizers(network)
     # With gradients, attention is traced with one memory layout and lowered with another, which breaks T5.
     network.requires_grad_(False)
-    with watching_sizes() as places, recurrent.dynamic_lengths(), without_fast_path():
+    with (
+        watching_sizes() as places,
+        recurrent.dynamic_lengths(),
+        without_fast_path(),
+        static_channels(network),
+    ):
         program = _export(network, signature, example)
     model, traced = program.model, program.exported_program
     values = {node.name: node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")}
     inputs = [values[name] for name in traced.graph_signature.user_inputs]
     names = symbol_names(inputs, signature, places)
     rename_dims(model, {str(symbol): name for symbol, name in names.items()})
+    drop_stand_in_biases(model)
     RemoveUnusedNodesPass()(model)
     _use_users_names(model, network, traced.call_spec.out_spec.context)
     refuse_unsaved(model, network)

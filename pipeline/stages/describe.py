@@ -38,4 +38,4 @@ class Describe(ModelStage):
             signature = describe(source, overrides, workspace.out / "assets")
         (workspace.out / "signature").mkdir()
         signature.save(workspace.out / "signature")
-        return {}
+        return {"signature": signature.to_json()}

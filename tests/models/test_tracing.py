@@ -94,6 +94,14 @@ def test_a_frozen_dim_is_an_error(tmp_path, forward, place):
         trace_function(forward, NET_SIGNATURE, tmp_path)
 
 
+@pytest.mark.parametrize("usual", [3, 5])
+def test_dynamic_channels_name_the_convolution(tmp_path, usual):
+    network = Network(nn.Sequential(nn.ReLU(), nn.Sequential(nn.Conv2d(3, 8, 3))).eval(), ["x"])
+    signature = signature_of({"channels": (1, usual, 8)}, x=("batch", "channels", 8, 8))
+    with pytest.raises(ModelError, match=r"convolution 1\.0 takes 3 channels"):
+        traced(network, signature, tmp_path)
+
+
 def test_control_flow_on_data_names_its_line(tmp_path):
     def forward(self, x):
         if x.sum() > 0:
