@@ -29,7 +29,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Collection
     """Columns are right-aligned unless named in `left`. rich's own Table takes seconds for 4,000 rows."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    lines = []
+    lines: list[Text] = []
     for row in cells:
         text = Text(style="" if lines else "bold")
         for name, width, cell in zip(header, widths, row, strict=True):
