@@ -57,21 +57,25 @@ def _is_frozen(size: Any) -> bool:
 @contextmanager
 def static_channels(network: Network) -> Iterator[None]:
     """Stop a trace at a convolution whose channels follow a dynamic dim, while its name is still known."""
+    refusals: list[ModelError] = []
 
     def check(path: str, layer: Any, arguments: tuple[Any, ...]) -> None:
         channels = arguments[0].shape[-len(layer.kernel_size) - 1] if arguments else 0
         if isinstance(channels, torch.SymInt) and _varies(channels.node.expr):
-            raise ModelError(
+            cause = (
                 f"The convolution {network.users_path(path) or type(layer).__name__} takes "
-                f"{layer.in_channels} channels, but is given a dynamic channel dimension",
-                "Write the number of channels in the input's `shape`.",
+                f"{layer.in_channels} channels, but is given a dynamic channel dimension"
             )
+            refusals.append(ModelError(cause, "Write the number of channels in the input's `shape`."))
+            raise refusals[0]
 
     with ExitStack() as hooks:
         for path, layer in network.named_modules():
             if isinstance(layer, torch.nn.modules.conv._ConvNd):
                 hooks.enter_context(layer.register_forward_pre_hook(partial(check, path)))
         yield
+    if refusals:  # the exporter tried again, in a mode where the hook sees only plain numbers
+        raise refusals[0]
 
 
 def _varies(size: Any) -> bool:

@@ -23,15 +23,7 @@ _HUB_WEIGHTS = {
 
 
 async def prepare(steps: Steps, model: Model) -> Prepared:
-    fetched = await steps.fetch(model.source, "source")
-    source, files, location = await _complete(steps, model.source, fetched)
-    factory = model.architecture
-    opening: dict[str, Any] = {
-        "source": files,
-        "code": await steps.code(factory.factory, factory.args) if factory else None,
-        "loading": Loading(model.key, model.submodule, model.trust_pickle, model.trust_remote_code),
-        "location": location,
-    }
+    source, opening = await _open(steps, model)
     described = await _describe(steps, model, Describe(**opening))
     signature = described.artifact.subfolder("signature")
     # Before the export, which is the slow step, so that bad data fails first.
@@ -54,6 +46,25 @@ async def prepare(steps: Steps, model: Model) -> Prepared:
     if isinstance(reference, BaseException):
         raise reference
     return Prepared(source, described, samples, *both, reference)
+
+
+async def reference_on(steps: Steps, model: Model, prepared: Prepared, inputs: Artifact, part: str) -> Result:
+    """The true outputs for other inputs than the model's samples, under `shapes/` in both."""
+    _, opening = await _open(steps, model)
+    stage = Reference(**opening, signature=prepared.signature, samples=inputs, outputs=model.outputs)
+    return await steps.run(stage, part=part)
+
+
+async def _open(steps: Steps, model: Model) -> tuple[Result, dict[str, Any]]:
+    """What was fetched, and the fields of a `ModelStage` that opens it."""
+    source, files, location = await _complete(steps, model.source, await steps.fetch(model.source, "source"))
+    factory = model.architecture
+    return source, {
+        "source": files,
+        "code": await steps.code(factory.factory, factory.args) if factory else None,
+        "loading": Loading(model.key, model.submodule, model.trust_pickle, model.trust_remote_code),
+        "location": location,
+    }
 
 
 async def _complete(steps: Steps, uri: str, fetched: Result) -> tuple[Result, Artifact, str]:

@@ -25,7 +25,7 @@ class Reference(ModelStage):
     libraries: ClassVar[tuple[str, ...]] = (*ModelStage.libraries, "onnxruntime")
 
     signature: Artifact
-    samples: Artifact  # validation/ and shapes/
+    samples: Artifact  # validation/, shapes/ or both
     outputs: tuple[str | int, ...] = ()
     logits: tuple[str, ...] = ()
 
@@ -35,11 +35,12 @@ class Reference(ModelStage):
         from pipeline.tensors.batches import read_batches, write_batches
 
         samples = workspace.open(self.samples)
+        folders = [folder for folder in BATCH_FOLDERS if (samples / folder).is_dir()]
         with self._model(workspace) as (run, own_logits):
-            for folder in BATCH_FOLDERS:
+            for folder in folders:
                 batches = read_batches(samples / folder)
                 write_batches(workspace.out / folder, (replace(b, arrays=run(b.arrays)) for b in batches))
-        outputs = next(read_batches(workspace.out / "validation")).arrays
+        outputs = next(read_batches(workspace.out / folders[0])).arrays
         if unknown := [name for name in self.logits if name not in outputs]:
             raise ModelError(
                 f"`logits` lists {', '.join(unknown)}, but the model's outputs are {', '.join(outputs)}",
