@@ -1,0 +1,66 @@
+"""Golden cases on disk: `<case>.json`, and `<case>.tensor<uid>.bin` for each input and output."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.tensors.batches import Arrays
+from pipeline.tensors.golden import GoldenTensor, TensorError
+
+FORMAT_VERSION = 1
+# The format has no such types, so they are stored in one that holds every value.
+_STORED_AS = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+
+
+@dataclass(frozen=True)
+class GoldenCase:
+    name: str
+    inputs: Arrays
+    outputs: Arrays
+    # For made-up inputs, of which the manifest's metrics say nothing: the graph's figures for each output.
+    measured: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+def write_case(folder: Path, case: GoldenCase) -> None:
+    descriptions = []
+    for uid, (name, array) in enumerate([*case.inputs.items(), *case.outputs.items()], start=1):
+        stored = np.asarray(array, _STORED_AS.get(array.dtype.name, array.dtype), order="C")
+        tensor = GoldenTensor.from_numpy(stored, name=name, uid=uid)
+        tensor.to_file(folder / f"{case.name}.tensor{uid}.bin")
+        widened = {} if stored.dtype == array.dtype else {"model_dtype": array.dtype.name}
+        descriptions.append(tensor.to_json() | widened)
+    uids = [description["uid"] for description in descriptions]
+    document = {
+        "format_version": FORMAT_VERSION,
+        "tensors": descriptions,
+        "inputs": uids[: len(case.inputs)],
+        "outputs": uids[len(case.inputs) :],
+        **({"measured": case.measured} if case.measured else {}),
+    }
+    (folder / f"{case.name}.json").write_text(json.dumps(document, indent=2, allow_nan=False))
+
+
+def read_case(path: Path) -> GoldenCase:
+    try:
+        document = json.loads(path.read_bytes())
+        if (version := document.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise TensorError(f"{path} has format version {version}", "Upgrade convert-fleet.")
+        descriptions = {description["uid"]: description for description in document["tensors"]}
+        inputs, outputs = (
+            dict(_read_array(path, descriptions[uid]) for uid in document[role])
+            for role in ("inputs", "outputs")
+        )
+    except TensorError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise TensorError(f"{path} is not a golden case ({error!r})", "Copy the release again.") from error
+    return GoldenCase(path.stem, inputs, outputs, document.get("measured", {}))
+
+
+def _read_array(case_path: Path, description: Mapping[str, Any]) -> tuple[str, np.ndarray]:
+    tensor = GoldenTensor.from_file(case_path.with_suffix(f".tensor{description['uid']:d}.bin"), description)
+    return tensor.name, np.asarray(tensor.to_numpy(), description.get("model_dtype"), order="C")
