@@ -1,5 +1,8 @@
 """Rows and reports with everything but the point of a test filled in."""
 
+from typer.testing import CliRunner
+
+from pipeline.cli import app
 from pipeline.reports.rows import RunReport, StageRow, VariantRow
 
 STARTED_AT = 1_800_000_000.0
@@ -36,3 +39,8 @@ def fleet(models=1000):
                 measured = {"relative_error": (index + 1) * 1e-5, "latency_ms": 1 + index % 50}
                 rows.append(variant(name, "cpu", precision, **measured))
     return run(*rows)
+
+
+def command(*arguments):
+    """Runs convert-fleet in this process. The FleetError that would be its exit 2 is raised."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)

@@ -1,0 +1,77 @@
+// Relative error against size and against latency, on logarithmic axes.
+
+const CHART = { height: 250, left: 60, right: 24, top: 8, bottom: 24 };
+const LEAST_ERROR = 1e-8; // an exact result has no place on a logarithmic axis, so it is drawn here
+
+const short = (value) => String(Number(value.toPrecision(3)));
+const errorLabel = (value) => (value < 1e-3 ? value.toExponential(0) : short(value));
+const latencyLabel = (value) => (value < 1000 ? `${short(value)} ms` : `${short(value / 1000)} s`);
+
+function sizeLabel(value) {
+  const power = Math.max(0, Math.min(3, Math.floor(Math.log10(value) / 3 + 1e-9)));
+  return `${short(value / 1000 ** power)} ${["B", "kB", "MB", "GB"][power]}`;
+}
+
+function logAxis(values, from, to) {
+  const [least, most] = [smallest(values) / 1.1, largest(values) * 1.1];
+  const decades = Math.log10(most / least);
+  const all = [];
+  for (let power = Math.floor(Math.log10(least)); power <= Math.ceil(Math.log10(most)); power++) {
+    for (const digit of decades < 2 ? [1, 2, 5] : [1]) all.push(Number(`${digit}e${power}`));
+  }
+  const spanning = all.slice(all.findLastIndex((tick) => tick <= least), all.findIndex((tick) => tick >= most) + 1);
+  const [low, high] = [Math.log(spanning[0]), Math.log(spanning.at(-1))];
+  return {
+    ticks: spanning.filter((_, index) => index % Math.ceil(spanning.length / 9) === 0),
+    place: (value) => from + ((Math.log(value) - low) / (high - low)) * (to - from),
+  };
+}
+
+function drawScatter(box, shown, figure, label) {
+  const points = shown.filter((variant) => variant.error !== null && variant[figure] > 0);
+  if (!points.length) {
+    box.replaceChildren(html("p", { class: "muted" }, `No variant shown has both an error and a ${figure}.`));
+    return;
+  }
+  const errorOf = (variant) => Math.max(variant.error, LEAST_ERROR);
+  const [right, bottom] = [box.clientWidth - CHART.right, CHART.height - CHART.bottom];
+  const x = logAxis(points.map((variant) => variant[figure]), CHART.left, right);
+  const y = logAxis(points.map(errorOf), bottom, CHART.top);
+  const axes = [
+    ...x.ticks.flatMap((tick) => [
+      svg("line", { x1: x.place(tick), x2: x.place(tick), y1: CHART.top, y2: bottom }),
+      svg("text", { x: x.place(tick), y: bottom + 18, "text-anchor": "middle" }, label(tick)),
+    ]),
+    ...y.ticks.flatMap((tick) => [
+      svg("line", { x1: CHART.left, x2: right, y1: y.place(tick), y2: y.place(tick) }),
+      svg("text", { x: CHART.left - 8, y: y.place(tick) + 4, "text-anchor": "end" }, errorLabel(tick)),
+    ]),
+  ];
+  const dots = points.map((variant) =>
+    svg(
+      "circle",
+      {
+        cx: x.place(variant[figure]),
+        cy: y.place(errorOf(variant)),
+        r: points.length > 200 ? 2.5 : 5,
+        class: variant.status,
+        series: PRECISIONS.indexOf(variant.precision),
+        "data-variant": nameOf(variant),
+      },
+      svg("title", {}, `${nameOf(variant)}\nerror ${variant.facts["Relative error"]}, ${label(variant[figure])}`),
+    ),
+  );
+  const present = new Set(points.map((variant) => variant.precision));
+  box.replaceChildren(
+    legend(
+      PRECISIONS.map((name, series) => [name, series]).filter(([name]) => present.has(name)),
+      points.some((variant) => variant.status === "rejected") && "○ rejected",
+    ),
+    svg("svg", { viewBox: `0 0 ${box.clientWidth} ${CHART.height}`, role: "img" }, axes, dots),
+  );
+}
+
+function drawCharts(shown) {
+  drawScatter(byId("by-size"), shown, "size", sizeLabel);
+  drawScatter(byId("by-latency"), shown, "latency", latencyLabel);
+}

@@ -1,0 +1,105 @@
+import pytest
+
+from pipeline.reports.diff import baseline_runs, compare, diff_lines
+from pipeline.reports.files import write_run
+from pipeline.reports.thresholds import Thresholds
+from pipeline.store import open_store
+from tests.support.reports import run, variant
+
+FIGURES = {
+    "relative_error": 0.04,
+    "cosine": 0.999,
+    "top1_agreement": 0.99,
+    "artifact_bytes": 1000,
+    "latency_ms": 10,
+}
+
+
+def changes(earlier, later):
+    return {change.variant.model: change for change in compare(earlier, later, Thresholds()).changes}
+
+
+@pytest.mark.parametrize(
+    ("figure", "within", "past", "said"),
+    [
+        ("relative_error", 0.049, 0.051, "relative error 0.04 -> 0.051"),
+        ("cosine", 0.998, 0.99, "cosine 0.99900 -> 0.99000"),
+        ("top1_agreement", 0.98, 0.96, "top-1 agreement 99.0% -> 96.0%"),
+        ("artifact_bytes", 1090, 1200, "size 1.0 kB -> 1.2 kB"),
+        ("latency_ms", 12, 13, "latency 10 ms -> 13 ms"),
+    ],
+)
+def test_a_figure_regresses_only_past_its_threshold(figure, within, past, said):
+    def after(value):
+        return changes([run(variant(**FIGURES))], run(variant(**FIGURES | {figure: value})))
+
+    assert after(within) == after(None) == {}
+    assert after(past)["resnet"].regressions == [said]
+    assert changes([run(variant(**FIGURES | {figure: past}))], run(variant(**FIGURES))) == {}
+
+
+def test_rounding_and_jitter_are_not_regressions():
+    before, after = (
+        variant(relative_error=1e-7, latency_ms=0.01),
+        variant(relative_error=9e-7, latency_ms=0.05),
+    )
+    assert changes([run(before)], run(after)) == {}
+
+
+def test_new_failures_regress_and_name_the_input_that_changed():
+    inputs = {"source": "a", "data": "b"}
+    failed = {"status": "failed", "failed_stage": "export", "error": "Bad key."}
+    earlier = run(
+        variant("breaks", inputs=inputs),
+        variant("still", **failed),
+        variant("heals", **failed),
+        variant("gone"),
+    )
+    later = run(
+        variant("breaks", inputs=inputs | {"source": "c"}, **failed),
+        variant("still", **failed),
+        variant("heals"),
+        variant("new"),
+        variant("stillborn", **failed),
+    )
+    diff = compare([earlier], later, Thresholds())
+    assert [line.plain for line in diff_lines(diff)][:4] == [
+        "regressed breaks/cpu/fp32  (changed: source)",
+        "  was validated, now failed in export: Bad key.",
+        "regressed stillborn/cpu/fp32",
+        "  added, and failed in export: Bad key.",
+    ]
+    assert {change.variant.model: change.notes for change in diff.changes[2:]} == {
+        "gone": ["removed"],
+        "heals": ["was failed, now validated"],
+        "new": ["added, validated"],
+    }
+    assert diff.unchanged == 1
+
+
+@pytest.mark.parametrize(
+    "partial",
+    [run(variant("a"), only=("a*",)), run(variant("a"), variant("b", status="failed"), interrupted=True)],
+)
+def test_a_partial_run_makes_no_other_model_look_removed_added_or_broken(partial):
+    whole = run(variant("a"), variant("b"))
+    for diff in (compare([whole], partial, Thresholds()), compare([partial], whole, Thresholds())):
+        assert (diff.changes, diff.unchanged, diff.not_compared) == ([], 1, 1)
+
+
+def test_a_model_that_only_matches_and_is_gone_is_removed():
+    found = changes([run(variant("a1"), variant("a2"), variant("b"))], run(variant("a1"), only=("a*",)))
+    assert {model: change.notes for model, change in found.items()} == {"a2": ["removed"]}
+
+
+def test_a_run_made_with_only_hides_no_regression_of_the_next_night(tmp_path):
+    store = open_store(tmp_path)
+    write_run(store, run(variant("b", status="failed"), run_id="0"))
+    write_run(store, run(variant("a", status="failed"), variant("b"), run_id="1"))
+    write_run(store, run(variant("a"), run_id="2", only=("a",)))
+    write_run(store, tonight := run(variant("a"), variant("b", status="rejected"), run_id="3"))
+    earlier = baseline_runs(store, "3")
+    assert [each.run_id for each in earlier] == ["2", "1"]
+    assert [(model, bool(change.regressions)) for model, change in changes(earlier, tonight).items()] == [
+        ("b", True)
+    ]
