@@ -1,0 +1,125 @@
+"""Proving releases on this machine: every digest, and then the golden cases."""
+
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.backends.traits import GRAPH_FILE
+from pipeline.errors import FleetError, UsageError
+from pipeline.releases.checkout import REMEDY, Checkout, check_out
+from pipeline.releases.current import CURRENT_FILE, RELEASE_ID, VALIDATIONS_FOLDER, Current
+from pipeline.releases.sealed import DamagedError, unseal
+from pipeline.stages.publish import MANIFEST_FILE
+from pipeline.store import Store
+from pipeline.tensors.golden_cases import read_case
+from pipeline.validation.replay import figures_on, judge_case
+from pipeline.zoo.schema import Tolerance
+
+Kind = Literal["passed", "graph only", "digests only", "failed", "note"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    subject: str
+    text: str
+
+
+def verify(store: Store) -> Iterator[Finding]:
+    """The store's root is an output, a variant's folder or a release."""
+    if any(store.stat(name) for name in (MANIFEST_FILE, GRAPH_FILE)):
+        yield from _release(store, "", store.uri(), replay=True)
+        return
+    folders = [""] if store.stat(CURRENT_FILE) else _variant_folders(store)
+    found = False
+    for folder in folders:
+        for finding in _variant(store, folder):
+            found = found or finding.kind != "note"
+            yield finding
+    if not found:
+        raise UsageError(
+            f"{store.uri()} holds no release, so nothing was verified",
+            f"Give an output, a folder that has {CURRENT_FILE}, or one that has {MANIFEST_FILE}.",
+        )
+
+
+def _variant_folders(store: Store) -> Iterator[str]:
+    for model in store.folders("models"):
+        for target in store.folders(f"models/{model}"):
+            parent = f"models/{model}/{target}"
+            yield from (f"{parent}/{precision}" for precision in store.folders(parent))
+
+
+def _variant(store: Store, folder: str) -> Iterator[Finding]:
+    """Only the current release is replayed. The others have their digests checked, for a rollback."""
+    subject = folder.removeprefix("models/") or store.uri()
+    releases = [name for name in store.folders(folder) if RELEASE_ID.fullmatch(name)]
+    whole = [name for name in releases if store.stat(posixpath.join(folder, name, MANIFEST_FILE))]
+    pointer = posixpath.join(folder, CURRENT_FILE)
+    current = None
+    try:
+        if whole or store.stat(pointer):
+            current = Current.from_bytes(store.read(pointer), store.uri(pointer)).release
+    except FleetError as error:
+        yield Finding("failed", subject, str(error))
+    for entry in store.list(posixpath.join(folder, VALIDATIONS_FOLDER)):
+        try:
+            unseal(store.read(entry.path), store.uri(entry.path))
+        except FleetError as error:
+            yield Finding("failed", subject, str(error))
+    if current:
+        yield from _release(store, posixpath.join(folder, current), subject, replay=True)
+    for name in releases:
+        if name != current and name in whole:
+            yield from _release(store, posixpath.join(folder, name), f"{subject}/{name[:12]}", replay=False)
+        elif name != current:
+            yield Finding(
+                "note", f"{subject}/{name[:12]}", "Not checked: a publish that is under way or was cut off."
+            )
+
+
+def _release(store: Store, folder: str, subject: str, *, replay: bool) -> Iterator[Finding]:
+    try:
+        with check_out(store, folder) as release:
+            if folder.startswith("models/") and posixpath.dirname(folder) != release.manifest.variant.folder:
+                raise DamagedError(f"{store.uri(folder)} is a release of {release.manifest.variant}", REMEDY)
+            if release.strangers:
+                cause = ".\n".join(f"{uri} is not in the manifest" for uri in release.strangers)
+                raise DamagedError(cause, "A release never changes: move what was added elsewhere.")
+            digests = f"{len(release.manifest.files)} files match their digests."
+            if not replay:
+                yield Finding(
+                    "digests only", subject, f"{digests} It is not current, so it was not replayed."
+                )
+                return
+            if refusal := release.refusal():
+                yield Finding("note", subject, f"This machine cannot load the artifact. {refusal}")
+            replayed = f"{digests} {_replay(release, graph=bool(refusal))}"
+            if refusal:
+                yield Finding(
+                    "graph only", subject, f"{replayed} That was its graph: the artifact itself was not run."
+                )
+            else:
+                yield Finding("passed", subject, replayed)
+    except FleetError as error:
+        yield Finding("failed", subject, str(error))
+
+
+def _replay(release: Checkout, *, graph: bool) -> str:
+    paths, manifest = release.golden_cases(), release.manifest
+    if not paths:
+        raise FleetError("The release has no golden cases, so nothing proves it", "Publish it again.")
+    tolerance = Tolerance.model_validate(
+        {**manifest.tolerance, "metric": None}
+    )  # a metric is the user's code
+    missed = []
+    with release.runner(graph=graph) as run:
+        for path in paths:
+            case = read_case(path)
+            misses = judge_case(case, figures_on(case, run), manifest.metrics, tolerance)
+            missed += [f"golden/{path.name} on {run.runs_on}: {miss}" for miss in misses]
+        if missed:
+            remedy = "Its files are whole, so it computes otherwise on this machine: do not serve it here."
+            raise FleetError(".\n".join(missed), remedy)
+        return f"Golden cases {', '.join(path.stem for path in paths)} pass on {run.runs_on}."

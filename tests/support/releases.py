@@ -1,0 +1,92 @@
+"""Real releases of small ONNX graphs, made by the product's own stages, with no Ray and no torch."""
+
+import dataclasses
+import itertools
+
+import onnx
+
+from pipeline.backends.onnxruntime import Session
+from pipeline.backends.traits import TRAITS
+from pipeline.releases.current import Current, promote
+from pipeline.releases.manifest import Manifest, release_id
+from pipeline.stages.build import Build
+from pipeline.stages.golden import Golden, MakeUpInputs
+from pipeline.stages.probe import Probe
+from pipeline.store import open_store
+from pipeline.store.artifact import Artifact
+from pipeline.tensors.batches import Batch, read_batches, write_batches
+from pipeline.validation.measure import measure
+from pipeline.variants import Variant
+from pipeline.zoo.schema import DEFAULT_TOLERANCES
+from tests.support.backend_graphs import ONE_PROFILE, graph, normal, signature_of
+
+
+def linear(seed=0, scale=1.0):
+    text = "linear (float[batch, 32] x) => (float[batch, 16] y) { y = MatMul(x, w) }"
+    return graph(text, w=normal(32, 16, seed=seed) * scale)
+
+
+class Publisher:
+    compute_capability = 89
+
+    def __init__(self, stages, output):
+        self.stages, self.output, self.store = stages, output, open_store(output)
+        self._count = itertools.count()
+
+    def __call__(self, model=None, *, name="net", backend="onnxruntime", precision="fp32", **options):
+        """Publishes the graph for the target `t`, and returns the release's folder within the output."""
+        variant, run_id = Variant(name, "t", precision), f"{next(self._count):04}"
+        artifact, facts = self._make(model or linear(), backend, self.stages.root / run_id, **options)
+        known = {
+            **variant._asdict(),
+            **facts,
+            "backend": backend,
+            "status": "built" if TRAITS[backend].builds else "validated",
+            "run_id": run_id,
+            "files": {
+                path: {"sha256": blob.sha256, "size": blob.size} for path, blob in artifact.files.items()
+            },
+            "tolerance": DEFAULT_TOLERANCES[precision],
+        }
+        manifest = Manifest(**{field.name: known.get(field.name) for field in dataclasses.fields(Manifest)})
+        release = release_id(manifest.to_bytes())
+        folder = f"{variant.folder}/{release}"
+        for path in artifact.files:
+            self.store.upload(self.stages.folder(artifact) / path, f"{folder}/{path}")
+        self.store.write(f"{folder}/manifest.json", manifest.to_bytes())
+        promote(self.store, variant, Current(release, manifest.status, f"inputs of {run_id}", run_id))
+        return folder
+
+    def _make(self, model, backend, work, profiles=ONE_PROFILE, truth=None, measured=None, synthetic=False):
+        """`truth` gives the golden outputs and `measured` the manifest's metrics: by default, the graph."""
+        stages, signature = self.stages, signature_of(model, profiles)
+        for part in ("graph", "signature"):
+            (work / part).mkdir(parents=True)
+        onnx.save(model, work / "graph/model.onnx")
+        signature.save(work / "signature")
+        lowered, described = stages.add(work / "graph"), stages.add(work / "signature")
+
+        batches = list(read_batches(stages.folder(stages.call(MakeUpInputs(described))) / "shapes"))
+        reference = Session((truth or model).SerializeToString())
+        for part in ("shapes", "validation"):
+            write_batches(work / "inputs" / part, batches)
+            write_batches(
+                work / "outputs" / part, (Batch(b.name, reference(b.arrays), 1, 1) for b in batches)
+            )
+        metrics = measure(Session((measured or model).SerializeToString()), work / "inputs", work / "outputs")
+        shapes = (stages.add(work / side / "shapes") for side in ("inputs", "outputs"))
+        golden = stages.call(Golden(*shapes, lowered if synthetic else None)).artifact
+
+        built, built_for = Artifact(), {}
+        if TRAITS[backend].builds:  # TensorRT proper cannot build without a GPU, so its file is RTX's too
+            probe = stages.call(Probe("tensorrt-rtx")).artifact
+            result = stages.call(Build("tensorrt-rtx", lowered, described, probe, self.compute_capability))
+            built, built_for = result.artifact, result.info["built_for"]
+        facts = {"signature": signature.to_json(), "metrics": metrics, "built_for": built_for}
+        return lowered | built | golden.under("golden"), facts
+
+
+def flip(file, position=None):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2 if position is None else position] ^= 1
+    file.write_bytes(data)
