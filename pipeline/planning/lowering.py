@@ -10,8 +10,8 @@ from pipeline.stages.calibrate import Calibrate, MeasureRanges, MergeStatistics
 from pipeline.stages.check import Evidence
 from pipeline.stages.diagnose import Diagnose
 from pipeline.stages.lower import Lower
-from pipeline.stages.quantize import Quantize
-from pipeline.store.artifact import Artifact, Result
+from pipeline.stages.quantize import Quantize, Rehearsal
+from pipeline.store.artifact import Result
 from pipeline.variants import QUANTIZED_PRECISIONS, Dialect, Precision
 from pipeline.zoo.schema import Model, Target
 
@@ -37,18 +37,30 @@ async def lower(
             "Give real samples under data: {calibration: ...}: scales from random inputs would be wrong.",
         )
     info: dict = {"calibration_samples": 0}
-    ranges = scheme = None
+    ranges = scheme = rehearsal = None
     if precision != "fp32":
         statistics = await _statistics(steps, model, prepared)
         ranges = statistics.artifact.subfolder("ranges")
         if model.data.calibration is not None and not is_quantized:
             info["calibration_samples"] = statistics.info.get("samples", 0)
     if needs_scheme:
-        chosen = await _quantize(steps, model, prepared, statistics.artifact, precision)
+        rehearsal, options = await _rehearsal(steps, model, prepared, precision), model.calibration
+        quantize = Quantize(
+            graph,
+            statistics.artifact,
+            rehearsal,
+            precision,
+            options.method,
+            options.percentile,
+            model.keep_float,
+        )
+        chosen = await steps.run(quantize, precision=precision)
         scheme = chosen.artifact
         info |= chosen.info
     keep_float = () if precision == "fp32" else model.keep_float
     stage = Lower(graph, dialect, precision, ranges, scheme, keep_float, model.skip_passes)
+    if dialect == "onnxruntime" and rehearsal and rehearsal.tolerance:
+        stage = replace(stage, rehearsal=rehearsal)
     lowered = await steps.run(stage, precision=precision, part=dialect)
     return Result(lowered.artifact, {**info, **lowered.info})
 
@@ -107,22 +119,11 @@ async def _statistics(steps: Steps, model: Model, prepared: Prepared) -> Result:
     return await steps.run(MergeStatistics(tuple(shard.artifact for shard in shards)))
 
 
-async def _quantize(
-    steps: Steps, model: Model, prepared: Prepared, statistics: Artifact, precision: Precision
-) -> Result:
-    options, tolerance = model.calibration, model.tolerance[precision]
-    stage = Quantize(
-        prepared.rewritten.artifact,
-        prepared.signature,
-        statistics,
-        prepared.samples.artifact.subfolder("calibration"),
-        precision,
-        options.method,
-        options.percentile,
-        model.keep_float,
+async def _rehearsal(steps: Steps, model: Model, prepared: Prepared, precision: Precision) -> Rehearsal:
+    tolerance, samples = model.tolerance[precision], prepared.samples.artifact.subfolder("calibration")
+    if not tolerance.search and model.calibration.method != "auto":
+        return Rehearsal(prepared.signature, samples)
+    metric = await steps.code(tolerance.metric.function, tolerance.metric.args) if tolerance.metric else None
+    return Rehearsal(
+        prepared.signature, samples, tolerance, tuple(prepared.reference.info.get("logits", ())), metric
     )
-    if tolerance.search or options.method == "auto":
-        metric = tolerance.metric and await steps.code(tolerance.metric.function, tolerance.metric.args)
-        logits = tuple(prepared.reference.info.get("logits", ()))
-        stage = replace(stage, tolerance=tolerance, logits=logits, metric=metric)
-    return await steps.run(stage, precision=precision)

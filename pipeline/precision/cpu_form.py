@@ -7,7 +7,7 @@ from pipeline.graph.edit import constant, only_consumer, operand
 from pipeline.graph.names import original_name
 from pipeline.precision.editing import name_of
 from pipeline.precision.formats import coarsened
-from pipeline.precision.layers import Layer
+from pipeline.precision.layers import Layer, find_layers
 from pipeline.precision.qdq import FLOAT, QdqWriter
 from pipeline.precision.scheme import LayerScheme, Scheme
 from pipeline.precision.statistics import Ranges
@@ -22,8 +22,11 @@ class CpuWriter(QdqWriter):
     too: on x86 without VNNI, the kernels for int8 weights saturate and give wrong results.
     """
 
-    def __init__(self, model: ir.Model, scheme: Scheme, ranges: Ranges) -> None:
+    def __init__(self, model: ir.Model, scheme: Scheme, ranges: Ranges, extra_rounding: bool) -> None:
+        """Without `extra_rounding`, a convolution whose output the scheme leaves in float runs in float."""
         super().__init__(model, scheme)
+        self.rounds_extra = False
+        self._extra_rounding = extra_rounding
         self._ranges = ranges
         self._encodings: dict[ir.Value, Encoding] = {}  # of the tensors that are quantized already
 
@@ -63,24 +66,37 @@ class CpuWriter(QdqWriter):
 
     def _convolution_outputs(self) -> dict[ir.Value, Encoding]:
         """Each convolution's result after its activation, and the tensors around its residual Add."""
-        values = []
+        values, adds = [], set()
         for layer in self.layers:
             if layer.op == "Conv":
                 values.append(_activated(layer.output))
                 if residual := layer.residual():
                     values += [operand(*residual), _activated(residual[0].outputs[0])]
-        scales = {
-            layer.input: numbers.input_scale
+                    adds.add(residual[0])
+        plain = {
+            layer.node: numbers.input_scale
             for layer in self.layers
-            if (numbers := self.scheme.layers[layer.name]).multiplier is None and numbers.offset is None
+            if (numbers := self.scheme.layers[layer.name]).multiplier is None
         }
-        return {
-            value: self._clipped(value, scales[value]) if value in scales else self._whole_range(value)
-            for value in values
-            if value.producer()
-            and not value.is_graph_output()
-            and original_name(value) in self._ranges.bounds
-        }
+        # These were smoothed or left in float because their input does not fit 8 bits as it is.
+        delicate = {layer.node for layer in find_layers(self.editor.graph)} - plain.keys()
+        encodings = {}
+        for value in values:
+            readers = value.consumers()
+            is_known = original_name(value) in self._ranges.bounds
+            if (
+                not value.producer()
+                or value.is_graph_output()
+                or not is_known
+                or delicate.intersection(readers)
+            ):
+                continue
+            scale = next((plain[node] for node in readers if node in plain), None)
+            is_extra = scale is None or any(node not in plain and node not in adds for node in readers)
+            if self._extra_rounding or not is_extra:
+                encodings[value] = self._whole_range(value) if scale is None else self._clipped(value, scale)
+                self.rounds_extra |= is_extra
+        return encodings
 
     def _quantize_in_place(self, value: ir.Value, encoding: Encoding) -> None:
         parameters = self.parameters(name_of(value), *encoding)

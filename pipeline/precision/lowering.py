@@ -11,7 +11,7 @@ from pipeline.precision.cpu_form import CpuWriter
 from pipeline.precision.layers import Layer, find_layers
 from pipeline.precision.lint import lint
 from pipeline.precision.narrowing import NARROW_TYPES, narrow
-from pipeline.precision.placement import share
+from pipeline.precision.placement import is_kept_float, share
 from pipeline.precision.qdq import QdqWriter
 from pipeline.precision.scheme import Scheme
 from pipeline.precision.statistics import Ranges
@@ -34,13 +34,19 @@ def lower_model(
     scheme: Scheme | None = None,
     keep_float: Collection[str] = (),
     skip_passes: Collection[str] = (),
+    extra_rounding: bool = True,
 ) -> dict[str, Any]:
     """Rewrite in place. With no scheme, a graph keeps the Q/DQ that it has, if any."""
     peaks = {layer.name: ranges.peak(original_name(layer.input)) for layer in find_layers(model.graph)}
+    unmatched = [glob for glob in keep_float if not any(is_kept_float(node, [glob]) for node in model.graph)]
+    warnings = [f"keep_float: {glob} matches no module. The paths are in layers.arrow." for glob in unmatched]
     passes = before_precision(model, dialect, precision, skip_passes)
     layers = find_layers(model.graph)
+    rounds_extra = False
     if scheme and dialect == "onnxruntime":
-        CpuWriter(model, scheme, ranges).write()
+        writer = CpuWriter(model, scheme, ranges, extra_rounding)
+        writer.write()
+        rounds_extra = writer.rounds_extra
     elif scheme:
         QdqWriter(model, scheme).write()
     reasons: dict[str, str] = {}
@@ -52,7 +58,14 @@ def lower_model(
     quantized_share = share((layer for layer in layers if layer.quantized_type), layers, ranges)
     passes = {**passes, **after_precision(model, dialect, precision, skip_passes)}
     findings = lint(model) if dialect == "tensorrt" else []
-    return {"quantized_share": quantized_share, "passes": passes, "layers": rows, "lint": findings}
+    return {
+        "quantized_share": quantized_share,
+        "passes": passes,
+        "layers": rows,
+        "lint": findings,
+        "warnings": warnings,
+        "rounds_extra": rounds_extra,
+    }
 
 
 def _narrow_type(

@@ -1,5 +1,6 @@
 """Running a graph piece by piece, so that inner tensors can be read, changed and let go of."""
 
+import io
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from pipeline.backends.onnxruntime import Session
+from pipeline.graph.wire import write_model
 from pipeline.precision.editing import name_of
 from pipeline.tensors.batches import Arrays
 
@@ -63,6 +65,7 @@ class Piece:
         graph.name = "piece"
         graph.node.extend(ir.serde.serialize_node(node) for node in self.nodes)
         graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in self.outputs)
+        weights = {}
         for value in self._read:
             name = name_of(value)
             if value in self.inputs:
@@ -74,9 +77,13 @@ class Piece:
             if array.nbytes > (_LARGEST_EMBEDDED_TABLE if is_table else _LARGEST_EMBEDDED_WEIGHT):
                 self._tables[name] = array
                 graph.input.append(_describe(value, array))
-            else:
+            elif value.dtype == ir.DataType.STRING:
                 graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-        return proto.SerializeToString()
+            else:
+                weights[name] = value.const_value
+        stream = io.BytesIO()
+        write_model(stream, proto, weights)  # protobuf's own writer would copy each weight three times
+        return stream.getvalue()
 
 
 def cut(

@@ -12,6 +12,7 @@ from pipeline.precision.trials import Outcome, Trials
 from pipeline.validation.verdict import MIN_COSINE_VALUES
 
 _TRIAL_WORK = 2e10  # multiply-accumulates
+_OUTPUT_VALUES_HELD = 1 << 25  # a language model's logits would fill the memory
 SMOOTHING_STRENGTHS = (0.6, 0.75, 0.9)
 # With this much to spare on a few samples, the rest cannot change the verdict.
 _CLEAR_MARGIN = 3
@@ -38,8 +39,10 @@ class Search:
         self.style = Style(self._methods[0], corrected=True)
         self.choice = self._styled(self.style)
         self.sensitivities: dict[Layer, float] = {}
-        # A sample says less of an output that is a few numbers.
         reference = trials.references(1)[0]
+        values = sum(array.size for array in reference.arrays.values()) // reference.size
+        trials.keep(max(_OUTPUT_VALUES_HELD // max(values, 1), 8))
+        # A sample says less of an output that is a few numbers.
         is_narrow = any(a.size < MIN_COSINE_VALUES * reference.size for a in reference.arrays.values())
         self._few = max(32 if is_narrow else 8, int(_TRIAL_WORK / 4 / work_of_a_sample))
         self._error = self._screen(self.style, self.choice)
@@ -53,7 +56,7 @@ class Search:
             self._consider(replace(self.style, method=method), clipped)
         self._consider(replace(self.style, corrected=False))
         # Smoothing is not free at run time, so only a graph that needs it gets it.
-        if self._is_near() and self._miss() is None:
+        if not self._screened.missed() and self._miss() is None:
             return None
         for strength in SMOOTHING_STRENGTHS:
             self._consider(replace(self.style, corrected=True, smoothing=strength))
@@ -107,10 +110,6 @@ class Search:
             self.style, self.choice, self._error = style, choice, error
         else:
             self._screened = best
-
-    def _is_near(self) -> bool:
-        """Whether the few samples leave any hope for all of them."""
-        return not self._screened.missed(0.7)
 
     def _miss(self) -> Outcome | None:
         if not self._screened.missed(_CLEAR_MARGIN):

@@ -15,7 +15,7 @@ BINS = 1 << 15
 RANGES_FOLDER = "ranges"
 _RANGES_FILE = "ranges.json"
 _DISTRIBUTIONS_FILE = "distributions.safetensors"
-_CHUNK = 1 << 16  # elements that are counted at once, to stay in the CPU's cache
+_CHUNK = 1 << 18  # elements that are counted at once, to stay in the CPU's cache
 
 
 @dataclass
@@ -61,14 +61,15 @@ class Distribution:
 
     @classmethod
     def of(cls, array: np.ndarray, channel_axis: int, weight: float = 1) -> "Distribution":
-        bits = np.ascontiguousarray(array).reshape(-1).view(np.uint32)
-        counts = np.zeros(BINS, np.int64)
-        for start in range(0, bits.size, _CHUNK):
-            found = np.bincount((bits[start : start + _CHUNK] >> 16) & (BINS - 1))
-            counts[: found.size] += found
+        top_halves = np.ascontiguousarray(array, "<f4").reshape(-1).view("<u2")[1::2]
+        counts = np.zeros(BINS)
+        for start in range(0, top_halves.size, _CHUNK):
+            found = np.bincount(top_halves[start : start + _CHUNK])
+            for half in (found[:BINS], found[BINS:]):  # by sign
+                counts[: half.size] += half
         others = tuple(axis for axis in range(array.ndim) if axis != channel_axis % array.ndim)
         total = array.sum(others).astype(np.float64)
-        return cls(counts * float(weight), array.min(others), array.max(others), total * weight)
+        return cls(counts * weight, array.min(others), array.max(others), total * weight)
 
     @property
     def mean(self) -> np.ndarray:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
+from pipeline.backends.onnxruntime import Session
 from pipeline.precision.layers import Layer
 from pipeline.precision.scheme import LayerScheme
 from pipeline.precision.simulation import Choice, Simulator, State
@@ -73,6 +75,11 @@ class Trials:
         self.samples = sum(batch.count for batch in batches)
         self.samples_run = 0.0  # the cost so far: samples through the whole graph
 
+    def keep(self, samples: int) -> None:
+        """Forget all but the first samples."""
+        self._batches = self._first(samples)
+        self.samples = sum(batch.count for batch in self._batches)
+
     def run(self, choice: Choice, samples: int) -> Outcome:
         references = self.references(samples)
         return Outcome(self._outputs(self._batches[: len(references)], choice), references, self._goal)
@@ -121,6 +128,19 @@ class Trials:
             outputs += self._simulator.finish(state, choice)
         self.samples_run += sum(batch.count for batch in batches)
         return outputs
+
+
+def try_graph(graph: Path, exact: Path, batches: Sequence[Batch], goal: Goal | None, threads: int) -> Outcome:
+    """The outcome of a graph that has been written, on ONNX Runtime."""
+
+    def outputs(folder: Path) -> list[Arrays]:
+        session = Session(folder, threads)
+        return [session(batch.arrays) for batch in batches]
+
+    references = [
+        replace(batch, arrays=arrays) for batch, arrays in zip(batches, outputs(exact), strict=True)
+    ]
+    return Outcome(outputs(graph), references, goal)
 
 
 def _amplified(outputs: Arrays, reference: Arrays, factor: float) -> Arrays:

@@ -1,8 +1,9 @@
 """Choosing the layers to quantize and their scales, once for all the targets."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.stages.base import Stage
 from pipeline.stages.code import Code
@@ -11,22 +12,18 @@ from pipeline.store.artifact import Artifact
 from pipeline.variants import Precision
 from pipeline.zoo.schema import Tolerance
 
+if TYPE_CHECKING:
+    from pipeline.precision.rebatch import Rebatcher
+    from pipeline.precision.trials import Goal
+    from pipeline.tensors.batches import Batch
+
 
 @dataclass(frozen=True)
-class Quantize(Stage):
-    """With no tolerance nothing is tried out, and the method's scales are taken as they are."""
+class Rehearsal:
+    """Calibration samples to try choices out on. With no tolerance to keep, nothing is tried."""
 
-    name = "quantize"
-    libraries = ("onnxruntime",)
-
-    graph: Artifact
     signature: Artifact
-    statistics: Artifact
-    samples: Artifact  # calibration batches
-    precision: Precision
-    method: str
-    percentile: float
-    keep_float: tuple[str, ...] = ()
+    samples: Artifact
     tolerance: Tolerance | None = None
     logits: tuple[str, ...] = ()
     metric: Code | None = None
@@ -36,25 +33,44 @@ class Quantize(Stage):
             limits = self.tolerance.metric.model_copy(update={"function": ""})
             object.__setattr__(self, "tolerance", self.tolerance.model_copy(update={"metric": limits}))
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
-        from pipeline.graph.files import load_graph
-        from pipeline.precision.choosing import Options, choose_scheme
-        from pipeline.precision.formats import FORMATS
+    @contextmanager
+    def load(self, workspace: Workspace) -> "Iterator[tuple[Iterator[Batch], Rebatcher, Goal | None]]":
         from pipeline.precision.rebatch import Rebatcher
-        from pipeline.precision.statistics import Statistics
         from pipeline.precision.trials import Goal
         from pipeline.tensors.batches import read_batches
         from pipeline.tensors.signature import Signature
 
+        rebatcher = Rebatcher(Signature.load(workspace.open(self.signature)))
         with self.metric.load(workspace) if self.metric else nullcontext() as metric:
             goal = Goal(self.tolerance, self.logits, metric) if self.tolerance else None
-            scheme, info = choose_scheme(
-                load_graph(workspace.open(self.graph)),
-                Statistics.load(workspace.open(self.statistics)),
-                read_batches(workspace.open(self.samples)),
-                Rebatcher(Signature.load(workspace.open(self.signature))),
-                Options(FORMATS[self.precision], self.method, self.percentile, self.keep_float, goal),
-                workspace.threads,
-            )
+            yield read_batches(workspace.open(self.samples)), rebatcher, goal
+
+
+@dataclass(frozen=True)
+class Quantize(Stage):
+    name = "quantize"
+    libraries = ("onnxruntime",)
+
+    graph: Artifact
+    statistics: Artifact
+    rehearsal: Rehearsal
+    precision: Precision
+    method: str
+    percentile: float
+    keep_float: tuple[str, ...] = ()
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.graph.files import load_graph
+        from pipeline.precision.choosing import Options, choose_scheme
+        from pipeline.precision.formats import FORMATS
+        from pipeline.precision.statistics import Statistics
+
+        model, statistics = (
+            load_graph(workspace.open(self.graph)),
+            Statistics.load(workspace.open(self.statistics)),
+        )
+        with self.rehearsal.load(workspace) as (batches, rebatcher, goal):
+            options = Options(FORMATS[self.precision], self.method, self.percentile, self.keep_float, goal)
+            scheme, info = choose_scheme(model, statistics, batches, rebatcher, options, workspace.threads)
         scheme.save(workspace.out)
         return info

@@ -162,11 +162,14 @@ def test_a_subgraph_still_reads_fp32(stages):
 
 
 def test_keep_float_names_modules_that_stay_in_fp32(stages):
-    subject = Subject(stages, mlp(), {"h0": normal(20, 32)}, keep_float=("fc[01]",))
+    subject = Subject(stages, mlp(), {"h0": normal(20, 32)}, keep_float=("fc[01]", "head"))
     for precision in ("fp16", "int8"):
         table = rows(subject.lower(precision))
         assert [row["dtype"] for row in table.values()] == ["fp32", "fp32", precision]
         assert "keep_float" in table["fc0"]["reason"]
+        assert [text[:24] for text in subject.lower(precision).info["warnings"]] == [
+            "keep_float: head matches"
+        ]
 
 
 def test_a_new_tolerance_does_not_lower_a_float_graph_again(stages):

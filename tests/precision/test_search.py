@@ -160,3 +160,19 @@ def test_falling_back_is_bounded_and_survives_misleading_sensitivities():
     attempts = fall_back(guesses, dict.fromkeys(truth, 1), slack(()), slack)
     assert len(attempts) <= 2 * MOST_ROUNDS + 1
     assert min(len(attempt.floats) for attempt in attempts if attempt.slack >= 1) <= 20  # 15 is the least
+
+
+@pytest.mark.parametrize("between", ["Relu(first)", "MaxPool<kernel_shape=[2,2]>(first)"])
+def test_the_cpu_form_does_not_round_an_output_that_the_scheme_had_to_spare(stages, between):
+    loudness = np.where(np.arange(16) == 3, 1000, 1).astype(np.float32)[:, None, None]
+    proto = parse(
+        f"""(float[batch,16,4,4] x) => (float[batch,16,?,?] y) {{
+            first = Conv(x, w0)\n h = {between}\n y = Conv(h, w1)
+        }}""",
+        w0=weights(16, 16, 1, 1) * loudness[:, None],
+        w1=weights(16, 16, 1, 1, seed=1) / loudness,
+    )
+    subject = Subject(stages, proto, {"x": normal(60, 16, 4, 4)})
+    lowered = subject.lower("int8", "onnxruntime")
+    assert lowered.info["quantized_share"] == 1
+    assert not subject.missed(lowered, "int8")

@@ -184,3 +184,18 @@ def test_a_crash_at_one_shape_names_it(measured):
 
     with pytest.raises(ModelError, match=r"At the max shape.*cannot reshape"):
         measured(same, variant)
+
+
+@pytest.mark.parametrize(
+    ("spread", "noise", "passes"), [(0.5, 0.17, True), (0, 0.17, False), (1.5, 0.35, False)]
+)
+def test_one_sample_at_a_corner_may_scatter_only_as_the_validation_samples_do(spread, noise, passes):
+    expected, error = floats(257, 400), floats(400, 257).T
+    sizes = np.exp(spread * np.linspace(-1, 1, 256, dtype=np.float32))[:, None]
+    usual = expected[1:] + error[1:] * sizes * (0.125 / np.sqrt(np.mean(sizes**2)))
+    metrics = {
+        "outputs": {"y": figures(usual, expected[1:])},
+        "shapes": {"min": {"y": figures(expected[:1] + error[:1] * noise, expected[:1])}},
+    }
+    assert metrics["shapes"]["min"]["y"]["cosine"] < 0.99 < metrics["outputs"]["y"]["cosine"]
+    assert (judge(metrics, tolerance("int8")) == []) == passes
