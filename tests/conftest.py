@@ -1,6 +1,7 @@
 """Fixtures import what they need when used, so that `pytest -m gpu` works with few packages installed."""
 
 import os
+import secrets
 from contextlib import suppress
 
 import pytest
@@ -14,6 +15,8 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     HF_HUB_DISABLE_TELEMETRY="1",
     ORT_DISABLE_TELEMETRY="1",
+    RAY_AUTH_MODE="token",
+    RAY_AUTH_TOKEN=secrets.token_hex(32),
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
 )
@@ -43,3 +46,12 @@ def minio(tmp_path_factory):
         for name, value in server.env.items():
             patch.setenv(name, value)
         yield server
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(minio):
+    """A head with two CPUs, token auth and the job server. Its workers can reach `minio`."""
+    from tests.support.ray_cluster import RayCluster
+
+    with RayCluster() as cluster:
+        yield cluster

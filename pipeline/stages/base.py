@@ -33,6 +33,7 @@ class Stage:
     name: ClassVar[str]
     version: ClassVar[int] = 1  # raise it when the same inputs would give another result
     libraries: ClassVar[tuple[str, ...]] = ()  # distributions whose version can change the result
+    cacheable: ClassVar[bool] = True  # false for a stage whose point is its effect on the output
 
     def run(self, workspace: "Workspace") -> dict[str, Any]:
         """Write files to `workspace.out`, and return facts about them as JSON values."""

@@ -27,6 +27,11 @@ class Probe(Stage):
     driver_version: str | None = None  # of the runtime beside the driver: an upgrade there probes again
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
+        found = self.ask()
+        (workspace.out / PROBE_FILE).write_bytes(canonical_json(found))
+        return found
+
+    def ask(self) -> dict[str, Any]:
         from pipeline.backends.registry import get_backend
 
         found = get_backend(self.backend).probe()
@@ -37,5 +42,4 @@ class Probe(Stage):
                 f"Install {TRAITS[self.backend].distributions[0]}=={self.pinned_version}.* on the workers, "
                 "or change the target's `version`.",
             )
-        (workspace.out / PROBE_FILE).write_bytes(canonical_json(found))
         return found

@@ -71,6 +71,11 @@ class S3Store(Store):
 
     def list(self, prefix: str = "") -> Iterator[Entry]:
         key = self._key(prefix)
+        # A name may be a file or a folder. Asking first for the likelier one saves a request.
+        looks_like_file = bool(Path(key).suffix)
+        if looks_like_file and (entry := self.stat(prefix)):
+            yield entry
+            return
         found = False
         for page in self._pages(f"{key}/".lstrip("/")):
             for item in page.get("Contents", ()):
@@ -79,7 +84,7 @@ class S3Store(Store):
                     yield Entry(
                         self._path(item["Key"]), item["Size"], item["ETag"], item["LastModified"].timestamp()
                     )
-        if not found and key and (entry := self.stat(prefix)):
+        if key and not found and not looks_like_file and (entry := self.stat(prefix)):
             yield entry
 
     def stat(self, path: str) -> Entry | None:

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BENCHMARKS := attention fleet int8 large scale vulkan
+
+.PHONY: demo test lint format $(BENCHMARKS:%=bench-%)
+
+demo: .venv/demo-installed
+	$(BIN)/convert-fleet run configs/demo.yaml
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev-installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+$(BENCHMARKS:%=bench-%): bench-%: .venv/dev-installed
+	$(BIN)/python $(wildcard benchmarks/$*.py benchmarks/$*_model.py) $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[$*]'
+	touch $@
+
+.PRECIOUS: .venv/%-installed

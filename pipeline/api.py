@@ -1,0 +1,59 @@
+"""The functions that take a zoo."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipeline.errors import StoreError, UsageError
+from pipeline.store import open_store
+from pipeline.zoo.reader import load_zoo
+from pipeline.zoo.schema import Zoo
+
+if TYPE_CHECKING:
+    from pipeline.planning.plan import Plan
+    from pipeline.reports.rows import RunReport
+
+Location = str | os.PathLike[str]
+
+
+def plan(zoo: Zoo | Location, *, output: Location | None = None, only: str | Sequence[str] = ()) -> "Plan":
+    """What `run` would do, what is cached, and why. Writes nothing and starts no Ray."""
+    from pipeline.planning.plan import make_plan
+
+    return make_plan(_resolved(zoo, output), _globs(only))
+
+
+def run(
+    zoo: Zoo | Location,
+    *,
+    address: str | None = None,
+    output: Location | None = None,
+    only: str | Sequence[str] = (),
+    force: bool = False,
+) -> "RunReport":
+    """Convert the zoo's models and publish those that pass.
+
+    A model's failure is a row of the report. `UsageError` means that nothing was started.
+    """
+    from pipeline.cluster.run import run_zoo
+
+    return run_zoo(_resolved(zoo, output), address=address, only=_globs(only), force=force)
+
+
+def _resolved(zoo: Zoo | Location, output: Location | None) -> Zoo:
+    zoo = zoo if isinstance(zoo, Zoo) else load_zoo(Path(zoo))
+    if output is None:
+        return zoo
+    uri = os.fspath(output)
+    if not uri.strip():
+        raise UsageError("The output is empty", "Give a folder or s3://bucket/prefix.")
+    try:
+        store = open_store(uri)
+    except StoreError as error:
+        raise UsageError(error.cause, error.remedy) from error
+    return zoo.model_copy(update={"output": store.uri()})
+
+
+def _globs(only: str | Sequence[str]) -> tuple[str, ...]:
+    return (only,) if isinstance(only, str) else tuple(only)

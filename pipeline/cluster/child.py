@@ -1,0 +1,75 @@
+"""The process in which stages run, one after another. It may crash, hang or be killed at any moment."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from pipeline.stages.base import Stage, installed_version
+from pipeline.stages.code import Code
+from pipeline.stages.execution import Failure, execute
+from pipeline.store.artifact import Result
+from pipeline.store.cache import Cache
+from pipeline.store.node_cache import NodeCache
+from pipeline.zoo.schema import Bucket
+
+STACK_SIGNAL = signal.SIGUSR1
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Request:
+    stage: Stage
+    key: str
+    versions: dict[str, str | None]  # the driver's, which went into the key
+    output: str
+    buckets: dict[str, Bucket]
+    marker: str | None  # a file that the driver wrote in a local output
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def versions_in_key(stage: Stage) -> dict[str, str | None]:
+    packages = [name for value in vars(stage).values() if isinstance(value, Code) for name in value.packages]
+    return {**{name: installed_version(name) for name in packages}, **stage.library_versions()}
+
+
+def _serve(request: Request, threads: int) -> Result | Failure:
+    # Either would be the node's fault and not the model's, so another node gets a try.
+    if request.marker and not Path(request.marker).exists():
+        return Failure("lost", f"it cannot see the output folder {request.output}. Use S3 or a shared folder")
+    here = versions_in_key(request.stage)
+    differences = [
+        f"{name} {here.get(name) or 'missing'} where the driver has {version or 'none'}"
+        for name, version in request.versions.items()
+        if here.get(name) != version
+    ]
+    if differences:
+        return Failure(
+            "lost", f"it has {', '.join(differences)}. Use one image for the driver and all workers"
+        )
+    cache = Cache(request.output, request.buckets)
+    return execute(request.stage, request.key, cache, NodeCache.from_environment(), threads)
+
+
+def main() -> None:
+    die_with_parent()
+    connection, threads = Connection(int(sys.argv[1])), int(sys.argv[2])
+    os.set_inheritable(connection.fileno(), False)
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL)
+    while True:
+        try:
+            request = connection.recv()
+        except EOFError:
+            return
+        answer = _serve(request, threads)
+        ctypes.CDLL(None).fflush(None)  # what native code printed belongs to this stage's log
+        connection.send(answer)

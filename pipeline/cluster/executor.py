@@ -1,0 +1,108 @@
+"""The planner's `Executor`, on Ray. A private Ray starts only when a stage has to run on it."""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipeline.cluster.child import Request, versions_in_key
+from pipeline.cluster.connection import Connection, live_nodes
+from pipeline.cluster.nodes import Need
+from pipeline.cluster.private_ray import has_locally, local_gpu, usable_cpus
+from pipeline.errors import FleetError
+from pipeline.planning.jobs import Job, Pin
+from pipeline.stages.execution import Failure, Outcome, execute, failure_of
+from pipeline.stages.fetch import Fetch
+from pipeline.store import is_local
+from pipeline.store.cache import Cache
+from pipeline.store.node_cache import NodeCache
+from pipeline.zoo.schema import Zoo
+
+if TYPE_CHECKING:
+    from pipeline.cluster.pool import Pool
+
+_NODES_FRESH_S = 2.0
+
+
+class RayExecutor:
+    def __init__(self, zoo: Zoo, cache: Cache, address: str | None, marker: str) -> None:
+        self._zoo = zoo
+        self._cache = cache
+        self._marker = cache.store.uri(marker) if is_local(zoo.output) else None
+        self._connection = Connection(address)
+        self._connecting: asyncio.Task[Pool] | None = None
+        self._pool: Pool | None = None
+        self._nodes_read_at = time.monotonic()
+
+    @property
+    def gpu_seconds_held(self) -> float:
+        return self._pool.gpu_seconds_held if self._pool else 0.0
+
+    async def start(self) -> int:
+        """Join the cluster, if there is one to join, and return how many CPUs there are."""
+        if self._connection.is_private:
+            return usable_cpus()
+        nodes = (await self._connected()).nodes
+        if self._marker:
+            from pipeline.cluster.visibility import require_visible
+
+            await asyncio.to_thread(require_visible, self._marker, self._zoo.output, nodes)
+        return int(sum(node.cpus for node in nodes))
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+        self._connection.close()
+
+    async def has(self, pin: Pin) -> bool:
+        if self._connection.is_private:
+            return has_locally(pin)
+        pool = await self._connected()
+        if time.monotonic() - self._nodes_read_at > _NODES_FRESH_S:
+            self._nodes_read_at = time.monotonic()
+            pool.nodes = await asyncio.to_thread(live_nodes)
+        return any(Need(0, 0, pin).allows(node) for node in pool.nodes)
+
+    async def execute(self, job: Job, on_start: Callable[[], None]) -> Outcome:
+        stage = job.stage
+        if isinstance(stage, Fetch) and stage.is_local:  # only the driver is sure to see these files
+            copy = stage.copy_local_files or not self._connection.is_private
+            return await asyncio.to_thread(self._run_here, replace(stage, copy_local_files=copy), job.key)
+        if job.pin and self._connection.is_private and not has_locally(job.pin):
+            seen = f"this machine, with {local_gpu() or 'no GPU'}"
+            remedy = "Run on a cluster that has one, with --address or `ray job submit`."
+            return Outcome(
+                Failure("unschedulable", f"No node with {job.pin} is there. Hardware seen: {seen}. {remedy}"),
+                attempts=0,
+            )
+        try:
+            pool = await self._connected()
+        except FleetError as error:
+            return Outcome(failure_of(error), attempts=0)
+        from pipeline.cluster.dispatch import dispatch
+
+        request = Request(
+            stage, job.key, versions_in_key(stage), self._zoo.output, self._zoo.buckets, self._marker
+        )
+        return await dispatch(pool, job, request, on_start)
+
+    def _run_here(self, stage: Fetch, key: str) -> Outcome:
+        started_at, cpu_before = time.time(), time.thread_time()
+        with tempfile.TemporaryDirectory() as scratch:
+            result = execute(stage, key, self._cache, NodeCache(Path(scratch), 0), threads=1)
+        cpu_s = time.thread_time() - cpu_before
+        return Outcome(result, "driver", started_at=started_at, wall_s=time.time() - started_at, cpu_s=cpu_s)
+
+    async def _connected(self) -> "Pool":
+        async def connect() -> "Pool":
+            nodes = await asyncio.to_thread(self._connection.open)
+            from pipeline.cluster.pool import Pool
+
+            self._pool = Pool(nodes, can_grow=not self._connection.is_private)
+            return self._pool
+
+        self._connecting = self._connecting or asyncio.create_task(connect())
+        return await asyncio.shield(self._connecting)

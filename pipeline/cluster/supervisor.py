@@ -1,0 +1,183 @@
+"""Watching over the child process: its time, its memory, its log, and how it died."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+import pipeline
+from pipeline.cluster.child import STACK_SIGNAL, Request
+from pipeline.stages.execution import Failure, Outcome
+from pipeline.store.artifact import Result
+
+_POLL_S = 0.1
+_MAX_LOG_BYTES = 256 << 10
+_SECRET_NAME = re.compile(r"SECRET|TOKEN|PASSWORD|ACCESS_KEY|API_KEY")
+_QUIET_AND_OFFLINE = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+class Supervisor:
+    """Keeps one child warm, since importing PyTorch costs more than most stages."""
+
+    def __init__(self, threads: int, *, uses_gpu: bool) -> None:
+        self._threads = threads
+        self._uses_gpu = uses_gpu
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the worker
+        self._child: psutil.Popen | None = None
+
+    def run(self, request: Request, timeout: float, memory_limit: int) -> Outcome:
+        self._log.truncate(0)
+        child = self._child if self._child and self._child.poll() is None else self._start()
+        _reset_peak_memory(child)
+        outcome = Outcome(Failure("lost", "it was not run"), started_at=time.time())
+        started, cpu_before = time.monotonic(), _cpu_seconds(child)
+        result = self._wait(child, request, outcome, started + timeout, timeout, memory_limit)
+        outcome.wall_s = time.monotonic() - started
+        outcome.cpu_s = max(outcome.cpu_s - cpu_before, 0.0)
+        outcome.gpu_s = outcome.wall_s if self._uses_gpu else 0.0
+        outcome.log = without_secrets(self._read_log())
+        if isinstance(result, Failure):
+            result = Failure(result.kind, without_secrets(result.message), result.digest)
+            if result.kind == "error":
+                self._stop()  # whatever state the failure left must not reach the next model
+        outcome.result = result
+        return outcome
+
+    def _wait(
+        self,
+        child: psutil.Popen,
+        request: Request,
+        outcome: Outcome,
+        deadline: float,
+        timeout: float,
+        memory_limit: int,
+    ) -> Result | Failure:
+        with suppress(EOFError, OSError, psutil.Error):
+            self._connection.send(request)
+            while child.poll() is None:
+                answered = self._connection.poll(_POLL_S)
+                outcome.cpu_s = _cpu_seconds(child)
+                outcome.peak_rss_bytes = max(outcome.peak_rss_bytes or 0, _peak_memory(child))
+                if answered:
+                    return self._connection.recv()
+                if _private_memory(child) > memory_limit:
+                    cause = f"It passed its memory limit of {memory_limit / 2**30:.1f} GiB"
+                    return Failure("error", f"{cause}. Raise resources.memory, or lower its max dims.")
+                if time.monotonic() > deadline:
+                    child.send_signal(STACK_SIGNAL)
+                    time.sleep(_POLL_S)
+                    cause = f"It timed out after {timeout:g} s"
+                    return Failure(
+                        "error", f"{cause}. The log shows where; if it needs longer, raise `timeout`."
+                    )
+        with suppress(psutil.TimeoutExpired):
+            child.wait(5)
+        return _death(child.returncode)
+
+    def _start(self) -> psutil.Popen:
+        ours, theirs = socket.socketpair()
+        package_root = str(Path(pipeline.__file__).parents[1])
+        threads = dict.fromkeys(
+            ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(self._threads)
+        )
+        environment = {**_QUIET_AND_OFFLINE, **os.environ, **threads}
+        if home := environment.get("CONVERT_FLEET_WORKER_HOME"):  # a private Ray runs under another
+            environment["HOME"] = home
+        if not self._uses_gpu:
+            environment["CUDA_VISIBLE_DEVICES"] = ""  # Ray lets a CPU task see its node's GPUs
+        # -P keeps the working directory off the import path: a file there could hide a library.
+        start = (
+            "import sys; sys.path.insert(0, sys.argv.pop()); import pipeline; del sys.path[0];"
+            "from pipeline.cluster.child import main; main()"
+        )
+        with theirs:
+            self._child = psutil.Popen(
+                [sys.executable, "-P", "-c", start, str(theirs.fileno()), str(self._threads), package_root],
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+            )
+        self._connection = Connection(ours.detach())
+        return self._child
+
+    def _stop(self) -> None:
+        if self._child:
+            kill_tree(self._child)
+            self._child.wait()
+            self._connection.close()
+            self._child = None
+
+    def _read_log(self) -> str:
+        size = self._log.seek(0, os.SEEK_END)
+        self._log.seek(max(size - _MAX_LOG_BYTES, 0))
+        start = f"[the first {size - _MAX_LOG_BYTES:,} bytes are left out]\n" if size > _MAX_LOG_BYTES else ""
+        return start + self._log.read().decode(errors="replace")
+
+
+def kill_tree(root: psutil.Process) -> list[psutil.Process]:
+    processes = [root]
+    with suppress(psutil.Error):
+        processes += root.children(recursive=True)
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    return processes
+
+
+def without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name):
+            text = text.replace(value, f"<{name}>")
+    return text
+
+
+def _death(status: int | None) -> Failure:
+    if status is None:
+        return Failure("error", "Its process closed its connection to the worker. See the log.")
+    if status >= 0:
+        return Failure("error", f"Its process exited with status {status} in mid-stage. See the log.")
+    name = signal.Signals(-status).name
+    if -status in (signal.SIGKILL, signal.SIGTERM):  # these come from outside
+        return Failure("lost", f"its process was ended by {name}, perhaps for want of memory")
+    return Failure(
+        "error", f"Its process crashed with {name} ({signal.strsignal(-status)}). The log shows where."
+    )
+
+
+def _cpu_seconds(child: psutil.Process) -> float:
+    return sum(child.cpu_times()[:4])
+
+
+def _private_memory(child: psutil.Process) -> int:
+    """Mapped files are left out, since the kernel can drop them."""
+    memory = child.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def _reset_peak_memory(child: psutil.Process) -> None:
+    with suppress(OSError):
+        Path(f"/proc/{child.pid}/clear_refs").write_text("5")
+
+
+def _peak_memory(child: psutil.Process) -> int:
+    with suppress(OSError):
+        if peak := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{child.pid}/status").read_text()):
+            return int(peak[1]) << 10
+    return child.memory_info().rss

@@ -1,0 +1,195 @@
+"""The `Steps` of one model: each stage that its recipes ask for, with a report row for it."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol, TypeVar
+
+from pipeline.errors import FleetError
+from pipeline.planning.history import History
+from pipeline.planning.jobs import Job, Pin
+from pipeline.planning.resolver import Resolution, Resolver
+from pipeline.reports.rows import StageRow
+from pipeline.stages.base import Stage
+from pipeline.stages.code import Code
+from pipeline.stages.execution import Failure
+from pipeline.stages.fetch import Fetch
+from pipeline.store.artifact import Artifact, Result, digest_of
+from pipeline.variants import Precision
+from pipeline.zoo.schema import Model
+
+T = TypeVar("T")
+
+
+class StageFailedError(Exception):
+    def __init__(self, stage: str, failure: Failure, log: str | None = None) -> None:
+        super().__init__(failure.message)
+        self.stage = stage
+        self.failure = failure
+        self.log = log
+
+
+class StartOverError(Exception):
+    """An earlier stage has to run again. Going through the recipe once more repeats nothing else."""
+
+
+class Observer(Protocol):
+    def stage_started(self, label: str) -> None: ...
+
+    async def stage_ended(self, label: str, row: StageRow, log: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A stage's place in a model's conversion, the same from run to run."""
+
+    model: str
+    target: str | None
+    precision: Precision | None
+    stage: str
+    part: str
+
+    def __str__(self) -> str:
+        subject = "/".join(filter(None, (self.model, self.target, self.precision)))
+        return " ".join(filter(None, (subject, self.stage, self.part)))
+
+
+class ModelSteps:
+    def __init__(
+        self, model: Model, priority: int, resolver: Resolver, history: History, observer: Observer
+    ) -> None:
+        self.model = model
+        self.resolver = resolver
+        self.history = history
+        self.fetched: dict[str, str] = {}  # the digest of each of the user's inputs, by part
+        self.code_used: dict[str, Code] = {}
+        self._priority = priority
+        self._observer = observer
+        self._checkpoint_bytes = 0
+        self._asked: dict[tuple[_Slot, str], tuple[Resolution, asyncio.Task[StageRow]]] = {}
+
+    async def run(
+        self,
+        stage: Stage,
+        *,
+        target: str | None = None,
+        precision: Precision | None = None,
+        part: str = "",
+        pin: Pin | None = None,
+    ) -> Result:
+        slot, parts = _Slot(self.model.name, target, precision, stage.name, part), stage.key_parts()
+        key = digest_of(parts)
+        asked = self._asked.get((slot, key))
+        if asked is None or not self.resolver.is_current(asked[0]):
+            model = self.model
+            job = Job(stage, key, self._priority, self._checkpoint_bytes, model.resources, model.timeout, pin)
+            on_start = partial(self._observer.stage_started, str(slot))
+            resolution = self.resolver.resolve(job, str(slot), self.history.find(key), on_start)
+            asked = self._asked[slot, key] = (
+                resolution,
+                asyncio.create_task(self._report(slot, parts, resolution)),
+            )
+        resolution, reporting = asked
+        row = await asyncio.shield(reporting)
+        result = resolution.task.result()
+        if isinstance(result, Result):
+            return result
+        if self._can_recover(resolution, result):
+            raise StartOverError
+        if result.kind == "unschedulable":
+            self.resolver.forget(resolution)  # the same stage may yet run elsewhere
+        raise StageFailedError(stage.name, result, row.log)
+
+    def ran_before(self, stage: Stage) -> bool:
+        return not self.resolver.force and self.history.find(digest_of(stage.key_parts())) is not None
+
+    async def skip(self, stage: str, reason: str, *, target: str, precision: Precision) -> None:
+        row = StageRow(
+            model=self.model.name,
+            target=target,
+            precision=precision,
+            stage=stage,
+            outcome="skipped",
+            reason=reason,
+        )
+        await self._observer.stage_ended(str(_Slot(self.model.name, target, precision, stage, "")), row, "")
+
+    async def fetch(self, uri: str, part: str) -> Result:
+        result = await self.run(await self._listed(self.resolver.listing(uri), part), part=part)
+        if part not in self.fetched and part.startswith("source"):
+            self._checkpoint_bytes += result.artifact.size
+        self.fetched[part] = result.artifact.digest
+        return result
+
+    async def code(self, reference: str, args: dict) -> Code:
+        found = await self._listed(self.resolver.code_files(reference), "code")
+        files = Artifact()
+        for position, listing in enumerate(found.folders):
+            part = f"code {found.entry.partition(':')[0]}" + (f" {position + 1}" if position else "")
+            files = (await self.run(listing, part=part)).artifact | files
+        code = Code(
+            files, found.entry, args, found.packages, found.folders[0].location if found.folders else ""
+        )
+        self.code_used[reference] = replace(code, args={})
+        return code
+
+    async def finish(self) -> None:
+        """Wait for the stages that a failed recipe left running, so that their work is kept and reported."""
+        while unfinished := [task for _, task in self._asked.values() if not task.done()]:
+            await asyncio.wait(unfinished)
+
+    async def _listed(self, listing: Awaitable[T], part: str) -> T:
+        try:
+            return await asyncio.shield(listing)
+        except FleetError as error:
+            row = StageRow(model=self.model.name, stage=Fetch.name, outcome="failed", reason=str(error))
+            await self._observer.stage_ended(
+                str(_Slot(self.model.name, None, None, Fetch.name, part)), row, ""
+            )
+            raise StageFailedError(Fetch.name, Failure("error", str(error))) from error
+
+    async def _report(self, slot: _Slot, parts: dict[str, str], resolution: Resolution) -> StageRow:
+        result = await asyncio.shield(resolution.task)
+        row = StageRow(
+            model=slot.model, target=slot.target, precision=slot.precision, stage=slot.stage, outcome="ran"
+        )
+        is_owner, outcome, record = resolution.owner == str(slot), resolution.outcome, resolution.record
+        if isinstance(result, Failure):
+            row.outcome = "skipped" if result.kind == "unschedulable" else "failed"
+            row.reason = result.message
+        elif not is_owner or (record and not outcome):
+            row.outcome, row.saved_s = "cached", record["wall_s"] if record else 0.0
+            row.reason = "unchanged" if record and not outcome else f"shared with {resolution.owner}"
+        elif resolution.job.stage.cacheable:
+            row.reason = "--force" if self.resolver.force else self.history.why(str(slot), parts)
+        if slot.part and row.reason:
+            row.reason = f"{slot.part}: {row.reason}"
+        if outcome and is_owner:
+            for name in ("node", "attempts", "started_at", "wall_s", "cpu_s", "gpu_s", "peak_rss_bytes"):
+                setattr(row, name, getattr(outcome, name))
+        if record and resolution.job.stage.cacheable:
+            self.history.remember(str(slot), resolution.job.key, parts, record)
+        log = outcome.log if outcome and (is_owner or isinstance(result, Failure)) else ""
+        await self._observer.stage_ended(str(slot), row, log)
+        return row
+
+    def _can_recover(self, failed: Resolution, failure: Failure) -> bool:
+        if failure.kind == "changed":
+            return self.resolver.remake(failed)
+        if failure.kind != "stale":
+            return False
+        makers = [resolution for resolution, _ in self._asked.values() if _made(resolution, failure.digest)]
+        # A maker that has run since the failed stage was asked for has already mended it.
+        mended = [maker.made_at > failed.asked_at or self.resolver.remake(maker) for maker in makers]
+        if not self.resolver.is_current(failed) or (mended and all(mended)):
+            self.resolver.forget(failed)
+            return True
+        return False
+
+
+def _made(resolution: Resolution, digest: str) -> bool:
+    if resolution.record is None:
+        return False
+    artifact = Artifact.from_json(resolution.record["result"]["files"])
+    return digest == artifact.digest or any(digest == blob.sha256 for blob in artifact.files.values())

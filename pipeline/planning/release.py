@@ -1,0 +1,224 @@
+"""Deciding what a candidate means for a variant's current release, and publishing it."""
+
+import asyncio
+from typing import Any
+
+from pipeline.planning.model_steps import StageFailedError
+from pipeline.planning.published import Standing
+from pipeline.planning.variant import Candidate, VariantRecipe
+from pipeline.releases.current import Current, promote, write_validation
+from pipeline.releases.manifest import Manifest, release_id
+from pipeline.stages.base import installed_version, plain
+from pipeline.stages.execution import Failure
+from pipeline.stages.publish import Publish
+from pipeline.store.artifact import digest_of
+from pipeline.variants import Status
+
+_LIBRARIES = (
+    "convert-fleet",
+    "torch",
+    "onnx",
+    "onnx-ir",
+    "onnxscript",
+    "onnxruntime",
+    "transformers",
+    "timm",
+)
+# Keys of a model that say where its inputs are, or how to run it, and not what comes out.
+_NOT_OPTIONS = {"name", "source", "targets", "precisions", "tolerance", "resources", "timeout"}
+_LOCATIONS = {"factory", "function", "tokenizer", "plugins"}
+
+
+def library_versions() -> dict[str, str | None]:
+    return {name: version for name in _LIBRARIES if (version := installed_version(name))}
+
+
+def describe_inputs(recipe: VariantRecipe) -> dict[str, str]:
+    """A digest for each kind of thing that a variant is made from."""
+    steps, model = recipe.steps, recipe.steps.model
+    data = {
+        part: digest for part, digest in steps.fetched.items() if not part.startswith(("source", "plugin"))
+    }
+    factories = {name: getattr(entry, "args", None) for name, entry in model.data}
+    options = model.model_dump(mode="json", exclude={*_NOT_OPTIONS, "data"})
+    target = recipe.target.model_dump(mode="json", exclude={"wait", "require"})
+    named = (model.architecture, model.data.calibration, model.data.validation)
+    code = [steps.code_used.get(getattr(entry, "factory", "")) for entry in named]
+    return {
+        "source": digest_of(
+            {part: digest for part, digest in steps.fetched.items() if part.startswith("source")}
+        ),
+        "code": digest_of([entry and [entry.entry, entry.files.digest] for entry in code]),
+        "data": digest_of([data, plain(factories)]),
+        "options": digest_of(_without_locations([options, target, recipe.tolerance.model_dump(mode="json")])),
+        "versions": digest_of([library_versions(), recipe.traits.installed_version()]),
+    }
+
+
+def _without_locations(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            key: item if key == "args" else _without_locations(item)
+            for key, item in value.items()
+            if key not in _LOCATIONS
+        }
+    return [_without_locations(item) for item in value] if isinstance(value, list) else value
+
+
+class Release:
+    """A candidate beside what is published. `settle` leaves the outcome in the recipe's row."""
+
+    def __init__(
+        self, recipe: VariantRecipe, candidate: Candidate, standing: Standing | None, run_id: str
+    ) -> None:
+        self.recipe, self.candidate, self.standing, self.run_id = recipe, candidate, standing, run_id
+        self.row, self.variant = recipe.row, recipe.variant
+        self.store = recipe.steps.resolver.cache.store
+        self.status: Status = "validated" if self.row.validated_on else "built"
+        # An upgraded library must not undo a rollback, so versions are left out.
+        self.inputs = digest_of(
+            {name: digest for name, digest in self.row.inputs.items() if name != "versions"}
+        )
+        assets = candidate.prepared.described.artifact.subfolder("assets")
+        self.parts = (
+            ("", candidate.lowered.artifact),
+            ("", candidate.built.artifact),
+            ("assets/", assets),
+            ("golden/", candidate.golden),
+        )
+        self.files = {
+            f"{prefix}{path}": {"sha256": blob.sha256, "size": blob.size}
+            for prefix, artifact in self.parts
+            for path, blob in artifact.files.items()
+        }
+        self.built_for = candidate.built.info.get("built_for", {})
+
+    async def settle(self) -> None:
+        standing = self.standing
+        if standing and standing.current.rolled_back and standing.current.inputs == self.inputs:
+            self.row.warnings.append(
+                "Rolled back: this release stays current until the model's inputs change."
+            )
+            await self._keep(standing, "rolled back", its_figures=True)
+        elif self.recipe.steps.resolver.executor is None:
+            await self._foresee()
+        elif standing and self._adds_nothing_to(standing):
+            await self._keep(standing, "already current", its_figures=standing.current.status != self.status)
+        elif standing and standing.current.status == "validated" and self.status == "built":
+            raise self._not_over_validated()
+        elif standing and self._is_same_release(standing):
+            await self._prove(standing)
+        else:
+            await self._publish()
+
+    def _is_same_release(self, standing: Standing) -> bool:
+        same_source = standing.source_digest == self.candidate.prepared.source.artifact.digest
+        return same_source and standing.files == self.files and not self.recipe.steps.resolver.force
+
+    def _adds_nothing_to(self, standing: Standing) -> bool:
+        """Two builds of one graph may differ in their bytes, and that is no reason for a new release."""
+        engine = self.recipe.traits.artifact if self.recipe.traits.builds else None
+        return (
+            standing.current.inputs == self.inputs
+            and standing.built_for == self.built_for
+            and {**standing.files, engine: None} == {**self.files, engine: None}
+            and standing.current.status in (self.status, "validated")
+            and not self.recipe.steps.resolver.force
+        )
+
+    async def _foresee(self) -> None:
+        pending = self.candidate.measured.pending or any(artifact.pending for _, artifact in self.parts)
+        if self.standing and not pending and self._adds_nothing_to(self.standing):
+            await self._keep(self.standing, "already current", its_figures=False)
+        elif self.standing and not pending and self._is_same_release(self.standing):
+            await self._keep(
+                self.standing, "judged again: the current release still passes", its_figures=False
+            )
+        else:
+            await self._run(Publish(self.variant.folder, self.parts, ""))
+
+    async def _keep(self, standing: Standing, reason: str, *, its_figures: bool) -> None:
+        if its_figures:
+            for name, value in standing.figures.items():
+                setattr(self.row, name, value)
+        self._show(standing.current.release, standing.current.status, standing.files)
+        await self.recipe.steps.skip(
+            Publish.name, reason, target=self.variant.target, precision=self.variant.precision
+        )
+
+    async def _prove(self, standing: Standing) -> None:
+        """The same files under other inputs, or newly run on their hardware: only the pointer changes."""
+        release = standing.current.release
+        if self.status == "validated":
+            proof = {"run_id": self.run_id, **self.candidate.measured.info}
+            await asyncio.to_thread(write_validation, self.store, self.variant, release, proof)
+        await self._promote(release)
+        reason = "the current release has the same files"
+        await self.recipe.steps.skip(
+            Publish.name, reason, target=self.variant.target, precision=self.variant.precision
+        )
+
+    async def _publish(self) -> None:
+        manifest = self._manifest().to_bytes()
+        release = release_id(manifest)
+        await self._run(Publish(f"{self.variant.folder}/{release}", self.parts, manifest.decode()))
+        await self._promote(release)
+
+    async def _run(self, stage: Publish) -> None:
+        await self.recipe.steps.run(stage, target=self.variant.target, precision=self.variant.precision)
+
+    async def _promote(self, release: str) -> None:
+        wanted = Current(release, self.status, self.inputs, self.run_id)
+        current = await asyncio.to_thread(promote, self.store, self.variant, wanted)
+        if current.run_id > self.run_id:
+            self.row.warnings.append(
+                f"A later run, {current.run_id}, has published this variant: its release is current."
+            )
+        elif current.run_id != self.run_id:
+            raise self._not_over_validated()
+        self._show(release, self.status, self.files)
+
+    def _show(self, release: str, status: Status, files: dict[str, dict[str, Any]]) -> None:
+        artifact = self.recipe.traits.artifact
+        self.row.status, self.row.release = status, f"{self.variant.folder}/{release}"
+        self.row.artifact_bytes = sum(
+            file["size"] for path, file in files.items() if path.startswith(artifact)
+        )
+
+    def _not_over_validated(self) -> StageFailedError:
+        message = (
+            "The current release ran on its GPU, and no matching GPU was there to run the new engine, so the "
+            "current one stays. Run again on a cluster that has the GPU."
+        )
+        return StageFailedError("validate", Failure("unschedulable", message))
+
+    def _manifest(self) -> Manifest:
+        recipe, row, prepared = self.recipe, self.row, self.candidate.prepared
+        source = prepared.source.artifact
+        return Manifest(
+            **self.variant._asdict(),
+            backend=recipe.target.backend,
+            status=self.status,
+            run_id=self.run_id,
+            files=self.files,
+            source={
+                "digest": source.digest,
+                "files": {path: blob.sha256 for path, blob in source.files.items()},
+                "commit": prepared.source.info.get("commit"),
+            },
+            versions=library_versions(),
+            hardware={"gpu": recipe.target.gpu, "compute_capability": recipe.compute_capability},
+            built_for=self.built_for,
+            signature=prepared.described.info["signature"],
+            passes={
+                **prepared.rewritten.info.get("passes", {}),
+                **self.candidate.lowered.info.get("passes", {}),
+            },
+            tolerance=_without_locations(recipe.tolerance.model_dump(mode="json")),
+            metrics=self.candidate.measured.info["metrics"],
+            validation_data=row.validation_data,
+            validated_on=row.validated_on,
+            latency_ms=row.latency_ms,
+            quantized_share=row.quantized_share,
+            calibration_samples=row.calibration_samples,
+        )

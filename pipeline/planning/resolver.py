@@ -1,0 +1,129 @@
+"""Turning a stage into its result: from this run, from the cache, or by having it run."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from pipeline.planning.code_files import CodeFiles, find_code
+from pipeline.planning.history import Record
+from pipeline.planning.jobs import Executor, Job
+from pipeline.planning.sources import list_source
+from pipeline.stages.execution import Failure, Outcome
+from pipeline.stages.fetch import Fetch
+from pipeline.store.artifact import Artifact, Result
+from pipeline.store.cache import Cache, result_path
+from pipeline.zoo.schema import Zoo
+
+_MAX_REMAKES = 2  # of one stage in one run
+
+
+@dataclass
+class Resolution:
+    """One stage's way to its result, shared by all who ask for the same key while it is in use."""
+
+    job: Job
+    owner: str  # the first to ask, whose row shows the work
+    task: "asyncio.Task[Result | Failure]" = field(init=False)
+    asked_at: float = field(default_factory=time.monotonic)
+    made_at: float = 0.0  # zero if it came from the cache
+    record: Record | None = None
+    outcome: Outcome | None = None  # None unless it ran in this run
+
+
+class Resolver:
+    """With no executor it only looks: what is not cached stays pending, and nothing is written."""
+
+    def __init__(self, zoo: Zoo, cache: Cache, executor: Executor | None, *, force: bool = False) -> None:
+        self.zoo = zoo
+        self.cache = cache
+        self.executor = executor
+        self.force = force
+        self._resolutions: WeakValueDictionary[str, Resolution] = WeakValueDictionary()
+        self._made: set[str] = set()
+        self._distrusted: set[str] = set()
+        self._remakes: Counter[str] = Counter()
+        self._listings: dict[str, asyncio.Future[Fetch]] = {}
+        self._code: dict[str, asyncio.Future[CodeFiles]] = {}
+
+    def listing(self, uri: str) -> "asyncio.Future[Fetch]":
+        if uri not in self._listings:
+            self._listings[uri] = asyncio.ensure_future(asyncio.to_thread(list_source, uri, self.zoo.buckets))
+        return self._listings[uri]
+
+    def know_listing(self, listing: Fetch) -> None:
+        self._listings[listing.location] = asyncio.get_running_loop().create_future()
+        self._listings[listing.location].set_result(listing)
+
+    def code_files(self, reference: str) -> "asyncio.Future[CodeFiles]":
+        if reference not in self._code:
+            found = asyncio.to_thread(find_code, reference, Path(self.zoo.path).parent)
+            self._code[reference] = asyncio.ensure_future(found)
+        return self._code[reference]
+
+    def resolve(self, job: Job, owner: str, known: Record | None, on_start: Callable[[], None]) -> Resolution:
+        resolution = self._resolutions.get(job.key)
+        if resolution is None:
+            resolution = self._resolutions[job.key] = Resolution(job, owner)
+            resolution.task = asyncio.create_task(self._find_or_make(resolution, known, on_start))
+        return resolution
+
+    def is_current(self, resolution: Resolution) -> bool:
+        return self._resolutions.get(resolution.job.key) is resolution
+
+    def forget(self, resolution: Resolution) -> None:
+        if self.is_current(resolution):
+            del self._resolutions[resolution.job.key]
+
+    def remake(self, resolution: Resolution) -> bool:
+        """Have the stage run again when next asked for. False if that has been tried enough."""
+        stage = resolution.job.stage
+        subject = stage.location if isinstance(stage, Fetch) else resolution.job.key
+        if not self.is_current(resolution):
+            return True
+        if self._remakes[subject] >= _MAX_REMAKES:
+            return False
+        self._remakes[subject] += 1
+        self._distrusted.add(resolution.job.key)
+        self.forget(resolution)
+        if isinstance(stage, Fetch):
+            self._code.clear()
+            for uri, listing in list(self._listings.items()):
+                if listing.done() and not listing.exception() and listing.result() == stage:
+                    del self._listings[uri]
+        return True
+
+    async def _find_or_make(
+        self, resolution: Resolution, known: Record | None, on_start: Callable[[], None]
+    ) -> Result | Failure:
+        job = resolution.job
+        forced = self.force and job.key not in self._made
+        if job.stage.cacheable and not forced and job.key not in self._distrusted:
+            usable = known if job.key not in self._made else None
+            resolution.record = usable or await asyncio.to_thread(
+                self.cache.read_record, result_path(job.key)
+            )
+            if resolution.record:
+                return Result.from_json(resolution.record["result"])
+        if self.executor is None:
+            return await self._foresee(job)
+        outcome = resolution.outcome = await self.executor.execute(job, on_start)
+        resolution.made_at = time.monotonic()
+        if isinstance(outcome.result, Result):
+            resolution.record = {"result": outcome.result.to_json(), "wall_s": outcome.wall_s}
+            self._made.add(job.key)
+            self._distrusted.discard(job.key)
+        return outcome.result
+
+    async def _foresee(self, job: Job) -> Result:
+        stage = job.stage
+        if not (isinstance(stage, Fetch) and stage.is_local):
+            return Result(Artifact(pending=job.key))
+        # Reading local files writes nothing, and shows whether they were changed or only touched.
+        blobs = {
+            stage.name_of(entry): await asyncio.to_thread(stage.local_blob, entry) for entry in stage.files
+        }
+        return Result(Artifact(blobs), {"commit": None})

@@ -1,0 +1,27 @@
+"""`runs/<id>/running`: the mark of a run that is under way, so that `gc` keeps clear of its work."""
+
+import time
+from datetime import UTC, datetime
+
+from pipeline.store import Entry, Store
+
+REFRESH_S = 60
+_ABANDONED_AFTER_S = 10 * REFRESH_S
+
+
+def marker_path(run_id: str) -> str:
+    return f"runs/{run_id}/running"
+
+
+def mark_running(store: Store, run_id: str) -> None:
+    store.write(marker_path(run_id), b"This run is under way, or its driver was killed.\n")
+
+
+def is_live_marker(entry: Entry) -> bool:
+    run_id = entry.path.removeprefix("runs/").partition("/")[0]
+    return entry.path == marker_path(run_id) and time.time() - entry.modified < _ABANDONED_AFTER_S
+
+
+def started_at(run_id: str) -> float:
+    """To the second below, in seconds since the epoch."""
+    return datetime.strptime(run_id[:15], "%Y%m%dT%H%M%S").replace(tzinfo=UTC).timestamp()

@@ -1,0 +1,107 @@
+"""Real Ray nodes on loopback, each started by `ray start` and ended by its process ids."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from pipeline.cluster.child import die_with_parent
+from pipeline.cluster.private_ray import quiet_home
+from pipeline.cluster.supervisor import kill_tree
+from tests.support.minio import free_port
+
+REPOSITORY = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+STAND_IN = Path(__file__).parent / "gpu_stand_in"
+
+
+class RayCluster:
+    """`address` is for a driver. `env` is what a driver or `ray job submit` needs to be let in."""
+
+    def __init__(self, cpus=2, env=None):
+        self.cpus = cpus
+        self.folder = Path(tempfile.mkdtemp(prefix="cf-", dir="/tmp"))  # short, for the sockets below it
+        self.port, self.dashboard_port = free_port(), free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.dashboard = f"http://127.0.0.1:{self.dashboard_port}"
+        self.env = {
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            **(env or {}),
+        }
+
+    def __enter__(self):
+        flags = ["--head", f"--port={self.port}", f"--temp-dir={self.folder}", f"--num-cpus={self.cpus}"]
+        flags += [f"--dashboard-port={self.dashboard_port}", f"--ray-client-server-port={free_port()}"]
+        self.head = self._start(flags, {})
+        return self
+
+    def __exit__(self, *_):
+        stop(self.head)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    @contextmanager
+    def node(self, cpus=0, gpu=None, labels=None, env=None):
+        """One more node, as its `ray start` process. `gpu` is what its probe will find, as `NVIDIA L4:89`."""
+        flags = [f"--address={self.address}", f"--num-cpus={cpus}", f"--num-gpus={int(bool(gpu))}"]
+        flags += [f"--labels={json.dumps(labels)}"] if labels else []
+        stand_in = {"PYTHONPATH": str(STAND_IN), "STAND_IN_GPU": gpu} if gpu else {}
+        process = self._start(flags, {**stand_in, **(env or {})})
+        try:
+            yield process
+        finally:
+            stop(process)
+
+    def _start(self, flags, env):
+        own = Path(tempfile.mkdtemp(dir=self.folder))
+        log = own / "start.log"
+        settings = {
+            "HOME": quiet_home(self.folder),
+            "CONVERT_FLEET_WORKER_HOME": str(Path.home()),
+            "CONVERT_FLEET_NODE_CACHE": str(own / "cache"),
+            "PYTHONUNBUFFERED": "1",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            # So that the head soon notices a node that was stopped.
+            "RAY_health_check_period_ms": "500",
+            "RAY_health_check_initial_delay_ms": "0",
+        }
+        common = ["--block", "--node-ip-address=127.0.0.1", f"--object-store-memory={80 << 20}"]
+        common += [
+            f"--dashboard-agent-listen-port={free_port()}",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+        ]
+        with log.open("wb") as output:
+            process = psutil.Popen(
+                [BIN / "ray", "start", *flags, *common],
+                cwd=REPOSITORY,
+                env={**os.environ, **self.env, **settings, **env},
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                preexec_fn=die_with_parent,
+            )
+        deadline = time.monotonic() + 180
+        while "Ray runtime started" not in log.read_text():
+            if process.poll() is not None or time.monotonic() > deadline:
+                stop(process)
+                raise RuntimeError(f"ray start failed:\n{log.read_text()}")
+            time.sleep(0.1)
+        return process
+
+
+def stop(process):
+    kill_tree(process)
+    process.wait()
