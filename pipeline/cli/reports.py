@@ -46,8 +46,11 @@ def report(
     run = run or latest_run_id(store)
     if html:
         from pipeline.reports.record import page_of
+        from pipeline.store.folder import explained
 
-        open_store(html.parent).write(html.name, page_of(store, read_run(store, run)))
+        page = page_of(store, read_run(store, run))
+        with explained(html):
+            html.write_bytes(page)
         typer.echo(f"Wrote {html}", err=True)
     if export:
         rows = read_history(output, table=table) if history else read_report(output, run, table=table)

@@ -1,8 +1,10 @@
 """The cases with which a release proves itself on another machine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.errors import ModelError
 from pipeline.stages.base import Stage
 from pipeline.stages.workspace import Workspace
 from pipeline.store.artifact import Artifact
@@ -56,7 +58,20 @@ class Golden(Stage):
             size = sum(array.nbytes for array in (*batch.arrays.values(), *expected.arrays.values()))
             if batch.name.endswith("max") and size > MAX_CASE_BYTES:
                 continue
-            case = GoldenCase(batch.name, batch.arrays, expected.arrays)
-            write_case(workspace.out, replace(case, measured=figures_on(case, run)) if run else case)
+            case = GoldenCase(batch.name, batch.arrays, expected.arrays, batch.size)
+            if run:
+                case = replace(case, measured=figures_on(case, run))
+                _require_comparable(case.measured)
+            write_case(workspace.out, case)
             written.append(case.name)
         return {"cases": written}
+
+
+def _require_comparable(measured: Mapping[str, Mapping[str, Any]]) -> None:
+    """A release with such a case could never pass `verify`."""
+    for name, figures in measured.items():
+        if "problem" in figures:
+            raise ModelError(
+                f"On the made-up inputs of `golden: synthetic`, output {name} {figures['problem']}",
+                "Give each input a `range` in which the model works, or use `golden: validation`.",
+            )

@@ -21,6 +21,7 @@ class GoldenCase:
     name: str
     inputs: Arrays
     outputs: Arrays
+    batch_size: int = 1  # an output with this many rows has a sample in each
     # For made-up inputs, of which the manifest's metrics say nothing: the graph's figures for each output.
     measured: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -39,6 +40,7 @@ def write_case(folder: Path, case: GoldenCase) -> None:
         "tensors": descriptions,
         "inputs": uids[: len(case.inputs)],
         "outputs": uids[len(case.inputs) :],
+        "batch_size": case.batch_size,
         **({"measured": case.measured} if case.measured else {}),
     }
     (folder / f"{case.name}.json").write_text(json.dumps(document, indent=2, allow_nan=False))
@@ -58,7 +60,7 @@ def read_case(path: Path) -> GoldenCase:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise TensorError(f"{path} is not a golden case ({error!r})", "Copy the release again.") from error
-    return GoldenCase(path.stem, inputs, outputs, document.get("measured", {}))
+    return GoldenCase(path.stem, inputs, outputs, document.get("batch_size", 1), document.get("measured", {}))
 
 
 def _read_array(case_path: Path, description: Mapping[str, Any]) -> tuple[str, np.ndarray]:

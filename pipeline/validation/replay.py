@@ -13,9 +13,9 @@ from pipeline.zoo.schema import Tolerance
 
 
 def figures_on(case: GoldenCase, run: Run) -> dict[str, dict[str, Any]]:
-    """The figures of each output, with the whole case taken as one sample."""
+    """The figures of each output, as validation computes them."""
     comparison = Comparison()
-    comparison.add(run(case.inputs), Batch(case.name, case.outputs, count=1, size=1))
+    comparison.add(run(case.inputs), Batch(case.name, case.outputs, case.batch_size, case.batch_size))
     return comparison.result()
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from pipeline import hardware
-from pipeline.errors import UnschedulableError, UsageError
+from pipeline.errors import ModelError, UnschedulableError, UsageError
 from pipeline.releases.current import write_validation
 from pipeline.releases.manifest import read_manifest
 from pipeline.releases.sealed import DamagedError, seal, unseal
@@ -108,6 +108,11 @@ def test_a_made_up_case_carries_its_own_measure(publish, out):
     measured = json.loads((out / release / "golden/min.json").read_text())["measured"]
     assert measured["y"]["relative_error"] == pytest.approx(0.4)
     assert command("verify", out).exit_code == 0
+
+
+def test_a_made_up_case_that_could_never_pass_is_not_released(publish):
+    with pytest.raises(ModelError, match=r"output y is NaN.*`range`"):
+        publish(graph("g (float[batch, 8] x) => (float[batch, 8] y) { y = Log(x) }"), synthetic=True)
 
 
 def test_a_large_maximum_is_left_out(publish):

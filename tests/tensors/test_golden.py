@@ -120,7 +120,9 @@ def test_a_bad_description_is_refused(description):
 
 def test_a_case_keeps_names_order_and_types_that_the_format_lacks(tmp_path):
     inputs = {"x": np.array([[-5, 7]], np.int16), "flag": np.array(True)}
-    write_case(tmp_path, GoldenCase("min", inputs, {"x": np.ones((1, 2), np.float32)}, {"x": {"cosine": 1}}))
+    write_case(
+        tmp_path, GoldenCase("min", inputs, {"x": np.ones((1, 2), np.float32)}, 1, {"x": {"cosine": 1}})
+    )
     document = json.loads((tmp_path / "min.json").read_text())
     assert (document["inputs"], document["outputs"]) == ([1, 2], [3])
     assert [tensor["data_type"] for tensor in document["tensors"]] == ["int32", "boolean", "float"]
