@@ -55,3 +55,20 @@ def ray_cluster(minio):
 
     with RayCluster() as cluster:
         yield cluster
+
+
+@pytest.fixture
+def in_process(tmp_path, monkeypatch):
+    """Makes `pipeline.run` run its stages in this process."""
+    from tests.support.fleet import InProcess
+
+    executor = InProcess(tmp_path / "node")
+    monkeypatch.setattr("pipeline.cluster.run.RayExecutor", executor)
+    return executor
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    from tests.support.fleet import Fleet
+
+    return Fleet(tmp_path / "fleet")
