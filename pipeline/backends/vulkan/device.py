@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -150,6 +151,12 @@ class Device:
 def vulkan_adapters() -> list[Any]:
     """The fastest kind first."""
     wgpu = import_extra("wgpu", "vulkan", "The vulkan backend")
+    from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+    # Left alone, wgpu also starts OpenGL. Mesa's driver for that makes its LLVM global to the process, and
+    # PyTorch's exporter then crashes as it imports Triton, which has an LLVM of its own.
+    with suppress(RuntimeError):  # wgpu has started already
+        set_instance_extras(backends=["Vulkan"])
     found = [a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["backend_type"] == "Vulkan"]
     return sorted(found, key=lambda adapter: _BEST_FIRST.index(adapter.info["adapter_type"]))
 
