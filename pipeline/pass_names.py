@@ -14,6 +14,7 @@ PASS_NAMES = (
     "make_activations_symmetric",
     "lower_conv1d",
     "cancel_unit_axes",
+    "spread_dilated_kernels",
     "make_weights_unsigned",
     "fuse_attention",
     "fold_attention_bias",

@@ -7,9 +7,12 @@ from onnx_ir.passes import common
 from onnxscript import version_converter
 
 from pipeline.graph import names
+from pipeline.graph.attention.canonical import simplify_attention
 from pipeline.graph.batch_norm import fold_batch_norm
 from pipeline.graph.folding import fold_constants, fold_weight_transposes
 from pipeline.graph.passes import Counts, Pass, run_passes, tidy
+from pipeline.graph.quantized.encoding import refuse_other_types
+from pipeline.graph.quantized.weights import store_quantized_weights
 from pipeline.graph.simplify import merge_duplicates, simplify
 
 # The first opset with fp8 Q/DQ. Every TensorRT 10 reads it.
@@ -35,9 +38,12 @@ CLEANUP_PASSES: tuple[Pass, ...] = (
     fold_weight_transposes,
     fold_constants,
     simplify,
+    store_quantized_weights,
     fold_constants,
     fold_weight_transposes,
+    store_quantized_weights,
     fold_batch_norm,
+    simplify_attention,
     merge_duplicates,
     simplify,
     fold_constants,
@@ -48,6 +54,7 @@ def clean_up(model: ir.Model, skip: Collection[str] = ()) -> Counts:
     normalize(model)
     counts = run_passes(model, CLEANUP_PASSES, skip)
     finish(model)
+    refuse_other_types(model)
     return counts
 
 

@@ -9,9 +9,9 @@ from pipeline.graph.edit import add_constant, bypass, constant, is_op, nodes_of,
 # What parametrized weights (weight norm, LoRA merges, masks) are made of. numpy computes these quickly at
 # any size, whereas ONNX's reference code for an operator such as Resize or Conv takes minutes.
 _CHEAP_OPS = (
-    *("Abs", "Add", "Cast", "Clip", "Concat", "Div", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Sub"),
+    *("Abs", "Add", "Cast", "Clip", "Div", "Max", "Min", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Sub"),
     *("Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Where"),
-    *("MatMul", "ReduceL2", "ReduceMean", "ReduceSum"),
+    *("Concat", "MatMul", "ReduceL2", "ReduceMean", "ReduceSum"),
 )
 
 
@@ -40,7 +40,15 @@ def fold_constants(model: ir.Model) -> int:
     optimizer.fold_constants(
         model,
         onnx_shape_inference=True,
-        should_fold=lambda node: True if is_op(node, *_CHEAP_OPS) else None,
+        should_fold=_should_fold,
     )
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     return len(before.difference(model.graph.all_nodes()))
+
+
+def _should_fold(node: ir.Node) -> bool | None:
+    """None leaves it to onnxscript, which folds what is small."""
+    is_zero_point = is_op(node, "ConstantOfShape") and any(
+        is_op(reader, "Cast", "DequantizeLinear") for reader in node.successors()
+    )
+    return True if is_zero_point or is_op(node, *_CHEAP_OPS) else None

@@ -5,7 +5,17 @@ from collections.abc import Collection, Iterator
 import onnx_ir as ir
 
 from pipeline.graph import cleanup
+from pipeline.graph.attention.bias import fold_attention_bias
+from pipeline.graph.attention.fusion import fuse_attention
+from pipeline.graph.convolutions import cancel_unit_axes, lower_conv1d, refuse_dynamic_channels
 from pipeline.graph.passes import Counts, Pass, run_passes, step_through
+from pipeline.graph.quantized.activations import make_activations_symmetric
+from pipeline.graph.quantized.weights import (
+    make_weights_symmetric,
+    make_weights_unsigned,
+    restore_float_biases,
+)
+from pipeline.graph.transposed_convolutions import spread_dilated_kernels
 from pipeline.variants import Dialect, Precision
 
 
@@ -13,6 +23,8 @@ def before_precision(
     model: ir.Model, dialect: Dialect, precision: Precision, skip: Collection[str] = ()
 ) -> Counts:
     """Rewrite the cleaned graph for the backend. `names.original_name` finds a tensor's statistics."""
+    if dialect != "onnxruntime":
+        refuse_dynamic_channels(model)
     return run_passes(model, _passes_before(dialect, precision), skip)
 
 
@@ -20,7 +32,7 @@ def after_precision(
     model: ir.Model, dialect: Dialect, precision: Precision, skip: Collection[str] = ()
 ) -> Counts:
     """The last step before a graph is saved. It also names the nodes that were added since the clean-up."""
-    counts = run_passes(model, _passes_after(dialect, precision), skip)
+    counts = run_passes(model, _passes_after(dialect), skip)
     cleanup.finish(model)
     return counts
 
@@ -33,19 +45,21 @@ def replay(
     Stops after each pass that changed something, with its name, so that the caller can run the graph.
     """
     cleanup.normalize(exported)
-    passes = (
-        *cleanup.CLEANUP_PASSES,
-        *_passes_before(dialect, precision),
-        *_passes_after(dialect, precision),
-    )
+    passes = (*cleanup.CLEANUP_PASSES, *_passes_before(dialect, precision), *_passes_after(dialect))
     for name, count in step_through(exported, passes, skip):
         if count:
             yield name
 
 
 def _passes_before(dialect: Dialect, precision: Precision) -> list[Pass]:
-    return []
+    if dialect == "onnxruntime":
+        # In 8 bits the integer MatMul adds its bias for nothing, and the operator has no bf16 form.
+        bias = [fold_attention_bias] if precision in ("fp32", "fp16") else []
+        return [make_weights_unsigned, fuse_attention, *bias]
+    symmetric: list[Pass] = [restore_float_biases, make_weights_symmetric, make_activations_symmetric]
+    return [*symmetric, lower_conv1d, cancel_unit_axes] if dialect == "tensorrt" else symmetric
 
 
-def _passes_after(dialect: Dialect, precision: Precision) -> list[Pass]:
-    return []
+def _passes_after(dialect: Dialect) -> list[Pass]:
+    """Those that change the shape of a weight, which has been calibrated as it was."""
+    return [spread_dilated_kernels] if dialect == "tensorrt" else []

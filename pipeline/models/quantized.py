@@ -1,7 +1,7 @@
 """Models that torch.ao has quantized: converted ones, and those from QAT that still fake it."""
 
 import warnings
-from collections.abc import Iterator
+from inspect import isfunction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,8 @@ from torch.ao.quantization.fx import _decomposed  # noqa: F401 (it registers tor
 from pipeline.errors import ModelError
 from pipeline.graph.names import MODULE_KEY, module_path
 from pipeline.graph.quantized.encoding import USE_FLOAT_MODEL
-from pipeline.models import torchscript
-from pipeline.models.quantized_watch import refuse_untraceable
+from pipeline.models import quantized_operators, torchscript
+from pipeline.models.quantized_watch import refuse_untraceable, wrong_type
 from pipeline.tensors.signature import Signature
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ _STORED_TYPES = {
     torch.qint8: torch.int8,
     torch.int8: torch.int8,
 }
+_QUANTIZE_FUNCTIONS = frozenset({"quantize_per_tensor", "quantize_per_channel"})
 _FLAT_DOT = "|"
 _CONVERTED_PACKAGES = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
 # TorchScript keeps a dtype as its number.
@@ -45,16 +46,13 @@ def prepare(module: nn.Module) -> None:
             )
         for dtype in _quantized_types(layer):
             if dtype not in _STORED_TYPES:
-                raise ModelError(
-                    f"The layer {name or type(layer).__name__} is quantized to {dtype}, "
-                    "and only quint8 and qint8 are converted",
-                    USE_FLOAT_MODEL,
-                )
+                raise wrong_type(name or type(layer).__name__, dtype)
 
 
 def is_converted(module: nn.Module) -> bool:
     """Whether it computes on quantized tensors, which only the TorchScript exporter can follow."""
-    return any(_is_converted_layer(layer) or any(_fx_quantizers(layer)) for layer in module.modules())
+    one_of_each = {(type(layer), _package(layer)): layer for layer in module.modules()}.values()
+    return any(_is_converted_layer(layer) or _calls_quantize(layer) for layer in one_of_each)
 
 
 def export(
@@ -63,7 +61,8 @@ def export(
     refuse_untraceable(network, example)
     _flatten_fx_modules(network)
     # The quantized modules read their scales as Python numbers, which the tracer warns of.
-    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+    quiet = warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning)
+    with quiet, quantized_operators.registered(opset):
         model = torchscript.export(network, signature, example, opset, scratch)
     for node in model.graph.all_nodes():
         if _FLAT_DOT in (path := module_path(node)):
@@ -130,14 +129,14 @@ def _is_converted_layer(layer: nn.Module) -> bool:
     return _package(layer).startswith(_CONVERTED_PACKAGES) and "FloatFunctional" not in type(layer).__name__
 
 
-def _fx_quantizers(layer: nn.Module) -> Iterator[torch.fx.Node]:
-    if isinstance(layer, torch.fx.GraphModule):
-        for target in (torch.quantize_per_tensor, torch.quantize_per_channel):
-            yield from layer.graph.find_nodes(op="call_function", target=target)
+def _calls_quantize(layer: nn.Module) -> bool:
+    """Read from its methods' code, so that a float model need not be run to tell."""
+    methods = (member for kind in type(layer).__mro__ for member in vars(kind).values() if isfunction(member))
+    return any(_QUANTIZE_FUNCTIONS.intersection(method.__code__.co_names) for method in methods)
 
 
 def _quantized_types(layer: Any) -> list[Any]:
-    """Those that the layer itself quantizes to, without its children's."""
+    """Those that the layer itself quantizes to. Eager code shows its own when it is run for the export."""
     if isinstance(layer, torch.jit.ScriptModule):
         calls = (
             layer.graph.findAllNodes("aten::quantize_per_tensor") if layer._c._has_method("forward") else []
@@ -146,10 +145,4 @@ def _quantized_types(layer: Any) -> list[Any]:
         return [_SCRIPT_DTYPES[number] for number in numbers if number in _SCRIPT_DTYPES]
     if isinstance(layer, FakeQuantizeBase):
         return [layer.dtype] if layer.fake_quant_enabled[0] else []
-    if (
-        _is_converted_layer(layer)
-        and not layer._modules
-        and isinstance(getattr(layer, "dtype", None), torch.dtype)
-    ):
-        return [layer.dtype]
-    return [node.args[-1] for node in _fx_quantizers(layer) if isinstance(node.args[-1], torch.dtype)]
+    return []
