@@ -1,6 +1,6 @@
 """From any PyTorch source to a module in eval mode and fp32, with its weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -39,35 +39,39 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def load_network(source: Source, signature: Signature, outputs: Sequence[str | int] = ()) -> Network:
-    network = _load(
-        source, partial(Network, inputs=[spec.name for spec in signature.inputs], outputs=outputs)
-    )
-    _widen_to_fp32(network)
+    network = _widened(_make(source, signature, outputs, with_weights=True))
     _refuse_nan(network)
     return network
 
 
-def _load(source: Source, wrap: Callable[..., Network]) -> Network:
+def build_network(source: Source, signature: Signature, outputs: Sequence[str | int] = ()) -> Network:
+    """The architecture of a factory or a folder. No checkpoint is read, so it is good only for a template."""
+    return _widened(_make(source, signature, outputs, with_weights=False))
+
+
+def _make(source: Source, signature: Signature, outputs: Sequence[str | int], with_weights: bool) -> Network:
+    wrap = partial(Network, inputs=[spec.name for spec in signature.inputs], outputs=outputs)
     kind, path = kind_of(source), source.loading.submodule or ""
     options: dict[str, Any] = {}
     if source.factory:
         module, options["unsaved"] = factory.build(source.factory)
-        load_weights(module, source)
     elif kind is Kind.TIMM:
         module = timm_folder.build(source)
-        load_weights(module, source)
         options["default_output"] = UNNAMED if path else timm_folder.output_name(module)
     elif kind is Kind.TRANSFORMERS:
-        module, options["unsaved"] = transformers_folder.load(source)
+        make = transformers_folder.load if with_weights else transformers_folder.build
+        module, options["unsaved"] = make(source)
         if path:
             path = transformers_folder.submodule_path(module, path)
         elif sentence_embedding.is_present(source.folder):
-            options["sentence_embedding"] = sentence_embedding.load(source).eval()
+            options["sentence_embedding"] = sentence_embedding.load(source, with_weights).eval()
     elif kind is Kind.EXPORTED_PROGRAM:
         module, call = exported_program.load(source)
         return wrap(module, call=call)
     else:
         module = _saved_module(source)
+    if with_weights and kind in (Kind.FACTORY, Kind.TIMM):
+        load_weights(module, source)
     module.eval()
     quantized.prepare(module)
     return wrap(find_submodule(module, path) if path else module, path=path, **options)
@@ -83,10 +87,11 @@ def _saved_module(source: Source) -> nn.Module:
     return factory.unwrapped(saved)
 
 
-def _widen_to_fp32(network: Network) -> None:
+def _widened(network: Network) -> Network:
     for tensor in (*network.parameters(), *network.buffers()):
         if tensor.dtype in (torch.float16, torch.bfloat16):
             tensor.data = tensor.data.float()
+    return network
 
 
 def _refuse_nan(network: Network) -> None:

@@ -85,7 +85,7 @@ def text_settings(folder: Path) -> dict[str, Any]:
     return read_json(file) if file.is_file() else {}
 
 
-def load(source: Source) -> SentenceEmbedding:
+def load(source: Source, with_weights: bool) -> SentenceEmbedding:
     steps = _steps(source.folder)
     kinds = [kind for kind, _ in steps]
     if kinds[:2] != ["Transformer", "Pooling"] or not {"Dense", "Normalize"}.issuperset(kinds[2:]):
@@ -97,7 +97,7 @@ def load(source: Source) -> SentenceEmbedding:
     layers: list[nn.Module] = []
     for kind, folder in steps[2:]:
         layers.append(_Dense(folder) if kind == "Dense" else _Normalize())
-        if kind == "Dense":
+        if kind == "Dense" and with_weights:
             load_weights(
                 layers[-1], Source(folder, loading=Loading(trust_pickle=source.loading.trust_pickle))
             )

@@ -36,8 +36,8 @@ _CONVERSIONS = [
 @dataclass(frozen=True)
 class Doubt:
     sizes: Sizes
-    condition: str
-    place: str
+    condition: str = "the condition that it was traced under"
+    place: str = ""
 
 
 @contextmanager

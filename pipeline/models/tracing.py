@@ -17,7 +17,7 @@ from pipeline.models.dynamic_dims import rename_dims, static_channels, symbol_na
 from pipeline.models.factory import same
 from pipeline.models.files import first_few
 from pipeline.models.network import Network, without_fast_path
-from pipeline.models.size_assumptions import doubts, settle, watching_sizes
+from pipeline.models.size_assumptions import Doubt, doubts, settle, watching_sizes
 from pipeline.models.user_errors import located, root_cause, where
 from pipeline.tensors.batches import Arrays
 from pipeline.tensors.made_up import made_up_inputs
@@ -35,13 +35,18 @@ def trace(network: Network, signature: Signature, scratch: Path, open_graph: Gra
 
     `open_graph` is called only if the graph has to be tried at sizes that the trace did not cover.
     """
-    arrays = made_up_inputs(signature, tracing_sizes(signature))
-    example = tuple(torch.from_numpy(array) for array in arrays.values())
     if quantized.is_converted(network.model):
-        return quantized.export(network, signature, example, OPSET, scratch)
+        return quantized.export(network, signature, _example(signature), OPSET, scratch)
     if isinstance(network.model, torch.jit.ScriptModule):
-        return torchscript.export(network, signature, example, OPSET, scratch)
+        return torchscript.export(network, signature, _example(signature), OPSET, scratch)
     quantized.freeze_fake_quantizers(network)
+    model, open_doubts = capture(network, signature)
+    settle_all(open_doubts, model, network, signature, open_graph)
+    return model
+
+
+def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doubt]]:
+    """The dynamo exporter's graph, and the sizes at which it has yet to be shown right."""
     # With gradients, attention is traced with one memory layout and lowered with another, which breaks T5.
     network.requires_grad_(False)
     with (
@@ -50,7 +55,7 @@ def trace(network: Network, signature: Signature, scratch: Path, open_graph: Gra
         without_fast_path(),
         static_channels(network),
     ):
-        program = _export(network, signature, example)
+        program = _export(network, signature)
     model, traced = program.model, program.exported_program
     values = {node.name: node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")}
     inputs = [values[name] for name in traced.graph_signature.user_inputs]
@@ -60,11 +65,16 @@ def trace(network: Network, signature: Signature, scratch: Path, open_graph: Gra
     RemoveUnusedNodesPass()(model)
     _use_users_names(model, network, traced.call_spec.out_spec.context)
     refuse_unsaved(model, network)
-    if names and (open_doubts := doubts(inputs[0].fake_mode.shape_env, names, places, signature)):
+    return model, doubts(inputs[0].fake_mode.shape_env, names, places, signature) if names else []
+
+
+def settle_all(
+    open_doubts: list[Doubt], model: ir.Model, network: Network, signature: Signature, open_graph: GraphOpener
+) -> None:
+    if open_doubts:
         graph = open_graph(model)
         for doubt in open_doubts:
             settle(doubt, network, signature, graph)
-    return model
 
 
 def refuse_unsaved(model: ir.Model, network: Network) -> None:
@@ -80,7 +90,11 @@ def refuse_unsaved(model: ir.Model, network: Network) -> None:
         )
 
 
-def _export(network: Network, signature: Signature, example: tuple[torch.Tensor, ...]) -> Any:
+def _example(signature: Signature) -> tuple[torch.Tensor, ...]:
+    return tuple(map(torch.from_numpy, made_up_inputs(signature, tracing_sizes(signature)).values()))
+
+
+def _export(network: Network, signature: Signature) -> Any:
     # AUTO never fails on a dim that the code fixes. `symbol_names` then says which it was, and where.
     dynamic = tuple(
         {axis: torch.export.Dim.AUTO for axis, dim in enumerate(spec.shape) if isinstance(dim, str)} or None
@@ -89,7 +103,7 @@ def _export(network: Network, signature: Signature, example: tuple[torch.Tensor,
     try:
         program = torch.onnx.export(
             network,
-            example,
+            _example(signature),
             dynamic_shapes=(dynamic,),
             opset_version=OPSET,
             custom_translation_table=recurrent.TRANSLATIONS,

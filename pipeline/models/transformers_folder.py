@@ -87,25 +87,40 @@ def submodule_path(module: Any, wanted: str) -> str:
 
 def load(source: Source) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     """The model, and those of its tensors that the checkpoint may lack as long as nothing uses them."""
-    config = read_config(source)
-    cls = model_class(source, config)
     file, key = find_checkpoint(source)
-    checkpoint = read_checkpoint(file, source.loading.trust_pickle)
-    module, report = cls.from_pretrained(
-        None,
-        config=config,
-        state_dict=unwrapped_state(checkpoint, key, file),
-        dtype=torch.float32,
-        attn_implementation="sdpa" if cls._supports_sdpa else "eager",
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # so that they are reported, and refused below
-    )
+    state = unwrapped_state(read_checkpoint(file, source.loading.trust_pickle), key, file)
+    module, report = _from_state(source, state)
     _refuse_mismatch(module, report, source, file)
     own = module.state_dict(keep_vars=True)
     absent = {name: own[name] for name in report["missing_keys"] if own[name].is_floating_point()}
     for tensor in absent.values():
         tensor.data.fill_(math.nan)
     return module, absent
+
+
+def build(source: Source) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+    """As `load`, with weights drawn at random."""
+    logging = library().logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # it would list every weight as missing
+    try:
+        return _from_state(source, {})[0], {}
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def _from_state(source: Source, state: dict[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
+    config = read_config(source)
+    cls = model_class(source, config)
+    return cls.from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        dtype=torch.float32,
+        attn_implementation="sdpa" if cls._supports_sdpa else "eager",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that they are reported, and refused by us
+    )
 
 
 def _refuse_mismatch(module: Any, report: dict[str, Any], source: Source, file: Path) -> None:

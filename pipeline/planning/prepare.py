@@ -9,7 +9,7 @@ from pipeline.models.source import CONFIG_FILE, INDEX_SUFFIX, Loading, holds_wei
 from pipeline.planning.sampling import sample
 from pipeline.planning.steps import Prepared, Steps
 from pipeline.stages.describe import Describe
-from pipeline.stages.export import Export
+from pipeline.stages.export import Bind, Export, ExportTemplate
 from pipeline.stages.reference import BATCH_FOLDERS, Reference
 from pipeline.stages.rewrite import Rewrite
 from pipeline.stages.unpack import ListParts, Unpack
@@ -33,7 +33,7 @@ async def prepare(steps: Steps, model: Model) -> Prepared:
         batches |= samples.artifact.subfolder(folder).under(folder)
 
     async def graphs() -> tuple[Result, Result]:
-        exported = await steps.run(Export(**opening, signature=signature, outputs=model.outputs))
+        exported = await _export(steps, model, opening, described)
         return exported, await steps.run(Rewrite(exported.artifact, model.skip_passes))
 
     truth = Reference(
@@ -53,6 +53,23 @@ async def reference_on(steps: Steps, model: Model, prepared: Prepared, inputs: A
     _, opening = await _open(steps, model)
     stage = Reference(**opening, signature=prepared.signature, samples=inputs, outputs=model.outputs)
     return await steps.run(stage, part=part)
+
+
+async def _export(steps: Steps, model: Model, opening: dict[str, Any], described: Result) -> Result:
+    """By binding the weights to the architecture's template, unless a stage finds that this would not do."""
+    fields = {**opening, "signature": described.artifact.subfolder("signature"), "outputs": model.outputs}
+    architecture = described.artifact.subfolder("architecture")
+    if not (model.architecture or architecture.files or _is_hub_folder(opening["source"])):
+        return await steps.run(Export(**fields))
+    loading = Loading(submodule=model.submodule, trust_remote_code=model.trust_remote_code)
+    result = await steps.run(ExportTemplate(**fields | {"source": architecture, "loading": loading}))
+    if "declined" not in result.info:
+        result = await steps.run(Bind(**fields, template=result.artifact))
+    return await steps.run(Export(**fields), part="with weights") if "declined" in result.info else result
+
+
+def _is_hub_folder(source: Artifact) -> bool:
+    return CONFIG_FILE in source.files and not _HUB_WEIGHTS.isdisjoint(source.files)
 
 
 async def _open(steps: Steps, model: Model) -> tuple[Result, dict[str, Any]]:
@@ -103,7 +120,7 @@ async def _describe(steps: Steps, model: Model, stage: Describe) -> Result:
     )
     if model.architecture:
         stage = replace(stage, source=Artifact(), loading=Loading())
-    elif CONFIG_FILE in stage.source.files and _HUB_WEIGHTS & stage.source.files.keys():
+    elif _is_hub_folder(stage.source):
         stage = replace(stage, source=_without_weights(stage.source))
     return await steps.run(stage)
 

@@ -12,12 +12,13 @@ from pipeline.zoo.schema import Dim, Input, Preprocess
 
 @dataclass(frozen=True, kw_only=True)
 class Describe(ModelStage):
-    """Writes `signature/` and `assets/`. The zoo's word comes first, and the source fills in the rest.
+    """Writes `signature/`, `assets/`, and a folder's `architecture/`. The zoo overrides what the source says.
 
     It reads no weights, so `source` may leave them out, and fine-tunes then share one result.
     """
 
     name: ClassVar[str] = "describe"
+    version: ClassVar[int] = 2
     libraries: ClassVar[tuple[str, ...]] = ("transformers", "tokenizers")
 
     inputs: Mapping[str, Input] = field(default_factory=dict)
@@ -27,8 +28,10 @@ class Describe(ModelStage):
     tokenizer: Artifact | None = None
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.models.architecture import write_architecture
         from pipeline.models.describing import describe
         from pipeline.models.description import Overrides
+        from pipeline.models.kinds import FOLDER_KINDS, kind_of
 
         tokenizer = (
             workspace.open(self.tokenizer, shown_as="preprocess.tokenizer") if self.tokenizer else None
@@ -36,6 +39,8 @@ class Describe(ModelStage):
         overrides = Overrides(self.inputs, self.dims, self.preprocess, tokenizer, self.inherited_dims)
         with self.open_source(workspace) as source:
             signature = describe(source, overrides, workspace.out / "assets")
+            if kind_of(source) in FOLDER_KINDS:
+                write_architecture(source, workspace.out / "architecture")
         (workspace.out / "signature").mkdir()
         signature.save(workspace.out / "signature")
         return {"signature": signature.to_json()}

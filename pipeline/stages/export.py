@@ -1,9 +1,10 @@
-"""The stage that turns a model into an ONNX graph."""
+"""The stages that turn a model into an ONNX graph: by a template that fine-tunes share, or by itself."""
 
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from pipeline.errors import ModelError
 from pipeline.models.source import Source
 from pipeline.stages.model_stage import ModelStage, open_graph
 from pipeline.stages.workspace import Workspace
@@ -15,37 +16,98 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(ModelStage):
-    """Writes an unoptimized `model.onnx` whose initializers have the names of the module's tensors."""
-
-    name: ClassVar[str] = "export"
+class _GraphStage(ModelStage):
     libraries: ClassVar[tuple[str, ...]] = (*ModelStage.libraries, "onnx", "onnx-ir", "onnxscript")
 
     signature: Artifact
     outputs: tuple[str | int, ...] = ()
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
-        from pipeline.graph.files import save_graph
-
         signature = Signature.load(workspace.open(self.signature))
         with self.open_source(workspace) as source:
-            model = self._graph(source, signature, workspace)
-            save_graph(model, workspace.out)
-        return {
-            "outputs": [value.name for value in model.graph.outputs],
-            "quantized": any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()),
-        }
+            return self.write(source, signature, workspace)
 
-    def _graph(self, source: Source, signature: Signature, workspace: Workspace) -> "ir.Model":
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(_GraphStage):
+    """Writes an unoptimized `model.onnx` whose initializers have the names of the module's tensors."""
+
+    name: ClassVar[str] = "export"
+
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
         from pipeline.models import onnx_file
         from pipeline.models.kinds import Kind, kind_of
 
         if kind_of(source) is Kind.ONNX:
-            return onnx_file.load(source, signature, self.outputs)
+            return _saved(onnx_file.load(source, signature, self.outputs), workspace)
 
         from pipeline.models.loading import load_network, torch_threads
         from pipeline.models.tracing import trace
 
         with torch_threads(workspace.threads):
             network = load_network(source, signature, self.outputs)
-            return trace(network, signature, workspace.scratch, partial(open_graph, workspace=workspace))
+            model = trace(network, signature, workspace.scratch, partial(open_graph, workspace=workspace))
+        return _saved(model, workspace)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportTemplate(_GraphStage):
+    """Exports an architecture without weights. `source` has only its configuration, if it has any.
+
+    Info has `declined` where each checkpoint needs an `Export`.
+    """
+
+    name: ClassVar[str] = "export"
+
+    is_template: bool = True  # keeps its key apart from an Export's
+
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.models.loading import build_network, torch_threads
+        from pipeline.models.templates import NoTemplateError, write_template
+
+        try:
+            with torch_threads(workspace.threads):
+                write_template(build_network(source, signature, self.outputs), signature, workspace.out)
+        except (NoTemplateError, ModelError) as reason:
+            return _declined(reason)
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bind(_GraphStage):
+    """Writes what `Export` would, without running the exporter, or else info has `declined`."""
+
+    name: ClassVar[str] = "bind"
+
+    template: Artifact
+
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.models.loading import load_network, torch_threads
+        from pipeline.models.templates import NoTemplateError, bind
+
+        template, opener = workspace.open(self.template), partial(open_graph, workspace=workspace)
+        try:
+            with torch_threads(workspace.threads):
+                model = bind(template, load_network(source, signature, self.outputs), signature, opener)
+        except (NoTemplateError, ModelError) as reason:
+            return _declined(reason)
+        return _saved(model, workspace)
+
+
+def _saved(model: "ir.Model", workspace: Workspace) -> dict[str, Any]:
+    from pipeline.graph.files import save_graph
+
+    save_graph(model, workspace.out)
+    return {
+        "outputs": [value.name for value in model.graph.outputs],
+        "quantized": any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()),
+    }
+
+
+def _declined(reason: Exception) -> dict[str, Any]:
+    """Errors too are left to `Export`, which has both the code and the weights to explain them by."""
+    print(f"This model needs an export of its own: {reason}")
+    return {"declined": True}

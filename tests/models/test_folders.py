@@ -72,7 +72,7 @@ def test_a_timm_folder(tmp_path, opened):
     np.testing.assert_allclose(preprocess["std"], normalize.std)
 
 
-def test_fine_tunes_of_a_sharded_classifier_share_their_description(stages, tmp_path):
+def test_fine_tunes_of_a_sharded_classifier_share_one_export(stages, tmp_path):
     save_bert(tmp_path / "one", shard="1KB", id2label={0: "bad", 1: "good"})
     prepared = stages.recipe(prepare, zoo_model(tmp_path / "one", dims=SMALL_DIMS))
     assert_prepared_graph_matches(stages, prepared)
@@ -83,11 +83,12 @@ def test_fine_tunes_of_a_sharded_classifier_share_their_description(stages, tmp_
     assert not any(str(tmp_path) in file.read_text() for file in assets.rglob("*.json"))
 
     stages.ran.clear()
-    save_bert(tmp_path / "two", shard="1KB", id2label={0: "bad", 1: "good"})
-    (tmp_path / "two/model.safetensors.index.json").write_text("{}")
-    with pytest.raises(ModelError, match="no weight_map"):
-        stages.recipe(prepare, zoo_model(tmp_path / "two", dims=SMALL_DIMS))
-    assert [stage.name for stage in stages.ran] == ["fetch"]
+    save_bert(tmp_path / "two", id2label={0: "spam", 1: "ham"})
+    edit_config(tmp_path / "two", _name_or_path="runs/7", transformers_version="4.40.0")
+    other = stages.recipe(prepare, zoo_model(tmp_path / "two", dims=SMALL_DIMS))
+    assert [stage.name for stage in stages.ran] == ["fetch", "describe", "bind", "rewrite", "reference"]
+    assert other.rewritten.artifact.digest != prepared.rewritten.artifact.digest
+    assert_prepared_graph_matches(stages, other)
 
 
 def test_a_text_folder_gives_its_inputs_and_loads_an_older_checkpoint(tmp_path, opened):
