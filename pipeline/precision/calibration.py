@@ -14,6 +14,7 @@ from pipeline.precision.masks import LARGEST_MASK_VALUE
 from pipeline.precision.pieces import Piece, cut, live_after
 from pipeline.precision.rebatch import Rebatcher
 from pipeline.precision.statistics import Distribution, Statistics, input_key, skip_key
+from pipeline.precision.streams import find_streams
 from pipeline.tensors.batches import Arrays, Batch
 
 _LAYERS_IN_A_PIECE = 4
@@ -39,6 +40,7 @@ class _Observer:
         for layer in layers:
             for key in () if layer.obstacle() else filter(None, (input_key(layer), skip_key(layer))):
                 self._keys.setdefault(key.rpartition("@")[0], {}).setdefault(key, layer)
+        self._streams = {name_of(value) for value in find_streams(layers)}
         softmaxes = (node for node in model.graph if node.op_type == "Softmax")
         self._scores = {name_of(operand(node)): node.attributes.get_int("axis", -1) for node in softmaxes}
         wanted = {v for node in model.graph for v in node.outputs if is_float(v) and v.uses()}
@@ -60,32 +62,40 @@ class _Observer:
             values = {name: array for name, array in (values | outputs).items() if name in live}
 
     def _record(self, arrays: Arrays, weight: float) -> None:
+        ranges = self.statistics.ranges
         for name, array in arrays.items():
             if not isinstance(array, np.ndarray):
                 continue
             self._shapes[name] = array.shape
             if array.dtype != np.float32 or not array.size:
                 continue
-            for key, layer in self._keys.get(name, {}).items():
-                axis = int(key.rpartition("@")[2])
-                distribution = Distribution.of(array, axis, weight)
-                self.statistics.add(key, distribution)
-                low, high = float(distribution.low.min()), float(distribution.high.max())
-                if not math.isfinite(high - low):
-                    raise ModelError(
-                        f"On the calibration data, the float model feeds NaN or infinity to {layer.path}",
-                        "Look for a sample that the model cannot take, such as one that is all padding.",
-                    )
-            if name not in self._keys:
-                low, high = float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None))
+            lows, highs = self._extremes(name, array, weight)
+            if name in self._streams:
+                ranges.widen_channels(name, lows, highs)
+            low, high = float(lows.min()), float(highs.max())
             if not math.isnan(low):
-                self.statistics.ranges.widen(name, low, high)
-            if (
-                name in self._scores
-                and -math.inf < low <= LARGEST_MASK_VALUE
-                and array.max(self._scores[name]).min() <= LARGEST_MASK_VALUE
-            ):
-                self.statistics.ranges.fully_masked.add(name)
+                ranges.widen(name, low, high)
+            is_masked = name in self._scores and -math.inf < low <= LARGEST_MASK_VALUE
+            if is_masked and array.max(self._scores[name]).min() <= LARGEST_MASK_VALUE:
+                ranges.fully_masked.add(name)
+
+    def _extremes(self, name: str, array: np.ndarray, weight: float) -> tuple[np.ndarray, np.ndarray]:
+        """For each channel, in a stream. A tensor that may be quantized also adds to its distribution."""
+        found = {}
+        for key, layer in self._keys.get(name, {}).items():
+            axis = int(key.rpartition("@")[2])
+            distribution = Distribution.of(array, axis, weight)
+            if not np.isfinite(distribution.total).all():
+                raise ModelError(
+                    f"On the calibration data, the float model feeds NaN or infinity to {layer.path}",
+                    "Look for a sample that the model cannot take, such as one that is all padding.",
+                )
+            self.statistics.add(key, distribution)
+            found[axis] = distribution.low, distribution.high
+        if name in self._streams:
+            others = (0, *range(2, array.ndim))
+            return found.get(1) or (array.min(others), array.max(others))
+        return next(iter(found.values()), None) or (np.fmin.reduce(array, None), np.fmax.reduce(array, None))
 
     def _count_work(self, piece: Piece, weight: float) -> None:
         for layer in filter(None, map(self._layers.get, piece.nodes)):

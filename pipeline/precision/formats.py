@@ -43,6 +43,11 @@ FP8 = Format("fp8", ir.DataType.FLOAT8E4M3FN, 448)
 FORMATS = {"int8": INT8, "fp8": FP8}
 
 
+def magnitude(array: np.ndarray, axes: tuple[int, ...] | None) -> np.ndarray:
+    """The largest along the axes, found without a copy."""
+    return np.maximum(array.max(axes, keepdims=True), -array.min(axes, keepdims=True))
+
+
 def coarsened(values: np.ndarray | float) -> np.ndarray:
     """Rounded away from zero to 8 significant bits, which hides the last-bit noise of another batch size."""
     bits = np.asarray(values, np.float32).view(np.uint32)

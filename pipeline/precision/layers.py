@@ -1,7 +1,9 @@
 """The layers of a graph that have weights, and how their operands are laid out."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -74,7 +76,7 @@ class Layer:
             return None  # TensorRT's sources disagree on its axis, and one scale is right for all of them
         return 0 if self.op == "Conv" or self.node.attributes.get_int("transB", 0) else 1
 
-    @property
+    @cached_property
     def weight_shape(self) -> tuple[int, ...]:
         tensor, permutation = _stored(self.weight)
         assert tensor is not None
@@ -153,7 +155,7 @@ class Layer:
             return None
         index = 1 if add.inputs[0] is self.output else 0
         skip = operand(add, index)
-        if skip is self.output or _has_constant_origin(skip) or _broadcasts(skip, self.output):
+        if skip is self.output or _has_constant_origin(skip) or broadcasts(skip, self.output):
             return None
         # Where two convolutions meet, only the first fuses with the Add.
         other = skip.producer()
@@ -162,7 +164,7 @@ class Layer:
         return add, index
 
 
-def find_layers(graph: ir.Graph) -> list[Layer]:
+def find_layers(graph: Iterable[ir.Node]) -> list[Layer]:
     """In the order they run. A product of two activations, as in attention, is not a layer."""
     return [Layer(node) for node in graph if _has_weights(node)]
 
@@ -204,7 +206,7 @@ def _stored(value: ir.Value) -> tuple[ir.TensorProtocol | None, tuple[int, ...]]
     return tensor, () if tensor is None else tuple(range(len(tensor.shape)))
 
 
-def _broadcasts(value: ir.Value, other: ir.Value) -> bool:
+def broadcasts(value: ir.Value, other: ir.Value) -> bool:
     if value.shape is None or other.shape is None:
         return False
     return len(value.shape) != len(other.shape) or any(

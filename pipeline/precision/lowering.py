@@ -15,6 +15,7 @@ from pipeline.precision.placement import is_kept_float, share
 from pipeline.precision.qdq import QdqWriter
 from pipeline.precision.scheme import Scheme
 from pipeline.precision.statistics import Ranges
+from pipeline.precision.streams import fold_smoothing
 from pipeline.variants import QUANTIZED_PRECISIONS, Dialect, Precision
 
 _TYPE_NAMES = {
@@ -40,6 +41,8 @@ def lower_model(
     peaks = {layer.name: ranges.peak(original_name(layer.input)) for layer in find_layers(model.graph)}
     unmatched = [glob for glob in keep_float if not any(is_kept_float(node, [glob]) for node in model.graph)]
     warnings = [f"keep_float: {glob} matches no module. The paths are in layers.arrow." for glob in unmatched]
+    if scheme:
+        fold_smoothing(model, scheme, ranges)
     passes = before_precision(model, dialect, precision, skip_passes)
     layers = find_layers(model.graph)
     rounds_extra = False

@@ -7,16 +7,15 @@ from functools import reduce
 import numpy as np
 
 from pipeline.precision.clipping import clip_value
-from pipeline.precision.formats import FP16, Format, coarsened
+from pipeline.precision.formats import Format, magnitude
 from pipeline.precision.layers import Layer
 from pipeline.precision.scheme import LayerScheme
-from pipeline.precision.statistics import Distribution, Statistics, input_key, skip_key
+from pipeline.precision.smoothing import Smoother
+from pipeline.precision.statistics import Statistics, input_key, skip_key
 
 # How alike neighbouring pixels or frames are taken to be. Results hardly move between 0.5 and 0.95.
 _NEIGHBOUR_CORRELATION = 0.8
 _LARGEST_DIFFUSED_KERNEL = 64
-# Smoothing costs a multiplication at run time, so it has to cut an input's rounding noise to this much.
-_WORTHWHILE_NOISE = 0.5
 
 
 @dataclass(frozen=True)
@@ -40,20 +39,16 @@ class Quantizer:
         self._format = number_format
         self._percentile = percentile
         self._scales: dict[tuple[str, str], np.ndarray] = {}
-        # Layers that read one tensor smooth it alike, so that it is quantized once.
-        self._readers: dict[str, list[Layer]] = {}
-        for layer in layers:
-            self._readers.setdefault(input_key(layer), []).append(layer)
+        self._smoother = Smoother(layers, statistics)
 
     def quantize(self, layer: Layer, style: Style) -> LayerScheme:
         distribution = self._distributions[input_key(layer)]
         original = layer.grouped(layer.read_weight())
-        smoothing = self._smoothing(layer, distribution, style) if style.smoothing else None
-        offset, multiplier, peak = smoothing or (None, None, None)
+        offset, multiplier, peak = self._smoother.for_input(layer, style.smoothing) or (None, None, 0)
         weight = original if multiplier is None else original / _by_input(layer, multiplier)
 
         axes = (2, 3) if layer.weight_axis is not None else None
-        scale = self._format.scale_for(_magnitude(weight, axes))
+        scale = self._format.scale_for(magnitude(weight, axes))
         steps = self._rounded(layer, weight / scale, diffuse=style.corrected)
 
         correction = None
@@ -62,59 +57,33 @@ class Quantizer:
             seen = (mean + (0 if offset is None else offset)) * (1 if multiplier is None else multiplier)
             correction = _response(layer, original, mean) - _response(layer, steps, seen) * scale.reshape(-1)
         numbers = LayerScheme(
-            input_scale=self._format.scale_for(peak or 0),
+            input_scale=self._format.scale_for(peak),
             weight=np.asarray(layer.ungrouped(steps), self._format.dtype.numpy(), order="C"),
             weight_scale=scale.reshape(-1 if axes else ()),
             offset=offset,
             multiplier=multiplier,
             correction=correction,
         )
-        return self.clipped(layer, numbers, style.method)
+        numbers = self.clipped(layer, numbers, style.method)
+        if not style.smoothing:
+            return numbers
+        # Outside a stream, a skip connection that cannot be smoothed gains nothing from being quantized.
+        _, multiplier, peak = self._smoother.for_skip(layer, style.smoothing) or (None, None, 0)
+        scale = None if multiplier is None else self._format.scale_for(peak)
+        return replace(numbers, skip_scale=scale, skip_multiplier=multiplier)
 
     def clipped(self, layer: Layer, numbers: LayerScheme, method: str) -> LayerScheme:
         """The same weights, with activations scaled by another method. A smoothed input is not clipped."""
+        if numbers.multiplier is None:
+            numbers = replace(numbers, input_scale=self._scale(input_key(layer), method))
         skip = skip_key(layer)
-        input_scale = (
-            self._scale(input_key(layer), method) if numbers.multiplier is None else numbers.input_scale
-        )
-        return replace(
-            numbers, input_scale=input_scale, skip_scale=self._scale(skip, method) if skip else None
-        )
+        return replace(numbers, skip_scale=self._scale(skip, method) if skip else None)
 
     def _scale(self, key: str, method: str) -> np.ndarray:
         if (key, method) not in self._scales:
             clip = clip_value(self._distributions[key].counts, method, self._percentile, self._format)
             self._scales[key, method] = self._format.scale_for(clip)
         return self._scales[key, method]
-
-    def _smoothing(
-        self, layer: Layer, distribution: Distribution, style: Style
-    ) -> tuple[np.ndarray | None, np.ndarray, float] | None:
-        """The offset and multiplier of each input channel, and the largest magnitude after them."""
-        readers = self._readers[input_key(layer)]
-        low, high = coarsened(distribution.low), coarsened(distribution.high)
-        # A convolution pads with zeros, so its input cannot be moved.
-        offset = np.zeros_like(low) if layer.is_convolution else _storable(-(low + high) / 2)
-        reach = np.maximum(high + offset, -low - offset)
-        weights = reduce(
-            np.maximum, (_magnitude(r.grouped(r.read_weight()), (1, 3)).ravel() for r in readers)
-        )
-        if not reach.any() or not weights.any():
-            return None
-        # A channel that calibration saw nearly silent may yet speak.
-        reach = np.maximum(reach, np.median(reach[reach > 0]) / 8)
-        weights = np.maximum(weights, weights.max() / 256)
-        multiplier = weights ** (1 - style.smoothing) / reach**style.smoothing
-        multiplier = _storable(np.clip(multiplier * reach.max() / (reach * multiplier).max(), 2**-10, 2**10))
-        peak = float((reach * multiplier).max())
-        noise = np.sum((peak * weights / multiplier) ** 2) / np.sum(
-            (max(-low.min(), high.max()) * weights) ** 2
-        )
-        return (
-            (None if layer.is_convolution else offset, multiplier, peak)
-            if noise < _WORTHWHILE_NOISE
-            else None
-        )
 
     def _rounded(self, layer: Layer, scaled: np.ndarray, diffuse: bool) -> np.ndarray:
         """With `diffuse`, a kernel's taps make up for each other's errors, as they see similar input."""
@@ -133,10 +102,6 @@ class Quantizer:
         return np.moveaxis(taps, 0, -1)
 
 
-def _magnitude(weight: np.ndarray, axes: tuple[int, ...] | None) -> np.ndarray:
-    return np.maximum(weight.max(axes, keepdims=True), -weight.min(axes, keepdims=True))
-
-
 def _by_input(layer: Layer, vector: np.ndarray) -> np.ndarray:
     return vector.reshape(layer.groups, 1, -1, 1)
 
@@ -148,9 +113,3 @@ def _response(layer: Layer, weight: np.ndarray, x: np.ndarray) -> np.ndarray:
     summed = weight[..., 0] if weight.shape[-1] == 1 else np.einsum("goik->goi", weight)
     response = np.einsum("goi,gi->go", summed, x.reshape(layer.groups, -1))
     return response.ravel() * np.float32(attributes.get_float("alpha", 1.0) / math.prod(strides))
-
-
-def _storable(values: np.ndarray) -> np.ndarray:
-    """Exact in fp16, where they fit it."""
-    fits = np.abs(values).max() <= FP16.max
-    return (values.astype(np.float16) if fits else values).astype(np.float32)

@@ -20,6 +20,7 @@ class LayerScheme:
     weight: np.ndarray  # in the 8-bit format
     weight_scale: np.ndarray
     skip_scale: np.ndarray | None = None  # for the other input of a residual Add
+    skip_multiplier: np.ndarray | None = None  # the smoothing of that input, which its writers take over
     offset: np.ndarray | None = None  # for each input channel
     multiplier: np.ndarray | None = None  # for each input channel; `weight` is divided by it
     correction: np.ndarray | None = None  # for each output channel

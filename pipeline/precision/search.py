@@ -14,9 +14,8 @@ from pipeline.validation.verdict import MIN_COSINE_VALUES
 _TRIAL_WORK = 2e10  # multiply-accumulates
 _OUTPUT_VALUES_HELD = 1 << 25  # a language model's logits would fill the memory
 SMOOTHING_STRENGTHS = (0.6, 0.75, 0.9)
-# With this much to spare on a few samples, the rest cannot change the verdict.
-_CLEAR_MARGIN = 3
-_CLEAR_SAMPLES = 16
+# With such a margin on so many samples, the rest are not run.
+_EARLY_PASSES = ((16, 3), (32, 2))
 _SENSITIVITY_PASSES = 2  # over all the samples
 _LAYERS_RESTYLED = 4
 
@@ -54,13 +53,17 @@ class Search:
                 layer: self._quantizer.clipped(layer, self.choice[layer], method) for layer in self._layers
             }
             self._consider(replace(self.style, method=method), clipped)
-        self._consider(replace(self.style, corrected=False))
-        # Smoothing is not free at run time, so only a graph that needs it gets it.
-        if not self._screened.missed() and self._miss() is None:
-            return None
-        for strength in SMOOTHING_STRENGTHS:
-            self._consider(replace(self.style, corrected=True, smoothing=strength))
-        if self.style.smoothing:
+        # Smoothing is not always free at run time, so only a graph that needs it gets it.
+        if not self._screened.missed():
+            self._consider(replace(self.style, corrected=False))
+            if self._miss() is None:
+                return None
+        weak, middle, strong = (Style(self.style.method, True, strength) for strength in SMOOTHING_STRENGTHS)
+        self._consider(middle)
+        self._consider(strong)
+        if self.style != strong:
+            self._consider(weak)
+        if self.style.corrected:
             self._consider(replace(self.style, corrected=False))
         return self._miss()
 
@@ -112,18 +115,13 @@ class Search:
             self._screened = best
 
     def _miss(self) -> Outcome | None:
-        if not self._screened.missed(_CLEAR_MARGIN):
-            some = (
-                self._trials.run(self.choice, _CLEAR_SAMPLES)
-                if self._few < _CLEAR_SAMPLES
-                else self._screened
-            )
-            if not some.missed(_CLEAR_MARGIN):
+        outcome = self._screened
+        for samples, margin in _EARLY_PASSES:
+            outcome = self._trials.run(self.choice, samples, outcome)
+            if not outcome.missed(max(margin, outcome.margin)):
                 return None
-        outcome = self._trials.run(self.choice, self._trials.samples)
-        print(
-            f"on {self._trials.samples} samples: error {outcome.error**0.5:.4g}, margin {outcome.margin:.3g}"
-        )
+        outcome = self._trials.run(self.choice, self._trials.samples, outcome)
+        print(f"on {outcome.samples} samples: error {outcome.error**0.5:.4g}, margin {outcome.margin:.3g}")
         return outcome if outcome.missed(outcome.margin) else None
 
     def _measure_sensitivities(self) -> bool:

@@ -80,7 +80,8 @@ class Simulator:
             weight = numbers.weight.astype(np.float32, order="C")
             weight *= layer.along_weight(numbers.weight_scale * numbers.input_scale)
             if numbers.skip_scale is not None and (residual := layer.residual()):
-                state.skip_scales[residual[0]] = numbers.skip_scale
+                factor = 1 if numbers.skip_multiplier is None else layer.along_output(numbers.skip_multiplier)
+                state.skip_scales[residual[0]] = numbers.skip_scale / factor
         piece = self._products[layer]
         for index, values in enumerate(state.values):
             x = values[x_name] if numbers is None else self._steps(layer, numbers, values[x_name])

@@ -26,6 +26,7 @@ class Ranges:
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
     multiply_accumulates: dict[str, float] = field(default_factory=dict)
     fully_masked: set[str] = field(default_factory=set)  # scores that had a row with every position masked
+    channels: dict[str, list[np.ndarray]] = field(default_factory=dict)  # lows and highs, for streams
 
     def peak(self, name: str) -> float | None:
         return max(map(abs, self.bounds[name])) if name in self.bounds else None
@@ -34,20 +35,27 @@ class Ranges:
         known = self.bounds.get(name, (low, high))
         self.bounds[name] = (min(known[0], low), max(known[1], high))
 
+    def widen_channels(self, name: str, low: np.ndarray, high: np.ndarray) -> None:
+        known = self.channels.get(name, (low, high))
+        self.channels[name] = [np.minimum(known[0], low), np.maximum(known[1], high)]
+
     def add_work(self, layer: str, amount: float) -> None:
         self.multiply_accumulates[layer] = self.multiply_accumulates.get(layer, 0) + amount
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        (folder / _RANGES_FILE).write_text(
-            json.dumps({"version": 1, **vars(self)}, sort_keys=True, default=sorted)
-        )
+        plain = {
+            "fully_masked": sorted(self.fully_masked),
+            "channels": {name: np.array(pair).tolist() for name, pair in self.channels.items()},
+        }
+        (folder / _RANGES_FILE).write_text(json.dumps({"version": 1, **vars(self), **plain}, sort_keys=True))
 
     @classmethod
     def load(cls, folder: Path) -> "Ranges":
         data = json.loads((folder / _RANGES_FILE).read_text())
         bounds = {name: (low, high) for name, (low, high) in data["bounds"].items()}
-        return cls(data["samples"], bounds, data["multiply_accumulates"], set(data["fully_masked"]))
+        channels = {name: list(np.array(pair, np.float32)) for name, pair in data["channels"].items()}
+        return cls(data["samples"], bounds, data["multiply_accumulates"], set(data["fully_masked"]), channels)
 
 
 @dataclass
@@ -109,6 +117,8 @@ class Statistics:
         self.ranges.fully_masked |= other.ranges.fully_masked
         for name, bounds in other.ranges.bounds.items():
             self.ranges.widen(name, *bounds)
+        for name, pair in other.ranges.channels.items():
+            self.ranges.widen_channels(name, *pair)
         for name, amount in other.ranges.multiply_accumulates.items():
             self.ranges.add_work(name, amount)
         for key, distribution in other.distributions.items():

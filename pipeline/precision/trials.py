@@ -32,6 +32,8 @@ class Outcome:
     """The outputs of one trial. A margin is a factor on their error, so it applies to every kind of limit."""
 
     def __init__(self, outputs: Sequence[Arrays], references: Sequence[Batch], goal: Goal | None) -> None:
+        self.outputs = outputs
+        self.samples = sum(batch.count for batch in references)
         self._pairs = list(zip(outputs, references, strict=True))
         self._goal = goal
         self._figures = summarize(self._pairs)["outputs"].values()
@@ -80,9 +82,12 @@ class Trials:
         self._batches = self._first(samples)
         self.samples = sum(batch.count for batch in self._batches)
 
-    def run(self, choice: Choice, samples: int) -> Outcome:
-        references = self.references(samples)
-        return Outcome(self._outputs(self._batches[: len(references)], choice), references, self._goal)
+    def run(self, choice: Choice, samples: int, begun: Outcome | None = None) -> Outcome:
+        """`begun` is the outcome of the same choice on fewer samples, which are not run again."""
+        outputs = begun.outputs if begun else []
+        references = self.references(max(samples, begun.samples if begun else 0))
+        outputs = [*outputs, *self._outputs(self._batches[len(outputs) : len(references)], choice)]
+        return Outcome(outputs, references, self._goal)
 
     def references(self, samples: int) -> list[Batch]:
         """The float graph's outputs for the first batches that hold this many samples."""

@@ -9,7 +9,17 @@ from hypothesis import strategies as st
 from pipeline.graph import cleanup
 from pipeline.graph.edit import constant, nodes_of, set_constant
 from pipeline.precision.fallback import MOST_ROUNDS, cheapest_cover, fall_back
-from tests.support.precision import Subject, mlp, normal, parse, rows, weights
+from tests.support.precision import (
+    Subject,
+    is_dequantized,
+    mlp,
+    node,
+    normal,
+    parse,
+    residual_net,
+    rows,
+    weights,
+)
 
 
 def outlier_channels():
@@ -48,7 +58,7 @@ def test_smoothing_saves_a_layer_with_outlier_channels(stages, dialect):
 
 def test_a_graph_that_needs_no_smoothing_gets_none(stages):
     subject = Subject(stages, mlp(), {"h0": normal(100, 32)})
-    assert "Mul" not in {node.op_type for node in subject.graph(subject.lower("int8"))}
+    assert "Mul" not in {n.op_type for n in subject.graph(subject.lower("int8"))}
 
 
 def test_bias_correction_is_kept_where_it_lowers_the_error(stages):
@@ -119,7 +129,7 @@ def test_the_search_holds_a_users_metric(stages, tmp_path):
 
 def test_a_pass_that_changes_the_numbers_is_named(stages, monkeypatch):
     def fold_wrongly(model):
-        (layer,) = (node for node in nodes_of(model, "Gemm") if "fc1" in node.name)
+        (layer,) = (n for n in nodes_of(model, "Gemm") if "fc1" in n.name)
         set_constant(layer, 1, -constant(layer.inputs[1]), "w")
         return 1
 
@@ -162,7 +172,7 @@ def test_falling_back_is_bounded_and_survives_misleading_sensitivities():
     assert min(len(attempt.floats) for attempt in attempts if attempt.slack >= 1) <= 20  # 15 is the least
 
 
-@pytest.mark.parametrize("between", ["Relu(first)", "MaxPool<kernel_shape=[2,2]>(first)"])
+@pytest.mark.parametrize("between", ["LeakyRelu(first)", "AveragePool<kernel_shape=[2,2]>(first)"])
 def test_the_cpu_form_does_not_round_an_output_that_the_scheme_had_to_spare(stages, between):
     loudness = np.where(np.arange(16) == 3, 1000, 1).astype(np.float32)[:, None, None]
     proto = parse(
@@ -175,4 +185,18 @@ def test_the_cpu_form_does_not_round_an_output_that_the_scheme_had_to_spare(stag
     subject = Subject(stages, proto, {"x": normal(60, 16, 4, 4)})
     lowered = subject.lower("int8", "onnxruntime")
     assert lowered.info["quantized_share"] == 1
+    assert not subject.missed(lowered, "int8")
+
+
+@pytest.mark.parametrize("dialect", ["tensorrt", "onnxruntime"])
+@pytest.mark.parametrize(("keep_float", "multiplications"), [((), 0), (("stem",), 0), (("y",), 1)])
+def test_between_convolutions_smoothing_folds_into_the_weights(stages, dialect, keep_float, multiplications):
+    loudness = np.where(np.arange(16) == 3, 300, 1).astype(np.float32)
+    subject = Subject(stages, residual_net(loudness), {"x": normal(40, 16, 8, 8)}, keep_float=keep_float)
+    lowered = subject.lower("int8", dialect)
+    graph = subject.graph(lowered)
+    assert "smoothing" in lowered.info["quantization"]["style"]
+    assert [n.op_type for n in graph].count("Mul") == multiplications
+    assert is_dequantized(node(graph, "Add", "join").inputs[1])
+    assert [name for name, row in rows(lowered).items() if row["dtype"] != "int8"] == list(keep_float)
     assert not subject.missed(lowered, "int8")

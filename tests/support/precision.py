@@ -51,7 +51,10 @@ def mlp(width=32, depth=3, **changed):
     )
 
 
-def residual_net():
+def residual_net(loudness=1):
+    """`loudness` scales the channels of the residual stream, and changes nothing else."""
+    gain = np.ones(16, np.float32) * loudness
+    written, read = gain[:, None, None, None], 1 / gain[:, None, None]
     return parse(
         """(float[batch,16,8,8] x) => (float[batch,16,8,8] y) {
             stem = Conv<pads=[1,1,1,1]>(x, w0, b0)
@@ -63,9 +66,11 @@ def residual_net():
             c = Relu(join)
             y = Conv(c, w3)
         }""",
-        **{f"w{i}": weights(16, 16, 3, 3, seed=i) for i in range(3)},
-        w3=weights(16, 16, 1, 1),
-        b0=weights(16),
+        w0=weights(16, 16, 3, 3) * written,
+        w1=weights(16, 16, 3, 3, seed=1) * read,
+        w2=weights(16, 16, 3, 3, seed=2) * written,
+        w3=weights(16, 16, 1, 1) * read,
+        b0=weights(16) * gain,
         b1=weights(16, seed=1),
     )
 
