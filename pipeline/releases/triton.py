@@ -53,7 +53,7 @@ def write_repository(output: Store, target: str, precision: Precision, repositor
         )
     for backend in {manifest.backend for manifest in releases.values()} - PLATFORMS.keys():
         raise UsageError(
-            f"Target {target} holds {backend} releases, and {_REFUSALS[backend]}",
+            f"Target {target} holds {backend} releases. {_REFUSALS[backend]}",
             f"Use a target whose backend is {' or '.join(PLATFORMS)}.",
         )
     yield from failures

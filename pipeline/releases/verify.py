@@ -13,7 +13,7 @@ from pipeline.releases.sealed import DamagedError, unseal
 from pipeline.stages.publish import MANIFEST_FILE
 from pipeline.store import Store
 from pipeline.tensors.golden_cases import read_case
-from pipeline.validation.replay import figures_on, judge_case
+from pipeline.validation.replay import replay
 from pipeline.zoo.schema import Tolerance
 
 Kind = Literal["passed", "graph only", "digests only", "failed", "note"]
@@ -29,7 +29,7 @@ class Finding:
 def verify(store: Store) -> Iterator[Finding]:
     """The store's root is an output, a variant's folder or a release."""
     if any(store.stat(name) for name in (MANIFEST_FILE, GRAPH_FILE)):
-        yield from _release(store, "", store.uri(), replay=True)
+        yield from _release(store, "", store.uri(), with_cases=True)
         return
     folders = [""] if store.stat(CURRENT_FILE) else _variant_folders(store)
     found = False
@@ -69,17 +69,19 @@ def _variant(store: Store, folder: str) -> Iterator[Finding]:
         except FleetError as error:
             yield Finding("failed", subject, str(error))
     if current:
-        yield from _release(store, posixpath.join(folder, current), subject, replay=True)
+        yield from _release(store, posixpath.join(folder, current), subject, with_cases=True)
     for name in releases:
         if name != current and name in whole:
-            yield from _release(store, posixpath.join(folder, name), f"{subject}/{name[:12]}", replay=False)
+            yield from _release(
+                store, posixpath.join(folder, name), f"{subject}/{name[:12]}", with_cases=False
+            )
         elif name != current:
             yield Finding(
                 "note", f"{subject}/{name[:12]}", "Not checked: a publish that is under way or was cut off."
             )
 
 
-def _release(store: Store, folder: str, subject: str, *, replay: bool) -> Iterator[Finding]:
+def _release(store: Store, folder: str, subject: str, *, with_cases: bool) -> Iterator[Finding]:
     try:
         with check_out(store, folder) as release:
             if folder.startswith("models/") and posixpath.dirname(folder) != release.manifest.variant.folder:
@@ -88,14 +90,14 @@ def _release(store: Store, folder: str, subject: str, *, replay: bool) -> Iterat
                 cause = ".\n".join(f"{uri} is not in the manifest" for uri in release.strangers)
                 raise DamagedError(cause, "A release never changes: move what was added elsewhere.")
             digests = f"{len(release.manifest.files)} files match their digests."
-            if not replay:
+            if not with_cases:
                 yield Finding(
                     "digests only", subject, f"{digests} It is not current, so it was not replayed."
                 )
                 return
             if refusal := release.refusal():
                 yield Finding("note", subject, f"This machine cannot load the artifact. {refusal}")
-            replayed = f"{digests} {_replay(release, graph=bool(refusal))}"
+            replayed = f"{digests} {_replay_cases(release, graph=bool(refusal))}"
             if refusal:
                 yield Finding(
                     "graph only", subject, f"{replayed} That was its graph: the artifact itself was not run."
@@ -106,7 +108,7 @@ def _release(store: Store, folder: str, subject: str, *, replay: bool) -> Iterat
         yield Finding("failed", subject, str(error))
 
 
-def _replay(release: Checkout, *, graph: bool) -> str:
+def _replay_cases(release: Checkout, *, graph: bool) -> str:
     paths, manifest = release.golden_cases(), release.manifest
     if not paths:
         raise FleetError("The release has no golden cases, so nothing proves it", "Publish it again.")
@@ -116,8 +118,7 @@ def _replay(release: Checkout, *, graph: bool) -> str:
     missed = []
     with release.runner(graph=graph) as run:
         for path in paths:
-            case = read_case(path)
-            misses = judge_case(case, figures_on(case, run), manifest.metrics, tolerance)
+            misses = replay(read_case(path), run, manifest.metrics, tolerance)
             missed += [f"golden/{path.name} on {run.runs_on}: {miss}" for miss in misses]
         if missed:
             remedy = "Its files are whole, so it computes otherwise on this machine: do not serve it here."

@@ -1,7 +1,7 @@
 """Judging one golden case. A tolerance is a mean over a validation set, which a sound case may miss."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from pipeline.tensors.batches import Batch
@@ -12,34 +12,35 @@ from pipeline.validation.verdict import MIN_COSINE_VALUES, Figures
 from pipeline.zoo.schema import Tolerance
 
 
-def figures_on(case: GoldenCase, run: Run) -> dict[str, dict[str, Any]]:
+def figures_on(case: GoldenCase, run: Run, logits: Collection[str] = ()) -> dict[str, dict[str, Any]]:
     """The figures of each output, as validation computes them."""
-    comparison = Comparison()
+    comparison = Comparison(logits)
     comparison.add(run(case.inputs), Batch(case.name, case.outputs, case.batch_size, case.batch_size))
     return comparison.result()
 
 
-def judge_case(
-    case: GoldenCase, figures: Mapping[str, Figures], metrics: Mapping[str, Any], tolerance: Tolerance
-) -> list[str]:
-    """What was missed, in words. `metrics` are those of the release's manifest."""
-    if not any(output.get("values") or "problem" in output for output in figures.values()):
-        return ["has no output to compare"]
+def replay(case: GoldenCase, run: Run, metrics: Mapping[str, Any], tolerance: Tolerance) -> list[str]:
+    """What the case missed, in words. `metrics` are those of the release's manifest."""
     recorded = case.measured or metrics.get("shapes", {}).get(case.name, {})
     usual = metrics.get("outputs", {})
-    return [
-        f"output {name} {miss}"
-        for name, output in figures.items()
-        for miss in _misses(output, recorded.get(name, {}), usual.get(name, {}), tolerance)
-    ]
+    figures = figures_on(case, run, [name for name, output in recorded.items() if output.get("logits")])
+    if not any(output.get("values") or "problem" in output for output in figures.values()):
+        return ["has no output to compare"]
+    missed = []
+    for name, now in figures.items():
+        if "problem" in now:
+            missed.append(f"output {name} {now['problem']}")
+        elif now["values"]:
+            before = recorded.get(name, {})
+            misses = (
+                *_distances(now, before, usual.get(name, {}), tolerance),
+                *_decisions(now, before, tolerance),
+            )
+            missed += [f"output {name} {miss}" for miss in misses]
+    return missed
 
 
-def _misses(now: Figures, recorded: Figures, usual: Figures, tolerance: Tolerance) -> Iterator[str]:
-    if "problem" in now:
-        yield now["problem"]
-        return
-    if not now["values"]:
-        return
+def _distances(now: Figures, recorded: Figures, usual: Figures, tolerance: Tolerance) -> Iterator[str]:
     size, known_error = now["rms_reference"] or 0.0, recorded.get("rms_error") or 0.0
     if now["values"] < MIN_COSINE_VALUES:
         # A lone score may happen to lie near zero, and to have come out almost exact.
@@ -55,11 +56,19 @@ def _misses(now: Figures, recorded: Figures, usual: Figures, tolerance: Toleranc
     most = _limit(tolerance.max_relative_error * size, known_error)
     if now["rms_error"] is None or now["rms_error"] > most:
         yield f"has relative error {_share(now['rms_error'], size):.3g}, above {_share(most, size):.3g}"
-    allowed = recorded.get("unequal_values", 0) + math.ceil(
-        now["values"] * (1 - tolerance.min_decisive_agreement)
-    )
-    if now.get("unequal_values", 0) > allowed:
-        yield f"differs in {now['unequal_values']} of {now['values']} values"
+
+
+def _decisions(now: Figures, recorded: Figures, tolerance: Tolerance) -> Iterator[str]:
+    """Logits can be close and still pick another class, and labels are right or wrong."""
+    if "unequal_values" in now:
+        total, wrong, known = now["values"], now["unequal_values"], recorded.get("unequal_values", 0)
+    elif (total := now.get("decisive_samples")) and recorded.get("decisive_samples"):
+        wrong, known = (round(total * (1 - each["decisive_agreement"])) for each in (now, recorded))
+    else:
+        return
+    if wrong > known + math.ceil(total * (1 - tolerance.min_decisive_agreement)):
+        counted = "values" if "unequal_values" in now else "decisive top classes"
+        yield f"differs in {wrong} of {total} {counted}"
 
 
 def _limit(tolerated: float, recorded: float) -> float:

@@ -2,17 +2,18 @@ import numpy as np
 import pytest
 
 from pipeline.tensors.golden_cases import GoldenCase
-from pipeline.validation.replay import figures_on, judge_case
+from pipeline.validation.replay import figures_on, replay
 from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
 
 INT8 = Tolerance(**DEFAULT_TOLERANCES["int8"])
 
 
-def misses(expected, actual, usual=None):
+def misses(expected, actual, usual=None, logits=()):
     """Of a case that came out exact when it was released."""
     case = GoldenCase("min", {}, {"y": expected}, len(expected))
-    figures = figures_on(case, lambda _: {} if actual is None else {"y": actual})
-    return judge_case(case, figures, {"outputs": {"y": usual or {}}}, INT8)
+    recorded = figures_on(case, lambda _: case.outputs, logits)
+    metrics = {"outputs": {"y": usual or {}}, "shapes": {"min": recorded}}
+    return replay(case, lambda _: {} if actual is None else {"y": actual}, metrics, INT8)
 
 
 def test_a_lone_score_near_zero_is_judged_by_the_outputs_usual_size():
@@ -27,6 +28,13 @@ def test_a_wrong_sample_does_not_hide_behind_a_large_one():
     expected = np.float32([[1000] * 16, [1] * 16])
     (miss,) = misses(expected, expected * np.float32([[1], [-1]]))
     assert "cosine" in miss
+
+
+def test_logits_that_are_close_and_pick_other_classes_fail():
+    expected = np.float32(np.eye(4, 16) * 2 - 10)
+    rolled = np.roll(expected, 1, axis=1)
+    assert misses(expected, rolled) == []
+    assert misses(expected, rolled, logits=["y"]) == ["output y differs in 4 of 4 decisive top classes"]
 
 
 def test_labels_must_be_equal_and_not_merely_close():

@@ -14,6 +14,7 @@ from tests.support.backend_graphs import normal
 from tests.support.gpu import stand_in
 from tests.support.releases import linear
 from tests.support.reports import command
+from tests.support.system import require
 
 ZOO = """
 output: out
@@ -53,7 +54,7 @@ def night(tmp_path, monkeypatch):
         onnx.save(linear(seed), tmp_path / "net.onnx")
         (tmp_path / "zoo.yaml").write_text(ZOO.replace("TARGET", target) + f"    {more}\n")
         report = pipeline.run(tmp_path / "zoo.yaml")
-        assert report.ok, report.variants
+        assert report.ok, [row.error for row in report.variants]
         return report
 
     run.has_gpu = False
@@ -102,3 +103,14 @@ def test_a_gpu_that_comes_later_validates_the_same_release_without_a_build(night
     assert (built.status, later.variants[0].status) == ("built", "validated")
     assert later.variants[0].release == built.release and stages_that_ran(later) == {"validate"}
     assert command("verify", out, "--strict").exit_code == 0
+
+
+def test_a_vulkan_release_verifies_and_loads(night, out):
+    from pipeline.backends.vulkan.device import vulkan_adapters
+
+    require(vulkan_adapters(), "a Vulkan adapter is needed (apt install mesa-vulkan-drivers libvulkan1)")
+    report = night(target="{backend: vulkan}")
+    assert command("verify", out, "--strict").stdout.endswith("1 passed.\n")
+    with pipeline.load(out / report.variants[0].release, strict=True) as model:
+        assert model.runs_on == report.variants[0].validated_on
+        np.testing.assert_allclose(model({"x": DATA[:3]})["y"], DATA[:3] @ normal(32, 16), atol=1e-4)
