@@ -22,7 +22,7 @@ def dims_of(value: ir.Value) -> list[Dim] | None:
 
 def reshape_target(node: ir.Node) -> list[Dim] | None:
     """The dims that a Reshape asks for, with -1 where it leaves one to be worked out."""
-    asked, result = _listed_dims(operand(node, 1)), dims_of(node.outputs[0])
+    asked, result = listed_dims(operand(node, 1)), dims_of(node.outputs[0])
     if asked is None or 0 in asked:
         return result
     if result is None or len(result) != len(asked):
@@ -36,7 +36,7 @@ def input_dims_in(dim: Dim, model: ir.Model) -> list[str]:
     return sorted(names & {dim, *re.findall(r"\w+", dim)}) if isinstance(dim, str) else []
 
 
-def _listed_dims(value: ir.Value) -> list[Dim] | None:
+def listed_dims(value: ir.Value) -> list[Dim] | None:
     """The contents of a tensor that is put together from shapes and constants."""
     if (array := constant(value)) is not None:
         return array.tolist() if array.ndim == 1 else None
@@ -44,9 +44,12 @@ def _listed_dims(value: ir.Value) -> list[Dim] | None:
         dims = dims_of(operand(node))
         return dims and dims[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
     if (node := producer(value, "Slice")) and input_of(node, 4) is None:
-        dims, start, end = _listed_dims(operand(node)), constant(node.inputs[1]), constant(node.inputs[2])
+        dims, start, end = listed_dims(operand(node)), constant(node.inputs[1]), constant(node.inputs[2])
         return None if dims is None or start is None or end is None else dims[start.item() : end.item()]
+    if (node := producer(value, "Unsqueeze")) and (gather := producer(node.inputs[0], "Gather")):
+        dims, index = listed_dims(operand(gather)), constant(gather.inputs[1])
+        return None if dims is None or index is None or index.ndim else [dims[index.item()]]
     if node := producer(value, "Concat"):
-        parts = [_listed_dims(part) for part in node.inputs if part is not None]
+        parts = [listed_dims(part) for part in node.inputs if part is not None]
         return None if None in parts else [dim for part in parts for dim in part or ()]
     return None

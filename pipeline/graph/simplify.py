@@ -15,7 +15,8 @@ from onnxscript.rewriter.rules.common import (
     _remove_optional_bias,
 )
 
-from pipeline.graph.edit import bypass, constant, nodes_of, operand
+from pipeline.graph.dims import dims_of, listed_dims
+from pipeline.graph.edit import add_ints, bypass, constant, is_op, nodes_of, only_consumer, operand, producer
 
 # onnxscript's defaults, less the two that can change results: its `x + 0` also matches an epsilon such as
 # 1e-12, and it drops the Reshapes around a MatMul without looking at what they do.
@@ -40,7 +41,8 @@ _MAX_MERGED_VALUES = 8
 
 def simplify(model: ir.Model) -> int:
     """Merge chains of casts, reshapes, transposes and clips, and drop operations that do nothing."""
-    return _drop_neutral_arithmetic(model) + _RULES.apply_to_model(model)
+    count = _drop_neutral_arithmetic(model) + _unflatten_softmax(model) + _copy_kept_dims(model)
+    return count + _RULES.apply_to_model(model)
 
 
 def merge_duplicates(model: ir.Model) -> int:
@@ -61,4 +63,38 @@ def _drop_neutral_arithmetic(model: ir.Model) -> int:
                 bypass(node, operand(node, 1 - position))
                 count += 1
                 break
+    return count
+
+
+def _copy_kept_dims(model: ir.Model) -> int:
+    """`x.view(*x.shape[:2], 12, 64)` as [0, 0, 12, 64], which shape inference can see through."""
+    count = 0
+    for node in nodes_of(model, "Reshape"):
+        if constant(node.inputs[1]) is not None or node.attributes.get_int("allowzero", 0):
+            continue
+        asked, own = listed_dims(operand(node, 1)) or [], dims_of(operand(node)) or []
+        kept = [0 if own[axis : axis + 1] == [dim] else dim for axis, dim in enumerate(asked)]
+        sizes = [size for size in kept if isinstance(size, int)]
+        if sizes and len(sizes) == len(asked):
+            node.replace_input_with(1, add_ints(node, *sizes))
+            count += 1
+    return count
+
+
+def _unflatten_softmax(model: ir.Model) -> int:
+    """Raising the opset wraps a Softmax in Flatten and Reshape, even where it runs over the last axis."""
+    count = 0
+    for softmax in nodes_of(model, "Softmax"):
+        flatten, restore = producer(softmax.inputs[0], "Flatten"), only_consumer(softmax.outputs[0])
+        if not flatten or not restore or not is_op(restore, "Reshape"):
+            continue
+        dims = dims_of(operand(flatten))
+        is_last_axis = dims and flatten.attributes.get_int("axis", 1) in (-1, len(dims) - 1)
+        is_restored = listed_dims(operand(restore, 1)) == dims
+        if is_last_axis and is_restored and softmax.attributes.get_int("axis", -1) in (-1, 1):
+            softmax.replace_input_with(0, operand(flatten))
+            softmax.attributes["axis"] = ir.AttrInt64("axis", -1)
+            softmax.outputs[0].shape = operand(flatten).shape
+            bypass(restore, softmax.outputs[0])
+            count += 1
     return count

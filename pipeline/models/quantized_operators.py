@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.onnx import symbolic_helper, symbolic_opset11
+from torch.onnx import symbolic_helper, symbolic_opset9, symbolic_opset11
 
 
 def _relu6(graph: Any, x: Any, inplace: Any) -> Any:
@@ -24,9 +24,16 @@ def _batch_norm(graph: Any, x: Any, *arguments: Any, relu: bool) -> Any:
     )
 
 
+# These only move values, and the exporter knows them for float tensors alone.
+_FLOAT_ONLY = {
+    "pad": symbolic_opset11.pad,
+    "squeeze": symbolic_opset11.squeeze,
+    "unsqueeze": symbolic_opset11.unsqueeze,
+    "permute": symbolic_opset9.permute,
+}
 _OPERATORS = {
     "quantized::relu6": _relu6,
-    "aten::pad": symbolic_helper.quantized_args(True)(symbolic_opset11.pad),
+    **{f"aten::{name}": symbolic_helper.quantized_args(True)(form) for name, form in _FLOAT_ONLY.items()},
     **{f"quantized::batch_norm{rank}d": partial(_batch_norm, relu=False) for rank in (2, 3)},
     **{f"quantized::batch_norm{rank}d_relu": partial(_batch_norm, relu=True) for rank in (2, 3)},
 }

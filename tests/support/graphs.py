@@ -7,6 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from pipeline.backends.onnxruntime import Session
+from pipeline.graph import specialize
+from pipeline.graph.convolutions import drop_stand_in_biases
 
 
 def parse(text, opset=20, **weights):
@@ -33,6 +35,7 @@ def export(module, inputs, dynamic=None):
         optimize=False,
         verbose=False,
     )
+    drop_stand_in_biases(program.model)
     return copy(program.model)
 
 
@@ -52,3 +55,10 @@ def ops(model):
 
 def floats(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def specialized(model, dialect, precision="fp32", skip=()):
+    """A copy of a cleaned graph after the backend's passes, and their counts."""
+    model = copy(model)
+    counts = specialize.before_precision(model, dialect, precision, skip)
+    return model, counts | specialize.after_precision(model, dialect, precision, skip)

@@ -1,0 +1,38 @@
+"""One model taken through the stages in this process, as a run would take it."""
+
+from pipeline.planning.lowering import lower
+from pipeline.planning.prepare import prepare
+from pipeline.stages.build import Build
+from pipeline.stages.check import Check, Evidence
+from pipeline.stages.probe import Probe
+from pipeline.validation.verdict import judge
+from pipeline.zoo.reader import load_zoo
+from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+from tests.support.stages import LocalStages
+from tests.support.zoos import HEAD, write_zoo
+
+
+class Conversion:
+    """`lines` are the model's keys in a zoo that lies in `folder`."""
+
+    def __init__(self, folder, *lines):
+        keys = "".join(f"    {line}\n" for line in (*lines, "precisions: [fp32, fp16, bf16, int8]"))
+        [self.model] = load_zoo(write_zoo(folder, f"{HEAD}models:\n  - name: m\n{keys}")).models
+        self.stages = LocalStages(folder / "stages")
+        self.prepared = self.stages.recipe(prepare, self.model)
+
+    def lower(self, dialect, precision):
+        return self.stages.recipe(lower, self.model, self.prepared, dialect, precision)
+
+    def metrics(self, lowered):
+        samples, reference = self.prepared.samples, self.prepared.reference
+        evidence = Evidence(samples.artifact, reference.artifact, tuple(reference.info["logits"]))
+        return self.stages.call(Check(lowered.artifact, evidence)).info["metrics"]
+
+    def misses(self, lowered, precision):
+        return judge(self.metrics(lowered), Tolerance(**DEFAULT_TOLERANCES[precision]))
+
+    def engine(self, lowered):
+        probe = self.stages.call(Probe("tensorrt-rtx")).artifact
+        built = self.stages.call(Build("tensorrt-rtx", lowered.artifact, self.prepared.signature, probe, 89))
+        return (self.stages.folder(built) / "model.plan").read_bytes()
