@@ -86,7 +86,7 @@ def labels_match(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool
 
 
 def _words(name: str) -> list[str]:
-    words = re.findall(r"[A-Z]+(?=\d{4})|[A-Z0-9]+", name.upper())
+    words = re.findall(r"RTX(?=\d)|[A-Z0-9]+", name.upper())
     return [word for word in words if word not in ("NVIDIA", "GEFORCE", "TESLA")]
 
 

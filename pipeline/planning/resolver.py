@@ -103,13 +103,14 @@ class Resolver:
         forced = self.force and job.key not in self._made
         if job.stage.cacheable and not forced and job.key not in self._distrusted:
             usable = known if job.key not in self._made else None
-            resolution.record = usable or await asyncio.to_thread(
-                self.cache.read_record, result_path(job.key)
-            )
+            resolution.record = usable or await self._stored(job.key)
             if resolution.record:
                 return Result.from_json(resolution.record["result"])
         if self.executor is None:
             return await self._foresee(job)
+        if job.key in self._distrusted and (damaged := known or await self._stored(job.key)):
+            # A blob that is there is not stored again, and any of this result's may be corrupt.
+            await asyncio.to_thread(self.cache.drop_damaged, Result.from_json(damaged["result"]).artifact)
         outcome = resolution.outcome = await self.executor.execute(job, on_start)
         resolution.made_at = time.monotonic()
         if isinstance(outcome.result, Result):
@@ -117,6 +118,9 @@ class Resolver:
             self._made.add(job.key)
             self._distrusted.discard(job.key)
         return outcome.result
+
+    async def _stored(self, key: str) -> Record | None:
+        return await asyncio.to_thread(self.cache.read_record, result_path(key))
 
     async def _foresee(self, job: Job) -> Result:
         stage = job.stage

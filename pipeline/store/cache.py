@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +73,13 @@ class Cache:
             if not blob.origin:
                 self.store.delete([blob_path(blob.sha256)])  # so that it is stored anew
             raise StaleInputError(f"{location} no longer has the recorded SHA-256", digest=blob.sha256)
+
+    def drop_damaged(self, artifact: Artifact) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            for blob in artifact.files.values():
+                if not blob.origin:
+                    with suppress(StaleInputError):
+                        self.download(blob, Path(scratch, "blob"))
 
     def read_shared(self, name: str) -> bytes | None:
         """Data that makes a stage faster without deciding its result, such as a timing cache."""

@@ -56,7 +56,7 @@ class S3Store(Store):
 
     def _pages(self, prefix: str, **arguments: Any) -> Iterator[dict]:
         while True:
-            page = self._request("list_objects_v2", None, Prefix=prefix, **arguments)
+            page = self._request("list_objects_v2", None, Prefix=prefix, MaxKeys=_PAGE, **arguments)
             yield page
             if not page.get("IsTruncated"):
                 return

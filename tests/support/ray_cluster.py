@@ -8,8 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -23,6 +25,11 @@ BIN = Path(sys.executable).parent
 STAND_IN = Path(__file__).parent / "gpu_stand_in"
 
 
+class Node(NamedTuple):
+    id: str
+    process: psutil.Popen  # its `ray start`
+
+
 class RayCluster:
     """`address` is for a driver. `env` is what a driver or `ray job submit` needs to be let in."""
 
@@ -32,6 +39,7 @@ class RayCluster:
         self.port, self.dashboard_port = free_port(), free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.dashboard = f"http://127.0.0.1:{self.dashboard_port}"
+        self.default_zoo = self.folder / "zoo.yaml"  # what a job with no arguments runs, once it exists
         self.env = {
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "RAY_AUTH_MODE": "token",
@@ -45,7 +53,7 @@ class RayCluster:
     def __enter__(self):
         flags = ["--head", f"--port={self.port}", f"--temp-dir={self.folder}", f"--num-cpus={self.cpus}"]
         flags += [f"--dashboard-port={self.dashboard_port}", f"--ray-client-server-port={free_port()}"]
-        self.head = self._start(flags, {})
+        self.head = self._start(flags, {"CONVERT_FLEET_ZOO": str(self.default_zoo)}).process
         return self
 
     def __exit__(self, *_):
@@ -54,15 +62,27 @@ class RayCluster:
 
     @contextmanager
     def node(self, cpus=0, gpu=None, labels=None, env=None):
-        """One more node, as its `ray start` process. `gpu` is what its probe will find, as `NVIDIA L4:89`."""
+        """One more node. `gpu` is what its probe will find, as `NVIDIA L4:89`."""
         flags = [f"--address={self.address}", f"--num-cpus={cpus}", f"--num-gpus={int(bool(gpu))}"]
         flags += [f"--labels={json.dumps(labels)}"] if labels else []
         stand_in = {"PYTHONPATH": str(STAND_IN), "STAND_IN_GPU": gpu} if gpu else {}
-        process = self._start(flags, {**stand_in, **(env or {})})
+        node = self._start(flags, {**stand_in, **(env or {})})
         try:
-            yield process
+            yield node
         finally:
-            stop(process)
+            stop(node.process)
+            self._wait_until_listed_as_dead(node)
+
+    def _wait_until_listed_as_dead(self, node):
+        """So that the next test does not plan for a node that is gone."""
+        headers = {"Authorization": f"Bearer {self.env['RAY_AUTH_TOKEN']}"}
+        request = urllib.request.Request(f"{self.dashboard}/api/v0/nodes", headers=headers)
+        for _ in range(300):
+            with urllib.request.urlopen(request, timeout=60) as response:
+                listed = json.load(response)["data"]["result"]["result"]
+            if not any(entry["node_id"] == node.id and entry["state"] == "ALIVE" for entry in listed):
+                return
+            time.sleep(0.2)
 
     def _start(self, flags, env):
         own = Path(tempfile.mkdtemp(dir=self.folder))
@@ -99,7 +119,9 @@ class RayCluster:
                 stop(process)
                 raise RuntimeError(f"ray start failed:\n{log.read_text()}")
             time.sleep(0.1)
-        return process
+        (raylet,) = [child for child in process.children() if child.name() == "raylet"]
+        node_id = next(word for word in raylet.cmdline() if word.startswith("--node_id="))
+        return Node(node_id.partition("=")[2], process)
 
 
 def stop(process):

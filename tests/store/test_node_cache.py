@@ -1,0 +1,52 @@
+import pytest
+
+from pipeline.errors import StaleInputError
+from pipeline.store.cache import Cache, blob_path
+from pipeline.store.node_cache import NodeCache
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(str(tmp_path / "output"))
+
+
+def artifact(cache, tmp_path, letter):
+    (tmp_path / letter / "sub").mkdir(parents=True)
+    (tmp_path / letter / "sub/file").write_text(letter * 100)
+    return cache.add_folder(tmp_path / letter)
+
+
+def test_the_least_recently_used_go_first_but_never_one_in_use(cache, tmp_path):
+    node, folders = NodeCache(tmp_path / "node", 250), []
+    with node.checkout(artifact(cache, tmp_path, "a"), cache) as in_use, node.temporary_folder() as scratch:
+        for letter in "bcd":
+            with node.checkout(artifact(cache, tmp_path, letter), cache) as folder:
+                folders.append(folder)
+        (scratch.parent / "left-by-a-dead-worker").mkdir()
+        node.trim()
+        assert [folder.exists() for folder in (in_use, *folders)] == [True, False, False, True]
+        assert scratch.exists() and not (scratch.parent / "left-by-a-dead-worker").exists()
+
+
+def test_a_copy_that_was_written_to_is_fetched_again(cache, tmp_path):
+    node, files = NodeCache(tmp_path / "node", 1000), artifact(cache, tmp_path, "a")
+    with node.checkout(files, cache) as folder:
+        (folder / "sub/file").write_text("b" * 100)
+    with node.checkout(files, cache) as folder:
+        assert (folder / "sub/file").read_text() == "a" * 100
+
+
+def test_a_corrupt_blob_is_refused_and_removed(cache, tmp_path):
+    files = artifact(cache, tmp_path, "a")
+    sha256 = files.files["sub/file"].sha256
+    cache.store.write(blob_path(sha256), b"b" * 100)
+    with pytest.raises(StaleInputError) as raised, NodeCache(tmp_path / "node", 1000).checkout(files, cache):
+        pass
+    assert raised.value.digest == sha256 and cache.store.stat(blob_path(sha256)) is None
+
+
+def test_damaged_shared_data_counts_as_absent(cache):
+    cache.write_shared("timing", b"fast\nkernels")
+    assert cache.read_shared("timing") == b"fast\nkernels"
+    cache.store.write("cache/shared/timing", cache.store.read("cache/shared/timing")[:-1])
+    assert cache.read_shared("timing") is None

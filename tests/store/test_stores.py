@@ -1,0 +1,63 @@
+"""A folder and a bucket behave alike."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from pipeline.errors import NotFoundError, StoreError
+from pipeline.store import open_store
+from pipeline.store.base import ChangedError
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path):
+    if request.param == "folder":
+        return open_store(tmp_path / "store")
+    return open_store(f"s3://{request.getfixturevalue('minio').new_bucket()}/some prefix/")
+
+
+def test_files_are_written_listed_read_and_deleted(store):
+    for path in ("a/b/é +.txt", "a/c", "ab/d"):
+        store.write(path, path.encode())
+    assert [entry.path for entry in store.list("a")] == ["a/b/é +.txt", "a/c"]
+    assert [entry.size for entry in store.list("a/c")] == [3]
+    assert store.read("a/b/é +.txt").decode() == "a/b/é +.txt" and store.folders() == ["a", "ab"]
+    store.delete(["a/b/é +.txt", "never/there"])
+    assert store.folders("a") == [] and store.stat("a/b/é +.txt") is None and not list(store.list("z"))
+    with pytest.raises(NotFoundError, match="a/z does not exist"):
+        store.read("a/z")
+
+
+@pytest.mark.parametrize("size", [0, 3 << 20, 65 << 20])
+def test_a_transfer_gives_the_digest_of_what_arrived(store, tmp_path, size):
+    content = os.urandom(size)
+    (tmp_path / "up").write_bytes(content)
+    store.upload(tmp_path / "up", "file")
+    assert store.download("file", tmp_path / "new/down") == hashlib.sha256(content).hexdigest()
+    assert (tmp_path / "new/down").read_bytes() == content
+
+
+def test_another_version_than_the_one_listed_is_refused(store, tmp_path):
+    store.write("file", b"old")
+    listed = store.stat("file")
+    store.write("file", b"newer")
+    with pytest.raises(ChangedError):
+        store.download("file", tmp_path / "down", listed.version)
+
+
+def test_racing_updates_lose_nothing(store):
+    def add_one(_):
+        store.update("counter", lambda count: str(int(count or 0) + 1).encode())
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(add_one, range(24)))
+    assert store.read("counter") == b"24" and [entry.path for entry in store.list()] == ["counter"]
+
+
+def test_a_full_disk_is_named(store):
+    store.write("file", b"x" * 100_000)
+    with pytest.raises(StoreError, match=r"No space left.*Free some space"):
+        store.download("file", Path("/dev/full"))
