@@ -85,7 +85,9 @@ def live_nodes() -> list[Node]:
         Node(
             node["NodeID"],
             node["NodeManagerHostname"],
-            *(node["Resources"].get(name, 0) for name in ("CPU", "GPU", "memory")),
+            node["Resources"].get("CPU", 0),
+            node["Resources"].get("GPU", 0),
+            node["Resources"].get("memory", 0),
             node.get("Labels", {}),
         )
         for node in ray.nodes()

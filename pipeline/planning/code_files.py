@@ -71,9 +71,8 @@ class _Scan:
                 waiting += _imports(file, root)
 
     def _root_of(self, top_level: str) -> Path | None:
-        for root in self.files:
-            if _module_file(root, top_level):
-                return root
+        if root := next((root for root in self.files if _module_file(root, top_level)), None):
+            return root
         if top_level in sys.stdlib_module_names or top_level in (_OWN_PACKAGE, "__main__"):
             return None
         place = _place_on_import_path(top_level)
@@ -105,8 +104,8 @@ def _place_on_import_path(top_level: str) -> Path | None:
         return None
     if spec is None:
         return None
-    places = [*(spec.submodule_search_locations or ()), *([spec.origin] if spec.has_location else [])]
-    return Path(places[0]) if places else None
+    place = next(iter(spec.submodule_search_locations or ()), spec.origin if spec.has_location else None)
+    return Path(place) if place else None
 
 
 def _is_installed(place: Path) -> bool:

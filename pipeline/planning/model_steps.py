@@ -66,7 +66,7 @@ class ModelSteps:
         self.code_used: dict[str, Code] = {}
         self._priority = priority
         self._observer = observer
-        self._checkpoint_bytes = 0
+        self._source_bytes: dict[str, int] = {}
         self._asked: dict[tuple[_Slot, str], tuple[Resolution, asyncio.Task[StageRow]]] = {}
 
     async def run(
@@ -82,8 +82,8 @@ class ModelSteps:
         key = digest_of(parts)
         asked = self._asked.get((slot, key))
         if asked is None or not self.resolver.is_current(asked[0]):
-            model = self.model
-            job = Job(stage, key, self._priority, self._checkpoint_bytes, model.resources, model.timeout, pin)
+            model, size = self.model, sum(self._source_bytes.values())
+            job = Job(stage, key, self._priority, size, model.resources, model.timeout, pin)
             on_start = partial(self._observer.stage_started, str(slot))
             resolution = self.resolver.resolve(job, str(slot), self.history.find(key), on_start)
             asked = self._asked[slot, key] = (
@@ -116,9 +116,10 @@ class ModelSteps:
         await self._observer.stage_ended(str(_Slot(self.model.name, target, precision, stage, "")), row, "")
 
     async def fetch(self, uri: str, part: str) -> Result:
-        result = await self.run(await self._listed(self.resolver.listing(uri), part), part=part)
-        if part not in self.fetched and part.startswith("source"):
-            self._checkpoint_bytes += result.artifact.size
+        listing = await self._listed(self.resolver.listing(uri), part)
+        self._weigh(part, listing.size)
+        result = await self.run(listing, part=part)
+        self._weigh(part, result.artifact.size)  # a hub may list no sizes
         self.fetched[part] = result.artifact.digest
         return result
 
@@ -138,6 +139,10 @@ class ModelSteps:
         """Wait for the stages that a failed recipe left running, so that their work is kept and reported."""
         while unfinished := [task for _, task in self._asked.values() if not task.done()]:
             await asyncio.wait(unfinished)
+
+    def _weigh(self, part: str, size: int) -> None:
+        if part.startswith("source"):
+            self._source_bytes[part] = size
 
     async def _listed(self, listing: Awaitable[T], part: str) -> T:
         try:

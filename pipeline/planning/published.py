@@ -5,9 +5,9 @@ from typing import Any
 
 from pipeline.errors import NotFoundError
 from pipeline.planning.history import History
-from pipeline.releases.current import Current, current_path, read_current
+from pipeline.releases.current import Current, current_path, read_current, validation_path
 from pipeline.releases.manifest import read_manifest
-from pipeline.releases.sealed import DamagedError
+from pipeline.releases.sealed import DamagedError, unseal
 from pipeline.stages.publish import MANIFEST_FILE
 from pipeline.store import Store
 from pipeline.validation.verdict import headline
@@ -53,6 +53,10 @@ def _read(store: Store, variant: Variant, version: str) -> dict[str, Any] | None
         if current is None:
             return None
         manifest = read_manifest(store, f"{variant.folder}/{current.release}")
+        measured = vars(manifest)
+        if current.status != manifest.status:  # it was validated after it was published
+            path = validation_path(variant, current.release)
+            measured = measured | unseal(store.read(path), store.uri(path))
     except (DamagedError, NotFoundError):
         return None
     columns = ("validated_on", "latency_ms", "quantized_share", "calibration_samples", "validation_data")
@@ -60,6 +64,6 @@ def _read(store: Store, variant: Variant, version: str) -> dict[str, Any] | None
         "files": manifest.files,
         "built_for": manifest.built_for,
         "source_digest": manifest.source["digest"],
-        "figures": {**headline(manifest.metrics), **{name: getattr(manifest, name) for name in columns}},
+        "figures": {**headline(measured["metrics"]), **{name: measured[name] for name in columns}},
     }
     return {"version": version, "current": {**vars(current), "previous": []}, "release": release}

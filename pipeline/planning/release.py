@@ -117,7 +117,7 @@ class Release:
 
     def _adds_nothing_to(self, standing: Standing) -> bool:
         """Two builds of one graph may differ in their bytes, and that is no reason for a new release."""
-        engine = self.recipe.traits.artifact if self.recipe.traits.builds else None
+        engine = self.recipe.traits.artifact if self.recipe.traits.builds else ""
         return (
             standing.current.inputs == self.inputs
             and standing.built_for == self.built_for
