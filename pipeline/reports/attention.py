@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from pipeline.reports.rows import RunReport
 from pipeline.variants import Variant
 
-# What to try when the error itself has no better advice.
+# What to try besides the error's own remedy.
 NEXT_STEPS = {
     "failed": "Fix the cause and run again: finished stages are cached.",
     "rejected": "See its worst layers. Add calibration data, use keep_float, or choose a wider precision.",
-    "unschedulable": "Add matching hardware to the cluster, or raise the target's wait.",
 }
 
 
@@ -36,7 +35,7 @@ def problems(report: RunReport) -> list[Concern]:
         found.setdefault(cause, Concern(*cause, log=f"runs/{log}" if log else None)).variants.append(
             row.variant
         )
-    order = list(NEXT_STEPS)
+    order = ["failed", "rejected", "unschedulable"]
     return sorted(found.values(), key=lambda concern: (order.index(concern.kind), -len(concern.variants)))
 
 

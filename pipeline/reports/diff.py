@@ -62,7 +62,7 @@ def baseline_runs(store: Store, run_id: str) -> list[RunReport]:
     """The runs before this one, newest first, back to one that covered the whole zoo."""
     runs = []
     for earlier in islice((other for other in recorded_runs(store) if other < run_id), MAX_RUNS_BACK):
-        runs.append(read_run(store, earlier, with_layers=False))
+        runs.append(read_run(store, earlier, with_stages=False, with_layers=False))
         if not runs[-1].only and not runs[-1].interrupted:
             break
     return runs

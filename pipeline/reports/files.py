@@ -82,7 +82,9 @@ def recorded_runs(store: Store) -> Iterator[str]:
     return (run_id for run_id in reversed(store.folders("runs")) if store.stat(f"runs/{run_id}/run.json"))
 
 
-def read_run(store: Store, run_id: str | None = None, *, with_layers: bool = True) -> RunReport:
+def read_run(
+    store: Store, run_id: str | None = None, *, with_stages: bool = True, with_layers: bool = True
+) -> RunReport:
     run_id = run_id or latest_run_id(store)
     with _reading(store, run_id, "run.json") as (data, uri):
         facts = json.loads(data)
@@ -90,7 +92,8 @@ def read_run(store: Store, run_id: str | None = None, *, with_layers: bool = Tru
         report = RunReport(run_id, **{name: facts[name] for name in _FACTS})
         report.only = tuple(report.only)
     report.variants = to_rows(read_table(store, run_id, "variants"), VariantRow)
-    report.stages = to_rows(read_table(store, run_id, "stages"), StageRow)
+    if with_stages:
+        report.stages = to_rows(read_table(store, run_id, "stages"), StageRow)
     if with_layers:
         report.layers = to_rows(read_table(store, run_id, "layers"), LayerRow)
     return report

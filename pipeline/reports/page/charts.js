@@ -27,6 +27,24 @@ function logAxis(values, from, to) {
   };
 }
 
+const MAX_LABELLED = 16;
+const LETTER = { width: 6.5, height: 13 };
+
+// Each label takes the first place beside its point that is free, and is left out if there is none.
+function pointLabels(spots, right) {
+  const overlap = (a, b) => a.x < b.x + b.width && b.x < a.x + a.width && Math.abs(a.y - b.y) < LETTER.height;
+  const taken = spots.map(({ x, y }) => ({ x: x - 5, y, width: 10 }));
+  return spots.map(({ x, y, text }) => {
+    const width = text.length * LETTER.width;
+    const offsets = [[9, 0], [-9 - width, 0], [-width / 2, -14], [-width / 2, 14]];
+    const free = offsets
+      .map(([dx, dy]) => ({ x: x + dx, y: y + dy, width }))
+      .find((box) => box.x > CHART.left && box.x + width < right && !taken.some((other) => overlap(box, other)));
+    if (free) taken.push(free);
+    return free && svg("text", { x: free.x + width / 2, y: free.y + 4, "text-anchor": "middle" }, text);
+  });
+}
+
 function drawScatter(box, shown, figure, label) {
   const points = shown.filter((variant) => variant.error !== null && variant[figure] > 0);
   if (!points.length) {
@@ -47,12 +65,19 @@ function drawScatter(box, shown, figure, label) {
       svg("text", { x: CHART.left - 8, y: y.place(tick) + 4, "text-anchor": "end" }, errorLabel(tick)),
     ]),
   ];
-  const dots = points.map((variant) =>
+  const spots = points.map((variant) => ({
+    variant,
+    x: x.place(variant[figure]),
+    y: y.place(errorOf(variant)),
+    text: `${variant.model}/${variant.target}`,
+  }));
+  const labels = spots.length <= MAX_LABELLED ? pointLabels(spots, box.clientWidth) : [];
+  const dots = spots.map(({ variant, x: cx, y: cy }) =>
     svg(
       "circle",
       {
-        cx: x.place(variant[figure]),
-        cy: y.place(errorOf(variant)),
+        cx,
+        cy,
         r: points.length > 200 ? 2.5 : 5,
         class: variant.status,
         series: PRECISIONS.indexOf(variant.precision),
@@ -67,7 +92,7 @@ function drawScatter(box, shown, figure, label) {
       PRECISIONS.map((name, series) => [name, series]).filter(([name]) => present.has(name)),
       points.some((variant) => variant.status === "rejected") && "○ rejected",
     ),
-    svg("svg", { viewBox: `0 0 ${box.clientWidth} ${CHART.height}`, role: "img" }, axes, dots),
+    svg("svg", { viewBox: `0 0 ${box.clientWidth} ${CHART.height}`, role: "img" }, axes, labels, dots),
   );
 }
 
