@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from pipeline.precision.formats import Format
 from pipeline.precision.layers import Layer, find_layers
+from pipeline.precision.outcome import Goal, Outcome
 from pipeline.precision.placement import reasons_to_stay_float, share, work
 from pipeline.precision.quantizer import Quantizer, Style
 from pipeline.precision.rebatch import Rebatcher
@@ -15,7 +16,7 @@ from pipeline.precision.scheme import Scheme
 from pipeline.precision.search import Search, sample_count
 from pipeline.precision.simulation import Simulator
 from pipeline.precision.statistics import Statistics
-from pipeline.precision.trials import Goal, Outcome, Trials
+from pipeline.precision.trials import Trials
 from pipeline.tensors.batches import Batch
 
 

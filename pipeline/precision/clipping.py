@@ -5,7 +5,7 @@ import numpy as np
 from pipeline.precision.formats import INT8, Format
 from pipeline.precision.statistics import BINS
 
-METHODS = ("max", "percentile", "entropy", "mse")
+METHODS = ("max", "mse", "entropy", "percentile")
 
 _EDGES = (np.arange(BINS + 1, dtype=np.uint32) << 16).view(np.float32)[: 0x7F80 + 1].astype(np.float64)
 _OCTAVE = 128  # bins

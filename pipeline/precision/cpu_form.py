@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import constant, only_consumer, operand
+from pipeline.graph.edit import constant, is_op, only_consumer, operand
 from pipeline.graph.names import original_name
 from pipeline.precision.editing import name_of
 from pipeline.precision.formats import coarsened
@@ -109,9 +109,17 @@ class CpuWriter(QdqWriter):
             return symmetric_scale / np.float32(2), np.array(0, np.uint8)
         return symmetric_scale, np.array(128, np.uint8)
 
+    def _least_that_matters(self, value: ir.Value) -> float:
+        """Before an Add and a ReLU, whatever the other operand cannot lift above zero is all the same."""
+        add = only_consumer(value)
+        if add is None or not is_op(add, "Add") or not is_op(only_consumer(add.outputs[0]), "Relu"):
+            return -np.inf
+        other = operand(add, int(add.inputs[0] is value))
+        return -float(coarsened(self._ranges.bounds.get(original_name(other), (0, np.inf))[1]))
+
     def _whole_range(self, value: ir.Value) -> Encoding:
         low, high = coarsened(np.array(self._ranges.bounds[original_name(value)]))
-        low, high = min(low, 0), max(high, 0)
+        low, high = min(max(low, self._least_that_matters(value)), 0), max(high, 0)
         scale = np.float32((high - low) / 255 or 1)
         return np.array(scale), np.array(np.rint(-low / scale), np.uint8)
 

@@ -18,7 +18,7 @@ from pipeline.validation.measure import summarize
 from pipeline.validation.verdict import judge_outputs
 from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
 
-_FLOAT_TOLERANCE = Tolerance(**DEFAULT_TOLERANCES["fp32"] | {"min_decisive_agreement": 0})
+_FLOAT_TOLERANCE = Tolerance.model_validate(DEFAULT_TOLERANCES["fp32"] | {"min_decisive_agreement": 0})
 _LAYERS_NAMED = 3
 _INPUT_VALUES_FOR_EACH_SKIPPED = 1 << 14  # the larger the batch, the fewer of a tensor's values are compared
 
@@ -116,7 +116,7 @@ class Diagnosis:
         editor = Editor(model)
         step = sum(array.size for array in inputs.values()) // _INPUT_VALUES_FOR_EACH_SKIPPED | 1
         flat, *bounds = (editor.constant("probe", np.array([n], np.int64)) for n in (-1, 0, 2**62, 0, step))
-        names = {}
+        names: dict[str, str] = {}
         for node in list(model.graph):
             for value in node.outputs:
                 is_float = isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()

@@ -97,7 +97,7 @@ class Editor:
 
     def _initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
         tensor.name = self.fresh(name)
-        value = ir.val(tensor.name, tensor.dtype, ir.Shape(tensor.shape.dims), const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

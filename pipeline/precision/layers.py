@@ -1,7 +1,7 @@
 """The layers of a graph that have weights, and how their operands are laid out."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -74,7 +74,8 @@ class Layer:
         """The axis of the weight that has a scale for each index: the output channels."""
         if self.op == "ConvTranspose":
             return None  # TensorRT's sources disagree on its axis, and one scale is right for all of them
-        return 0 if self.op == "Conv" or self.node.attributes.get_int("transB", 0) else 1
+        is_transposed = self.node.attributes.get_int("transB", 0)
+        return 0 if self.op == "Conv" or is_transposed else 1
 
     @cached_property
     def weight_shape(self) -> tuple[int, ...]:
@@ -137,7 +138,7 @@ class Layer:
             return "it does not depend on the inputs"
         return None
 
-    def multiply_accumulates(self, shapes: dict[str, tuple[int, ...]]) -> int:
+    def multiply_accumulates(self, shapes: Mapping[str, Sequence[int]]) -> int:
         """The work of one call, given the shapes of the node's inputs and outputs by name."""
         x, w = shapes[name_of(self.input)], shapes[name_of(self.weight)]
         if self.op in _RECURRENT:

@@ -34,7 +34,7 @@ def lint(model: ir.Model) -> list[Finding]:
     for node in model.graph.all_nodes():
         where = f" in module '{path}'" if (path := module_path(node)) else ""
         for scope, text in (*_operator_rules(node), *(("all", text) for text in _quantization_rules(node))):
-            finding = Finding(scope, f"{node.op_type} node '{node.name}'{where} {text}")  # type: ignore[arg-type]
+            finding = Finding(scope, f"{node.op_type} node '{node.name}'{where} {text}")
             found.setdefault(finding.scope, []).append(finding)
     return [finding for findings in found.values() for finding in findings[:_FINDINGS_IN_A_SCOPE]]
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import numpy as np
 
@@ -67,10 +66,9 @@ class Quantizer:
         numbers = self.clipped(layer, numbers, style.method)
         if not style.smoothing:
             return numbers
-        # Outside a stream, a skip connection that cannot be smoothed gains nothing from being quantized.
         _, multiplier, peak = self._smoother.for_skip(layer, style.smoothing) or (None, None, 0)
-        scale = None if multiplier is None else self._format.scale_for(peak)
-        return replace(numbers, skip_scale=scale, skip_multiplier=multiplier)
+        skip_scale = None if multiplier is None else self._format.scale_for(peak)
+        return replace(numbers, skip_scale=skip_scale, skip_multiplier=multiplier)
 
     def clipped(self, layer: Layer, numbers: LayerScheme, method: str) -> LayerScheme:
         """The same weights, with activations scaled by another method. A smoothed input is not clipped."""
@@ -90,7 +88,9 @@ class Quantizer:
         if not diffuse or layer.op != "Conv" or not 1 < scaled.shape[-1] <= _LARGEST_DIFFUSED_KERNEL:
             return self._format.snap(scaled)
         distances = (np.abs(np.subtract.outer(range(size), range(size))) for size in layer.weight_shape[2:])
-        correlation = reduce(np.kron, (_NEIGHBOUR_CORRELATION**distance for distance in distances))
+        correlation = np.ones((1, 1))
+        for distance in distances:
+            correlation = np.kron(correlation, _NEIGHBOUR_CORRELATION**distance).astype(np.float64)
         factor = np.linalg.cholesky(np.linalg.inv(correlation)).T
         taps = np.ascontiguousarray(np.moveaxis(scaled, -1, 0))
         for position, tap in enumerate(taps):

@@ -6,9 +6,10 @@ from dataclasses import replace
 from pipeline.precision.clipping import METHODS
 from pipeline.precision.fallback import fall_back
 from pipeline.precision.layers import Layer
+from pipeline.precision.outcome import Outcome
 from pipeline.precision.quantizer import Quantizer, Style
 from pipeline.precision.scheme import LayerScheme
-from pipeline.precision.trials import Outcome, Trials
+from pipeline.precision.trials import Trials
 from pipeline.validation.verdict import MIN_COSINE_VALUES
 
 _TRIAL_WORK = 2e10  # multiply-accumulates
@@ -16,7 +17,6 @@ _OUTPUT_VALUES_HELD = 1 << 25  # a language model's logits would fill the memory
 SMOOTHING_STRENGTHS = (0.6, 0.75, 0.9)
 # With such a margin on so many samples, the rest are not run.
 _EARLY_PASSES = ((16, 3), (32, 2))
-_SENSITIVITY_PASSES = 2  # over all the samples
 _LAYERS_RESTYLED = 4
 
 
@@ -43,16 +43,16 @@ class Search:
         trials.keep(max(_OUTPUT_VALUES_HELD // max(values, 1), 8))
         # A sample says less of an output that is a few numbers.
         is_narrow = any(a.size < MIN_COSINE_VALUES * reference.size for a in reference.arrays.values())
+        self._sensitivity_passes = 4 if is_narrow else 1
         self._few = max(32 if is_narrow else 8, int(_TRIAL_WORK / 4 / work_of_a_sample))
         self._error = self._screen(self.style, self.choice)
 
     def recover(self) -> Outcome | None:
         """Improve the fully quantized graph. Returns its outcome if that still misses the tolerance."""
-        for method in self._methods[1:]:
-            clipped = {
-                layer: self._quantizer.clipped(layer, self.choice[layer], method) for layer in self._layers
-            }
-            self._consider(replace(self.style, method=method), clipped)
+        methods = list(self._methods[1:])
+        # Where neither the widest clip nor the one of least error is near, smoothing is the better bet.
+        while methods and (len(methods) == len(METHODS) - 1 or not self._screened.missed()):
+            self._consider_method(methods.pop(0))
         # Smoothing is not always free at run time, so only a graph that needs it gets it.
         if not self._screened.missed():
             self._consider(replace(self.style, corrected=False))
@@ -63,6 +63,8 @@ class Search:
         self._consider(strong)
         if self.style != strong:
             self._consider(weak)
+        for method in () if self.style.smoothing else methods:
+            self._consider_method(method)
         if self.style.corrected:
             self._consider(replace(self.style, corrected=False))
         return self._miss()
@@ -71,7 +73,7 @@ class Search:
         """The layers to leave in float."""
         if self._measure_sensitivities():
             outcome = self._trials.run(self.choice, self._trials.samples)
-            if not outcome.missed(outcome.margin):
+            if outcome.is_safe(outcome.margin):
                 return set()
         barely = [] if outcome.missed() else [frozenset[Layer]()]
 
@@ -114,25 +116,32 @@ class Search:
         else:
             self._screened = best
 
+    def _consider_method(self, method: str) -> None:
+        clipped = {
+            layer: self._quantizer.clipped(layer, self.choice[layer], method) for layer in self._layers
+        }
+        self._consider(replace(self.style, method=method), clipped)
+
     def _miss(self) -> Outcome | None:
         outcome = self._screened
         for samples, margin in _EARLY_PASSES:
             outcome = self._trials.run(self.choice, samples, outcome)
-            if not outcome.missed(max(margin, outcome.margin)):
+            if outcome.is_safe(max(margin, outcome.margin)):
                 return None
         outcome = self._trials.run(self.choice, self._trials.samples, outcome)
         print(f"on {outcome.samples} samples: error {outcome.error**0.5:.4g}, margin {outcome.margin:.3g}")
-        return outcome if outcome.missed(outcome.margin) else None
+        return None if outcome.is_safe(outcome.margin) else outcome
 
     def _measure_sensitivities(self) -> bool:
         """The error of each layer alone. The worst try other styles: returns whether one did better."""
         samples = max(
-            1, 2 * _SENSITIVITY_PASSES * self._trials.samples // len(self._layers)
+            1, 2 * self._sensitivity_passes * self._trials.samples // len(self._layers)
         )  # each runs half the graph
         for layer, error in zip(self._layers, self._trials.each_alone(self._layers, samples), strict=True):
             self.sensitivities[layer] = error(self.choice[layer])
+        notable = sum(self.sensitivities.values()) / 10
         worst = sorted(self._layers, key=lambda layer: -self.sensitivities[layer])[:_LAYERS_RESTYLED]
-        worst = [layer for layer in self._layers if layer in worst]
+        worst = [layer for layer in self._layers if layer in worst and self.sensitivities[layer] > notable]
         styles = [
             Style(self._methods[0], self.style.corrected, strength) for strength in (0, *SMOOTHING_STRENGTHS)
         ]

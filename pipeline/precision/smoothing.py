@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.graph.edit import operand
 from pipeline.precision.formats import FP16, coarsened, magnitude
 from pipeline.precision.layers import Layer, find_layers
-from pipeline.precision.statistics import Distribution, Statistics, input_key, skip_key
+from pipeline.precision.statistics import Distribution, Statistics, input_key
 from pipeline.precision.streams import Stream, find_streams
 
 # Outside a stream it costs a multiplication at run time, so it has to cut the rounding noise to this much.
@@ -54,13 +54,13 @@ class Smoother:
         return Smoothing(offset, multiplier, peak) if noise < _WORTHWHILE_NOISE else None
 
     def for_skip(self, layer: Layer, strength: float) -> Smoothing | None:
-        residual, key = layer.residual(), skip_key(layer)
-        stream = self._streams.get(operand(*residual)) if residual else None
-        return self._in_stream(stream, self._distributions[key], strength) if stream and key else None
+        """That of a layer which reads the same tensor. Any other skip input is better left in float."""
+        residual = layer.residual()
+        stream = self._streams.get(skip := operand(*residual)) if residual else None
+        readers = (reader for reader in self._readers.get(stream or "", ()) if reader.input is skip)
+        return next((self.for_input(reader, strength) for reader in readers), None)
 
     def _in_stream(self, stream: Stream, distribution: Distribution, strength: float) -> Smoothing | None:
-        if stream not in self._readers:
-            return None
         reach = reduce(np.maximum, (_reach(self._distributions[input_key(r)]) for r in self._readers[stream]))
         weights = self._weight_sizes(stream)
         if not reach.any() or not weights.any():

@@ -51,7 +51,8 @@ def fold_smoothing(model: ir.Model, scheme: Scheme, ranges: Ranges) -> None:
     """Rescale each smoothed stream at its writers. The graph, the scheme and the ranges all follow."""
     layers, editor = find_layers(model.graph), Editor(model)
     skips = {layer: operand(*residual) for layer in layers if (residual := layer.residual())}
-    streams, factors = find_streams(layers), {}
+    streams = find_streams(layers)
+    factors: dict[Stream | None, np.ndarray] = {}
     for stream in dict.fromkeys(streams.values()):
         chosen = (
             scheme.layers[layer.name].multiplier for layer in stream.readers if layer.name in scheme.layers
@@ -62,8 +63,8 @@ def fold_smoothing(model: ir.Model, scheme: Scheme, ranges: Ranges) -> None:
             for layer in stream.writers:
                 _rescale_output(layer, factor, scheme)
     for layer, skip in skips.items():
-        numbers, stream = scheme.layers.get(layer.name), streams.get(skip)
-        if numbers and not np.array_equal(numbers.skip_multiplier, factors.get(stream) if stream else None):  # type: ignore[arg-type]
+        numbers, folded = scheme.layers.get(layer.name), factors.get(streams.get(skip))
+        if numbers and not np.array_equal(np.asarray(numbers.skip_multiplier), np.asarray(folded)):
             scheme.layers[layer.name] = replace(numbers, skip_scale=None)  # it was chosen for another scaling
 
 

@@ -64,4 +64,4 @@ class Lower(Stage):
         with self.rehearsal.load(workspace) as (batches, rebatcher, goal):
             samples = rebatcher.batches(rebatcher.subset(batches, _SAMPLES_TRIED))
             outcome = try_graph(workspace.out, workspace.open(self.graph), samples, goal, workspace.threads)
-            return not outcome.missed(outcome.margin)
+            return outcome.is_safe(outcome.margin)

@@ -13,8 +13,8 @@ from pipeline.variants import Precision
 from pipeline.zoo.schema import Tolerance
 
 if TYPE_CHECKING:
+    from pipeline.precision.outcome import Goal
     from pipeline.precision.rebatch import Rebatcher
-    from pipeline.precision.trials import Goal
     from pipeline.tensors.batches import Batch
 
 
@@ -35,8 +35,8 @@ class Rehearsal:
 
     @contextmanager
     def load(self, workspace: Workspace) -> "Iterator[tuple[Iterator[Batch], Rebatcher, Goal | None]]":
+        from pipeline.precision.outcome import Goal
         from pipeline.precision.rebatch import Rebatcher
-        from pipeline.precision.trials import Goal
         from pipeline.tensors.batches import read_batches
         from pipeline.tensors.signature import Signature
 

@@ -36,6 +36,12 @@ def real_samples(array: np.ndarray, batch: Batch) -> np.ndarray:
     return array[: batch.count] if _has_batch_axis(array, batch) else array
 
 
+def class_scores(logits: np.ndarray) -> np.ndarray:
+    """A row for each decision. A lone logit is the score of "yes" against a "no" of zero."""
+    rows = logits.reshape(-1, logits.shape[-1] if logits.ndim > 1 else 1)
+    return np.pad(rows, ((0, 0), (1, 0))) if rows.shape[1] == 1 else rows
+
+
 class _Output:
     def __init__(self, is_logits: bool) -> None:
         self.is_logits = is_logits
@@ -105,12 +111,8 @@ class _Classes:
         self.centred_cosine_sum = 0.0
 
     def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
-        classes = expected.shape[-1] if expected.ndim > 1 else 1
-        actual, expected = actual.reshape(-1, classes), expected.reshape(-1, classes)
-        if classes == 1:
-            # A lone logit is the score of "yes" against a "no" of zero.
-            actual, expected = np.pad(actual, ((0, 0), (1, 0))), np.pad(expected, ((0, 0), (1, 0)))
-        rows = max(1, _BLOCK_VALUES // classes)
+        actual, expected = class_scores(actual), class_scores(expected)
+        rows = max(1, _BLOCK_VALUES // expected.shape[1])
         for start in range(0, len(expected), rows):
             block = slice(start, start + rows)
             self._add_block(actual[block].astype(np.float64), expected[block].astype(np.float64))

@@ -10,9 +10,9 @@ from pipeline.precision.calibration import calibrate
 from pipeline.precision.choosing import Options, choose_scheme
 from pipeline.precision.clipping import METHODS, clip_value
 from pipeline.precision.formats import FP8, INT8
+from pipeline.precision.outcome import Goal
 from pipeline.precision.rebatch import Rebatcher
 from pipeline.precision.statistics import Distribution
-from pipeline.precision.trials import Goal
 from pipeline.tensors.batches import Batch
 from pipeline.tensors.signature import DimRange, Signature, TensorSpec
 from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance

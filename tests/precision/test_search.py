@@ -9,6 +9,9 @@ from hypothesis import strategies as st
 from pipeline.graph import cleanup
 from pipeline.graph.edit import constant, nodes_of, set_constant
 from pipeline.precision.fallback import MOST_ROUNDS, cheapest_cover, fall_back
+from pipeline.precision.outcome import Goal, Outcome
+from pipeline.tensors.batches import Batch
+from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
 from tests.support.precision import (
     Subject,
     is_dequantized,
@@ -200,3 +203,13 @@ def test_between_convolutions_smoothing_folds_into_the_weights(stages, dialect, 
     assert is_dequantized(node(graph, "Add", "join").inputs[1])
     assert [name for name, row in rows(lowered).items() if row["dtype"] != "int8"] == list(keep_float)
     assert not subject.missed(lowered, "int8")
+
+
+def test_a_change_that_happened_to_spare_the_close_calls_is_not_safe():
+    expected = np.stack([np.repeat([1.2, 30], 20), np.zeros(40)], 1).astype(np.float32)
+    actual = expected + np.stack([np.repeat([0, 1.5], 20), np.zeros(40)], 1).astype(np.float32)
+    goal = Goal(Tolerance(**DEFAULT_TOLERANCES["int8"]), ["y"])
+    outcome = Outcome([{"y": actual}], [Batch("", {"y": expected}, 40, 40)], goal)
+    assert not outcome.missed(1)
+    assert not outcome.is_safe(1)
+    assert outcome.is_safe(0.7)
