@@ -14,7 +14,7 @@ from pipeline.graph.names import layer_name, module_path
 from pipeline.graph.passes import run_passes
 from pipeline.pass_names import PASS_NAMES
 from pipeline.stages.rewrite import Rewrite
-from tests.support.graphs import copy, export, floats, ops, parse, run
+from tests.support.graphs import copy, export, floats, ops, parse, run, specialized
 
 
 class Net(nn.Module):
@@ -67,7 +67,6 @@ def test_rewrite_keeps_the_numbers_and_leaves_plain_named_layers(stages, tmp_pat
     assert not {"BatchNormalization", "Constant"} & ops(model).keys()
     assert all(value.dtype and value.shape is not None for node in model.graph for value in node.outputs)
     assert result.info["passes"]["fold_batch_norm"] == 1
-    assert set(result.info["passes"]) <= set(PASS_NAMES)
 
 
 def test_where_the_code_lay_leaves_no_trace_in_the_result(stages, tmp_path, exported):
@@ -102,6 +101,14 @@ def test_the_graph_runs_after_each_pass_of_a_replay(net, exported):
         seen.append(name)
         np.testing.assert_allclose(run(model, **inputs(3))[0], net(**inputs(3)).detach(), atol=1e-4)
     assert {"fold_constants", "fold_batch_norm"} <= set(seen)
+
+
+def test_the_zoo_knows_the_name_of_every_pass(exported):
+    model = copy(exported)
+    counts = clean_up(model)
+    for dialect in ("tensorrt", "onnxruntime", "vulkan"):
+        counts |= specialized(model, dialect)[1]
+    assert set(counts) == set(PASS_NAMES)
 
 
 def test_a_failure_names_the_pass_and_how_to_skip_it(exported):

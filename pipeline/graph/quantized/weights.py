@@ -14,7 +14,6 @@ from pipeline.graph.edit import (
     nodes_of,
     only_consumer,
     operand,
-    producer,
     set_constant,
 )
 from pipeline.graph.quantized.encoding import DEQUANTIZE, QUANTIZE, WEIGHTED, Encoding, stored_type
@@ -76,12 +75,11 @@ def make_weights_symmetric(model: ir.Model) -> int:
 
 def make_weights_unsigned(model: ir.Model) -> int:
     """The same values as uint8: on x86 without VNNI, ONNX Runtime's uint8 by int8 products saturate."""
+    if not any(stored_type(node) == ir.DataType.UINT8 for node in nodes_of(model, QUANTIZE)):
+        return 0
     count = 0
     for node, stored, encoding in _on_constants(model, DEQUANTIZE):
-        inputs = [
-            producer(layer.inputs[0], DEQUANTIZE) for layer in node.successors() if is_op(layer, *WEIGHTED)
-        ]
-        if stored.dtype == np.int8 and any(x and stored_type(x) == ir.DataType.UINT8 for x in inputs):
+        if stored.dtype == np.int8 and any(is_op(layer, *WEIGHTED) for layer in node.successors()):
             set_constant(node, 0, _plus_128(stored), f"{operand(node).name}/unsigned")
             replace(encoding, zero_point=_plus_128(encoding.zero_point)).write(node)
             count += 1
