@@ -2,12 +2,15 @@
 
 import ctypes
 import faulthandler
+import gc
 import os
 import signal
 import sys
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+
+import psutil
 
 from pipeline.stages.base import Stage, installed_version
 from pipeline.stages.code import Code
@@ -19,6 +22,7 @@ from pipeline.zoo.schema import Bucket
 
 STACK_SIGNAL = signal.SIGUSR1
 _PR_SET_PDEATHSIG = 1
+_GARBAGE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -59,12 +63,19 @@ def _serve(request: Request, threads: int) -> Result | Failure:
     return execute(request.stage, request.key, cache, NodeCache.from_environment(), threads)
 
 
+def _free_memory() -> None:
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory otherwise
+        trim(0)
+
+
 def main() -> None:
     die_with_parent()
     connection, threads = Connection(int(sys.argv[1])), int(sys.argv[2])
     os.set_inheritable(connection.fileno(), False)
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
+    process, settled = psutil.Process(), 0
     while True:
         try:
             request = connection.recv()
@@ -72,4 +83,8 @@ def main() -> None:
             return
         answer = _serve(request, threads)
         ctypes.CDLL(None).fflush(None)  # what native code printed belongs to this stage's log
+        # Modules and graphs are cyclic, so a stage's weights outlive it until a (slow) full collection.
+        if process.memory_info().rss > settled + _GARBAGE_BYTES:
+            _free_memory()
+            settled = process.memory_info().rss
         connection.send(answer)

@@ -70,6 +70,7 @@ class VariantRecipe:
         lowered = await lower(steps, model, prepared, self.traits.dialect, precision)
         self.row.quantized_share = lowered.info.get("quantized_share")
         self.row.calibration_samples = lowered.info.get("calibration_samples")
+        self.row.warnings += lowered.info.get("warnings", ())
         self.layers = lowered.info.get("layers", [])
         if "rejection" in lowered.info:
             raise RejectedError("lower", lowered.info["rejection"])

@@ -1,4 +1,4 @@
-"""Real Ray nodes on loopback, each started by `ray start` and ended by its process ids."""
+"""Real Ray nodes on loopback, each ended by its process ids."""
 
 import json
 import os
@@ -24,10 +24,23 @@ REPOSITORY = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 STAND_IN = Path(__file__).parent / "gpu_stand_in"
 
+# `ray start --address` refuses the setting that keeps a node on loopback, so join as ray.cluster_utils does.
+JOIN = """
+import json, signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+ports = dict(min_worker_port=0, max_worker_port=0, node_manager_port=0, dashboard_agent_listen_port=None)
+small = dict(object_store_memory=80 << 20, include_log_monitor=False)
+Node(RayParams(node_ip_address="127.0.0.1", **ports, **small, **json.loads(sys.argv[1])), head=False)
+print("Ray runtime started")
+signal.pause()
+"""
+
 
 class Node(NamedTuple):
     id: str
-    process: psutil.Popen  # its `ray start`
+    process: psutil.Popen  # the parent of all its processes
 
 
 class RayCluster:
@@ -51,9 +64,16 @@ class RayCluster:
         }
 
     def __enter__(self):
-        flags = ["--head", f"--port={self.port}", f"--temp-dir={self.folder}", f"--num-cpus={self.cpus}"]
+        flags = ["--head", "--block", "--node-ip-address=127.0.0.1", f"--port={self.port}"]
+        flags += [f"--temp-dir={self.folder}", f"--num-cpus={self.cpus}", f"--object-store-memory={80 << 20}"]
         flags += [f"--dashboard-port={self.dashboard_port}", f"--ray-client-server-port={free_port()}"]
-        self.head = self._start(flags, {"CONVERT_FLEET_ZOO": str(self.default_zoo)}).process
+        flags += [
+            f"--dashboard-agent-listen-port={free_port()}",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+        ]
+        zoo = {"CONVERT_FLEET_ZOO": str(self.default_zoo)}
+        self.head = self._start([BIN / "ray", "start", *flags], zoo).process
         return self
 
     def __exit__(self, *_):
@@ -63,10 +83,14 @@ class RayCluster:
     @contextmanager
     def node(self, cpus=0, gpu=None, labels=None, env=None):
         """One more node. `gpu` is what its probe will find, as `NVIDIA L4:89`."""
-        flags = [f"--address={self.address}", f"--num-cpus={cpus}", f"--num-gpus={int(bool(gpu))}"]
-        flags += [f"--labels={json.dumps(labels)}"] if labels else []
+        options = {
+            "gcs_address": self.address,
+            "num_cpus": cpus,
+            "num_gpus": int(bool(gpu)),
+            "labels": labels,
+        }
         stand_in = {"PYTHONPATH": str(STAND_IN), "STAND_IN_GPU": gpu} if gpu else {}
-        node = self._start(flags, {**stand_in, **(env or {})})
+        node = self._start([sys.executable, "-c", JOIN, json.dumps(options)], {**stand_in, **(env or {})})
         try:
             yield node
         finally:
@@ -84,7 +108,7 @@ class RayCluster:
                 return
             time.sleep(0.2)
 
-    def _start(self, flags, env):
+    def _start(self, command, env):
         own = Path(tempfile.mkdtemp(dir=self.folder))
         log = own / "start.log"
         settings = {
@@ -98,15 +122,9 @@ class RayCluster:
             "RAY_health_check_period_ms": "500",
             "RAY_health_check_initial_delay_ms": "0",
         }
-        common = ["--block", "--node-ip-address=127.0.0.1", f"--object-store-memory={80 << 20}"]
-        common += [
-            f"--dashboard-agent-listen-port={free_port()}",
-            "--min-worker-port=0",
-            "--max-worker-port=0",
-        ]
         with log.open("wb") as output:
             process = psutil.Popen(
-                [BIN / "ray", "start", *flags, *common],
+                command,
                 cwd=REPOSITORY,
                 env={**os.environ, **self.env, **settings, **env},
                 stdout=output,
@@ -117,7 +135,7 @@ class RayCluster:
         while "Ray runtime started" not in log.read_text():
             if process.poll() is not None or time.monotonic() > deadline:
                 stop(process)
-                raise RuntimeError(f"ray start failed:\n{log.read_text()}")
+                raise RuntimeError(f"A Ray node did not start:\n{log.read_text()}")
             time.sleep(0.1)
         (raylet,) = [child for child in process.children() if child.name() == "raylet"]
         node_id = next(word for word in raylet.cmdline() if word.startswith("--node_id="))
