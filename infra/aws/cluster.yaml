@@ -1,0 +1,69 @@
+# A Ray cluster on EC2, without Kubernetes. See docs/deploying.md.
+#   ray up infra/aws/cluster.yaml
+#   ray exec infra/aws/cluster.yaml 'RAY_ADDRESS=auto /app/jobs/convert_fleet.py /app/configs/nightly.yaml'
+cluster_name: convert-fleet
+max_workers: 12
+idle_timeout_minutes: 2
+
+provider:
+  type: aws
+  region: us-east-1
+  cache_stopped_nodes: false
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: example.com/convert-fleet:0.1.0
+  container_name: convert-fleet
+  run_options:
+    - --ulimit nofile=65536:65536
+    - --env RAY_AUTH_MODE=token
+    - --env FLEET_BUCKET=ml-fleet
+  worker_run_options:
+    - --env NVIDIA_VISIBLE_DEVICES=all
+
+file_mounts:
+  ~/.ray/auth_token: ~/.ray/auth_token # ray get-auth-token --generate
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0} # only the driver runs here
+    node_config:
+      InstanceType: m6i.large
+      IamInstanceProfile: {Name: convert-fleet-head} # bucket-policy.json, and leave to start workers
+      BlockDeviceMappings: &disk
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 256, VolumeType: gp3, Encrypted: true}}
+  cpu:
+    min_workers: 1
+    max_workers: 8
+    resources: {}
+    node_config: &worker
+      InstanceType: m6i.2xlarge
+      IamInstanceProfile: {Name: convert-fleet} # bucket-policy.json
+      BlockDeviceMappings: *disk
+  l4:
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 0, GPU: 1} # so that no export holds a GPU node
+    labels: {ray.io/accelerator-type: L4, convert-fleet/compute-capability: sm89}
+    node_config: {<<: *worker, InstanceType: g6.2xlarge}
+  a10g:
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 0, GPU: 1}
+    labels: {ray.io/accelerator-type: A10G, convert-fleet/compute-capability: sm86}
+    node_config: {<<: *worker, InstanceType: g5.2xlarge}
+
+# The image has everything; Ray's defaults would install another Ray.
+setup_commands: []
+head_setup_commands: []
+worker_setup_commands: []
+
+# The dashboard stays on loopback: reach it with `ray dashboard`.
+head_start_ray_commands:
+  - ray stop
+  - ray start --head --port=6379 --object-manager-port=8076 --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076
