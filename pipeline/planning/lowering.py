@@ -31,7 +31,8 @@ async def lower(
             "Set precisions: [int8] for it.",
         )
     needs_scheme = precision in QUANTIZED_PRECISIONS and not is_quantized
-    if needs_scheme and model.data.calibration is None and not prepared.exported.pending:
+    has_data = _has_calibration_data(model, prepared)
+    if needs_scheme and not has_data and not prepared.exported.pending:
         raise ModelError(
             f"{precision} needs calibration data, and {model.name} has none",
             "Give real samples under data: {calibration: ...}: scales from random inputs would be wrong.",
@@ -41,7 +42,7 @@ async def lower(
     if precision != "fp32":
         statistics = await _statistics(steps, model, prepared)
         ranges = statistics.artifact.subfolder("ranges")
-        if model.data.calibration is not None and not is_quantized:
+        if has_data and not is_quantized:
             info["calibration_samples"] = statistics.info.get("samples", 0)
     if needs_scheme:
         rehearsal, options = await _rehearsal(steps, model, prepared, precision), model.calibration
@@ -104,9 +105,14 @@ async def diagnose(
     return (await steps.run(stage, precision=precision, part=dialect)).info.get("diagnosis", "")
 
 
+def _has_calibration_data(model: Model, prepared: Prepared) -> bool:
+    """A lone sample is taken for validation, which leaves none."""
+    return model.data.calibration is not None and prepared.samples.info.get("calibration_samples") != 0
+
+
 async def _statistics(steps: Steps, model: Model, prepared: Prepared) -> Result:
     graph, samples = prepared.rewritten.artifact, prepared.samples
-    if model.data.calibration is None:
+    if not _has_calibration_data(model, prepared):
         return await steps.run(
             MeasureRanges(graph, prepared.signature, samples.artifact.subfolder("validation"))
         )

@@ -45,11 +45,14 @@ class _Observer:
         self._scores = {name_of(operand(node)): node.attributes.get_int("axis", -1) for node in softmaxes}
         wanted = {v for node in model.graph for v in node.outputs if is_float(v) and v.uses()}
         operands = [v for layer in layers for v in (*layer.node.inputs[:3], layer.output) if v and v.name]
-        wanted.update(operands)
         self._shapes = {
             name_of(v): t.shape.numpy() for v in operands if (t := constant_tensor(v)) is not None
         }
-        self._pieces = cut(model, list(self._runs(model.graph)), threads, wanted)
+        stored = {layer.weight: layer.weight_shape for layer in layers if not layer.obstacle()}
+        self._shapes |= {name_of(weight): shape for weight, shape in stored.items()}
+        self._pieces = cut(
+            model, list(self._runs(model.graph)), threads, wanted.union(operands) - stored.keys()
+        )
         self._live = live_after(model, self._pieces)
 
     def observe(self, inputs: Arrays, weight: float) -> None:

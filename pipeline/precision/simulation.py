@@ -140,6 +140,11 @@ class Simulator:
             if node in self._layers or node in self._skips:
                 yield from filter(None, (nodes, [node]))
                 nodes = []
-            else:
+            elif not self._only_arranges_weights(node):
                 nodes.append(node)
         yield from filter(None, [nodes])
+
+    def _only_arranges_weights(self, node: ir.Node) -> bool:
+        """Such as the Transpose of a tied table. The layers get their weights directly."""
+        uses = [use for value in node.outputs for use in value.uses()]
+        return bool(uses) and all(use.node in self._layers and use.idx == 1 for use in uses)

@@ -90,8 +90,9 @@ def test_one_pass_serves_every_method_precision_and_target(stages):
     assert (names.count("calibrate"), names.count("quantize")) == (1, 2)
 
 
-def test_int8_without_calibration_data_fails_and_fp16_does_not(stages):
-    subject = Subject(stages, mlp(), None)
+@pytest.mark.parametrize("data", [None, {"h0": normal(1, 32)}])
+def test_int8_without_calibration_data_fails_and_fp16_does_not(stages, data):
+    subject = Subject(stages, mlp(), data)
     with pytest.raises(ModelError, match="int8 needs calibration data"):
         subject.lower("int8")
     assert not subject.missed(subject.lower("fp16"), "fp16")
