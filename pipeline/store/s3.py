@@ -6,14 +6,17 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import boto3
+import botocore.session
 from boto3.exceptions import S3UploadFailedError
 from botocore import exceptions
 from botocore.config import Config
+from botocore.utils import parse_timestamp
 
 from pipeline.errors import NotFoundError, StoreError
 from pipeline.store.base import ChangedError, Entry, Store, copy_and_hash
@@ -34,7 +37,18 @@ _client_lock = threading.Lock()
 def _client(profile: str | None, endpoint: str | None) -> Any:
     # Retries are ours, because boto3's do not cover a body that breaks off.
     config = Config(retries={"total_max_attempts": 1}, connect_timeout=10, max_pool_connections=32)
-    return boto3.Session(profile_name=profile).client("s3", endpoint_url=endpoint, config=config)
+    core = botocore.session.Session()
+    core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
+    session = boto3.Session(botocore_session=core, profile_name=profile)
+    return session.client("s3", endpoint_url=endpoint, config=config)
+
+
+def _parse_time(text: str) -> datetime:
+    """botocore's general parser would take most of a listing's time."""
+    try:
+        return datetime.fromisoformat(text)
+    except (TypeError, ValueError):
+        return parse_timestamp(text)
 
 
 class S3Store(Store):
