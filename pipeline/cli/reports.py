@@ -88,6 +88,11 @@ def diff(
         raise UsageError(
             f"{output} has no run before {later.run_id} to compare it with", "Run the zoo again."
         )
+    if earlier[0].run_id == later.run_id:
+        raise UsageError(
+            f"Run {later.run_id} would be compared with itself",
+            "RUN_A is the earlier run. Name none to compare the last two.",
+        )
     changes = compare(
         earlier, later, Thresholds(error=error, size=size, latency=latency, cosine=cosine, top1=top1)
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
+from pipeline.errors import UsageError
 from pipeline.reports.files import read_report
 from pipeline.reports.record import record_run
 from pipeline.store import open_store
@@ -49,6 +50,8 @@ def test_diff_exits_1_on_a_regression(output):
     assert result.exit_code == 1 and "(changed: source)" in result.stdout
     assert command("diff", output, "--size", "0.3").exit_code == 0
     assert command("diff", output, "2", "1").exit_code == 0
+    with pytest.raises(UsageError, match="compared with itself"):
+        command("diff", output, "2")
 
 
 def test_parquet_holds_the_same_table(output):
