@@ -1,6 +1,7 @@
 """A tensor as hipDNN's reference data has it: a JSON description, and a file of raw little-endian storage."""
 
 import math
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -61,8 +62,9 @@ class GoldenTensor:
         virtual: bool = False,
     ) -> Self:
         """Filled with zeros, and in row-major order unless `strides` say otherwise."""
-        layout = _row_major(dims) if strides is None else tuple(strides)
-        tensor = cls(name, uid, tuple(dims), layout, data_type, virtual)
+        dims = _plain_sizes(dims)
+        layout = _row_major(dims) if strides is None else _plain_sizes(strides)
+        tensor = cls(name, uid, dims, layout, data_type, virtual)
         return tensor if virtual else replace(tensor, storage=np.zeros(tensor.storage_size, tensor.dtype))
 
     @classmethod
@@ -142,7 +144,10 @@ class GoldenTensor:
         """A virtual tensor writes nothing."""
         if not self.virtual:
             width = self.dtype.itemsize
-            self._data().view(f"=u{width}").astype(f"<u{width}", copy=False).tofile(path)
+            try:
+                self._data().view(f"=u{width}").astype(f"<u{width}", copy=False).tofile(path)
+            except OSError as error:
+                raise TensorError(f"Cannot write {path}: {error.strerror or error}") from error
 
     @classmethod
     def from_numpy(cls, array: np.ndarray, *, name: str = "", uid: int = 0) -> Self:
@@ -210,6 +215,14 @@ class GoldenTensor:
         if self.storage is not None and (self.storage.shape, self.storage.dtype) != expected:
             return f"needs a flat storage of {self.storage_size} elements of {self.dtype}"
         return None
+
+
+def _plain_sizes(sizes: Sequence[int]) -> tuple[int, ...]:
+    """numpy's integers become Python's, which JSON can hold."""
+    try:
+        return tuple(map(operator.index, sizes))
+    except TypeError:
+        raise TensorError(f"Dims and strides are lists of whole numbers, and {sizes!r} is not") from None
 
 
 def _row_major(dims: Sequence[int]) -> tuple[int, ...]:

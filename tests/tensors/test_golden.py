@@ -102,6 +102,15 @@ def test_there_is_never_uninitialised_data(tmp_path):
             GoldenTensor.from_file(tmp_path / "x.bin", described(dims, [1]))
 
 
+def test_dims_may_be_numpys_and_mistakes_are_tensor_errors(tmp_path):
+    tensor = through_a_file(GoldenTensor.empty(np.array([2, 3])), tmp_path)
+    assert (tensor.dims, tensor.strides) == ((2, 3), (3, 1))
+    with pytest.raises(TensorError, match="whole numbers"):
+        GoldenTensor.empty(3)
+    with pytest.raises(TensorError, match="Cannot write"):
+        tensor.to_file(tmp_path / "absent/x.bin")
+
+
 def test_a_virtual_tensor_has_no_file(tmp_path):
     tensor = through_a_file(GoldenTensor.empty([2], virtual=True), tmp_path)
     assert tensor.virtual and not list(tmp_path.iterdir())
