@@ -74,8 +74,11 @@ def promote(store: Store, variant: Variant, wanted: Current) -> Current:
             found = Current.from_bytes(data, store.uri(path), strict=False) if data else None
         except DamagedError:
             found = None
-        if found and (
-            found.run_id > wanted.run_id or (found.status, wanted.status) == ("validated", "built")
+        # A damaged pointer has no say: a run id in the future would keep it there for ever.
+        if (
+            found
+            and found.to_bytes() == data
+            and (found.run_id > wanted.run_id or (found.status, wanted.status) == ("validated", "built"))
         ):
             standing = found
             return None

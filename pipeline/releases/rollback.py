@@ -9,7 +9,6 @@ from pipeline.releases.current import (
     Current,
     current_path,
     new_run_id,
-    read_current,
     validation_path,
 )
 from pipeline.releases.manifest import Manifest, read_manifest
@@ -20,34 +19,40 @@ from pipeline.variants import Status, Variant
 
 def roll_back(store: Store, variant: Variant, release: str | None = None) -> tuple[Current, Current]:
     """The pointer before and after. `release` is an id or the start of one."""
-    before = read_current(store, variant)
-    if before is None:
+    path = current_path(variant)
+    try:
+        pointer = store.read(path)
+    except NotFoundError:
         raise UsageError(
-            f"{variant} has no release: {store.uri(current_path(variant))} does not exist",
+            f"{variant} has no release: {store.uri(path)} does not exist",
             "Check the output, model, target and precision.",
-        )
+        ) from None
+    before = Current.from_bytes(pointer, store.uri(path), strict=False)
+    damaged = before.to_bytes() != pointer
     manifests = _manifests(store, variant)
+    if damaged and release is None:
+        raise DamagedError(f"{store.uri(path)} is damaged, so name the release to use", _choices(manifests))
     chosen = (
         _named(release, manifests, variant) if release is not None else _earlier(before, manifests, variant)
     )
-    if chosen == before.release:
+    if chosen == before.release and not damaged:
         return before, before
     with check_out(store, f"{variant.folder}/{chosen}") as checkout:
         status = _status(store, chosen, checkout.manifest)
     # Going forward again, to the newest release, lifts the hold.
     newest = max(manifests, key=lambda name: manifests[name].run_id)
-    held = not (before.rolled_back and chosen == newest)
+    held = chosen != newest or not (before.rolled_back or damaged)
     # With the same `inputs`, runs leave it alone; with a new run id, so does one that is under way.
     after = Current(chosen, status, before.inputs, new_run_id(), rolled_back=held).after(before)
 
     def swap(found: bytes | None) -> bytes:
-        if found not in (before.to_bytes(), after.to_bytes()):
+        if found not in (pointer, after.to_bytes()):
             raise FleetError(
                 f"{variant} got another release meanwhile, and was not rolled back", "Try again."
             )
         return after.to_bytes()
 
-    store.update(current_path(variant), swap)
+    store.update(path, swap)
     return before, after
 
 

@@ -59,3 +59,25 @@ def test_a_bad_request_or_a_damaged_release_changes_nothing(publish, rollback, o
     with pytest.raises(UsageError, match="has no release"):
         rollback(model="other")
     assert rollback("--release", before.release) == before
+
+
+def edit_pointer(out, old, new):
+    pointer = out / NET.folder / "current.json"
+    pointer.write_text(pointer.read_text().replace(old, new))
+
+
+def test_naming_a_release_mends_a_pointer_that_was_edited_by_hand(publish, rollback, out):
+    first, second = publish()[-64:], publish(linear(1))[-64:]
+    edit_pointer(out, second, first)
+    with pytest.raises(DamagedError, match=f"name the release.*{first[:12]}"):
+        rollback()
+    current = rollback("--release", first)
+    assert (current.release, current.rolled_back) == (first, True)
+
+
+def test_a_damaged_run_id_does_not_keep_new_releases_out(publish, out):
+    first = publish()[-64:]
+    edit_pointer(out, '"run_id": "0', '"run_id": "9')
+    second = publish(linear(1))[-64:]
+    current = read_current(publish.store, NET)
+    assert (current.release, current.previous) == (second, (first,))
