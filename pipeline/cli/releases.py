@@ -15,6 +15,7 @@ _STYLES = {
     "passed": "green",
     "written": "green",
     "graph only": "yellow",
+    "inconclusive": "yellow",
     "note": "yellow",
     "failed": "bold red",
 }
@@ -22,9 +23,11 @@ _STYLES = {
 
 def verify(
     path: Annotated[
-        str, typer.Argument(help="An output, a variant's folder or one release; local or s3://.")
+        str, typer.Argument(help="An output, a folder under its models/, or one release; local or s3://.")
     ],
-    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 unless each artifact itself ran.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 1 unless each artifact itself passed.")
+    ] = False,
 ) -> None:
     """Check every digest, then replay the golden cases on this machine. Exit 1 if anything is wrong."""
     from pipeline.releases import verify as verifying
@@ -34,7 +37,8 @@ def verify(
     for finding in verifying.verify(open_store(path)):
         counts[finding.kind] += finding.kind != "note"
         _say(finding.kind, finding.subject, finding.text)
-    _finish(counts, failed=bool(counts["failed"] or (strict and counts["graph only"])))
+    unproven = counts["graph only"] + counts["inconclusive"]
+    _finish(counts, failed=bool(counts["failed"] or (strict and unproven)))
 
 
 def triton(

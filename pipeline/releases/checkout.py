@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import get_args
 
 from pipeline.backends.protocol import PLUGINS_FOLDER, Runner
 from pipeline.backends.registry import get_backend, load_refusal
@@ -18,6 +19,7 @@ from pipeline.stages.publish import MANIFEST_FILE
 from pipeline.store import Store, is_local
 from pipeline.store.artifact import file_sha256
 from pipeline.store.folder import explained
+from pipeline.variants import Precision
 
 REMEDY = "Copy the release again, roll back, or publish a new one with `convert-fleet run --force`."
 
@@ -93,9 +95,13 @@ def _checked_manifest(store: Store, prefix: str) -> Manifest:
         raise DamagedError(f"{uri} is missing", REMEDY) from None
     manifest = Manifest.from_bytes(data, uri)
     # A copy may have any name, but a folder that is named like a release must be that release.
-    folder_name = PurePosixPath(uri).parent.name
-    if RELEASE_ID.fullmatch(folder_name) and folder_name != release_id(data):
-        raise DamagedError(f"{uri} does not have the digest that names its folder", REMEDY)
+    folder = PurePosixPath(uri).parent
+    if RELEASE_ID.fullmatch(folder.name):
+        if folder.name != release_id(data):
+            raise DamagedError(f"{uri} does not have the digest that names its folder", REMEDY)
+        in_an_output = folder.match("models/*/*/*/*") and folder.parent.name in get_args(Precision)
+        if in_an_output and folder.parts[-4:-1] != manifest.variant:
+            raise DamagedError(f"{store.uri(prefix)} is a release of {manifest.variant}", REMEDY)
     for name in map(PurePosixPath, manifest.files):
         if name.is_absolute() or ".." in name.parts:
             raise DamagedError(f"{uri} lists {name}, which is outside the release", REMEDY)

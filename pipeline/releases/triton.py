@@ -37,31 +37,31 @@ class Export:
 
 def write_repository(output: Store, target: str, precision: Precision, repository: Store) -> Iterator[Export]:
     """A model that fails keeps what it had, and the others go on."""
-    releases: dict[str, Manifest] = {}
+    releases: dict[str, tuple[str, Manifest]] = {}
     failures = []
     for model in output.folders("models"):
         variant = Variant(model, target, precision)
         try:
             if current := read_current(output, variant):
                 folder = f"{variant.folder}/{current.release}"
-                releases[folder] = read_manifest(output, folder)
+                releases[model] = folder, read_manifest(output, folder)
         except (DamagedError, NotFoundError) as error:
             failures.append(Export(model, "failed", str(error)))
     if not releases and not failures:
         raise UsageError(
             f"{output.uri()} has no release for target {target} in {precision}", _choices(output)
         )
-    for backend in {manifest.backend for manifest in releases.values()} - PLATFORMS.keys():
+    for backend in {manifest.backend for _, manifest in releases.values()} - PLATFORMS.keys():
         raise UsageError(
             f"Target {target} holds {backend} releases. {_REFUSALS[backend]}",
             f"Use a target whose backend is {' or '.join(PLATFORMS)}.",
         )
     yield from failures
-    for folder, manifest in releases.items():
+    for model, (folder, manifest) in releases.items():
         try:
-            yield _export(output, folder, manifest, repository)
+            yield _export(output, model, folder, manifest, repository)
         except FleetError as error:
-            yield Export(manifest.model, "failed", str(error))
+            yield Export(model, "failed", str(error))
 
 
 def _choices(output: Store) -> str:
@@ -76,8 +76,8 @@ def _choices(output: Store) -> str:
     )
 
 
-def _export(output: Store, folder: str, manifest: Manifest, repository: Store) -> Export:
-    model, artifact = manifest.model, TRAITS[manifest.backend].artifact
+def _export(output: Store, model: str, folder: str, manifest: Manifest, repository: Store) -> Export:
+    artifact = TRAITS[manifest.backend].artifact
     # The longer name first: Triton may load a graph as soon as it appears, and needs its data file then.
     served = {
         name: manifest.files[name]

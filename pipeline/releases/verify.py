@@ -1,22 +1,24 @@
 """Proving releases on this machine: every digest, and then the golden cases."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from pipeline.backends.traits import GRAPH_FILE
 from pipeline.errors import FleetError, UsageError
-from pipeline.releases.checkout import REMEDY, Checkout, check_out
+from pipeline.releases.checkout import Checkout, check_out
 from pipeline.releases.current import CURRENT_FILE, RELEASE_ID, VALIDATIONS_FOLDER, Current
 from pipeline.releases.sealed import DamagedError, unseal
 from pipeline.stages.publish import MANIFEST_FILE
 from pipeline.store import Store
-from pipeline.tensors.golden_cases import read_case
+from pipeline.tensors.golden_cases import GoldenCase, read_case
 from pipeline.validation.replay import replay
+from pipeline.validation.verdict import MIN_COSINE_VALUES
+from pipeline.variants import Variant
 from pipeline.zoo.schema import Tolerance
 
-Kind = Literal["passed", "graph only", "digests only", "failed", "note"]
+Kind = Literal["passed", "graph only", "inconclusive", "digests only", "failed", "note"]
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,12 @@ class Finding:
 
 
 def verify(store: Store) -> Iterator[Finding]:
-    """The store's root is an output, a variant's folder or a release."""
+    """The store's root is an output, a folder under its `models/`, or a release."""
     if any(store.stat(name) for name in (MANIFEST_FILE, GRAPH_FILE)):
         yield from _release(store, "", store.uri(), with_cases=True)
         return
-    folders = [""] if store.stat(CURRENT_FILE) else _variant_folders(store)
     found = False
-    for folder in folders:
+    for folder in _variant_folders(store, "models" if "models" in store.folders() else ""):
         for finding in _variant(store, folder):
             found = found or finding.kind != "note"
             yield finding
@@ -44,11 +45,13 @@ def verify(store: Store) -> Iterator[Finding]:
         )
 
 
-def _variant_folders(store: Store) -> Iterator[str]:
-    for model in store.folders("models"):
-        for target in store.folders(f"models/{model}"):
-            parent = f"models/{model}/{target}"
-            yield from (f"{parent}/{precision}" for precision in store.folders(parent))
+def _variant_folders(store: Store, folder: str, levels: int = len(Variant._fields)) -> Iterator[str]:
+    children = store.folders(folder)
+    if any(map(RELEASE_ID.fullmatch, children)) or store.stat(posixpath.join(folder, CURRENT_FILE)):
+        yield folder
+    elif levels:
+        for child in children:
+            yield from _variant_folders(store, posixpath.join(folder, child), levels - 1)
 
 
 def _variant(store: Store, folder: str) -> Iterator[Finding]:
@@ -84,8 +87,6 @@ def _variant(store: Store, folder: str) -> Iterator[Finding]:
 def _release(store: Store, folder: str, subject: str, *, with_cases: bool) -> Iterator[Finding]:
     try:
         with check_out(store, folder) as release:
-            if folder.startswith("models/") and posixpath.dirname(folder) != release.manifest.variant.folder:
-                raise DamagedError(f"{store.uri(folder)} is a release of {release.manifest.variant}", REMEDY)
             if release.strangers:
                 cause = ".\n".join(f"{uri} is not in the manifest" for uri in release.strangers)
                 raise DamagedError(cause, "A release never changes: move what was added elsewhere.")
@@ -97,30 +98,48 @@ def _release(store: Store, folder: str, subject: str, *, with_cases: bool) -> It
                 return
             if refusal := release.refusal():
                 yield Finding("note", subject, f"This machine cannot load the artifact. {refusal}")
-            replayed = f"{digests} {_replay_cases(release, graph=bool(refusal))}"
-            if refusal:
-                yield Finding(
-                    "graph only", subject, f"{replayed} That was its graph: the artifact itself was not run."
-                )
-            else:
-                yield Finding("passed", subject, replayed)
+            kind, replayed = _replay_cases(release, graph=bool(refusal))
+            yield Finding(kind, subject, f"{digests} {replayed}")
     except FleetError as error:
         yield Finding("failed", subject, str(error))
 
 
-def _replay_cases(release: Checkout, *, graph: bool) -> str:
+def _replay_cases(release: Checkout, *, graph: bool) -> tuple[Kind, str]:
     paths, manifest = release.golden_cases(), release.manifest
     if not paths:
         raise FleetError("The release has no golden cases, so nothing proves it", "Publish it again.")
     tolerance = Tolerance.model_validate(
         {**manifest.tolerance, "metric": None}
     )  # a metric is the user's code
-    missed = []
+    missed: list[str] = []
+    telling: list[str] = []
+    blunt: list[str] = []
     with release.runner(graph=graph) as run:
         for path in paths:
-            misses = replay(read_case(path), run, manifest.metrics, tolerance)
+            case = read_case(path)
+            misses = replay(case, run, manifest.metrics, tolerance)
+            (blunt if _was_far_off(case, manifest.metrics, tolerance) else telling).append(case.name)
             missed += [f"golden/{path.name} on {run.runs_on}: {miss}" for miss in misses]
         if missed:
             remedy = "Its files are whole, so it computes otherwise on this machine: do not serve it here."
             raise FleetError(".\n".join(missed), remedy)
-        return f"Golden cases {', '.join(path.stem for path in paths)} pass on {run.runs_on}."
+    said = [f"Golden cases {', '.join(telling)} pass on {run.runs_on}."] if telling else []
+    if blunt:
+        said.append(
+            f"The made-up cases {', '.join(blunt)} prove nothing: they were off by over twice the tolerance "
+            "when the release was made. Give each input the `range` of its real values."
+        )
+    if graph:
+        said.append("That was its graph: the artifact itself was not run.")
+    return "inconclusive" if not telling else "graph only" if graph else "passed", " ".join(said)
+
+
+def _was_far_off(case: GoldenCase, metrics: Mapping[str, Any], tolerance: Tolerance) -> bool:
+    """Inputs far from the calibration data saturate int8, and so wide a limit would pass a broken engine."""
+    for name, figures in case.measured.items():
+        size = figures.get("rms_reference") or 0.0
+        if figures["values"] < MIN_COSINE_VALUES:  # a lone score may lie near zero
+            size = max(size, metrics.get("outputs", {}).get(name, {}).get("rms_reference") or 0.0)
+        if (figures.get("rms_error") or 0.0) > 2 * tolerance.max_relative_error * size:
+            return True
+    return False

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -84,3 +86,9 @@ def test_every_tool_works_on_a_bucket(stages, minio):
     publish.store.write(f"{second}/model.onnx", b"other")
     result = command("verify", f"{output}/{second}/")
     assert result.exit_code == 1 and f"{output}/{second}/model.onnx" in result.stdout
+
+
+def test_a_release_in_another_variants_folder_is_not_loaded(publish, out):
+    misplaced = shutil.copytree((out / publish()).parent, out / "models/net/t/int8")
+    with pytest.raises(DamagedError, match="is a release of net/t/fp32"):
+        pipeline.load(misplaced)

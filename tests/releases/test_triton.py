@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
@@ -136,3 +138,13 @@ def test_rtx_engines_and_unknown_targets_are_refused(publish, triton, repository
     with pytest.raises(UsageError, match="It has t fp32"):
         triton("l4")
     assert not repository.exists()
+
+
+def test_an_old_copy_of_a_models_folder_does_not_replace_that_model(publish, triton, repository, out):
+    publish()
+    shutil.copytree(out / "models/net", out / "models/net-backup")
+    current = publish(linear(1))
+    result = triton()
+    assert result.exit_code == 1 and "is a release of net/t/fp32" in result.stdout
+    (served,) = repository.rglob("model.onnx")
+    assert served.read_bytes() == (out / current / "model.onnx").read_bytes()

@@ -18,9 +18,9 @@ from tests.support.releases import flip, linear
 from tests.support.reports import command
 
 
-def test_an_output_a_variant_and_a_renamed_copy_all_verify(publish, out, tmp_path):
+def test_an_output_any_folder_of_its_models_and_a_renamed_copy_all_verify(publish, out, tmp_path):
     release = out / publish()
-    for path in (out, release.parent, release, shutil.copytree(release, tmp_path / "served")):
+    for path in (out, *release.parents[:4], release, shutil.copytree(release, tmp_path / "served")):
         result = command("verify", path, "--strict")
         assert result.exit_code == 0
         assert "Golden cases max, min, opt pass on onnxruntime" in result.stdout
@@ -68,8 +68,9 @@ def test_a_file_that_was_added_is_not_passed_unchecked(publish, out):
 
 def test_a_release_in_another_variants_folder_fails(publish, out):
     shutil.copytree((out / publish()).parent, out / "models/other/t/fp32")
-    result = command("verify", out)
-    assert result.exit_code == 1 and "is a release of net/t/fp32" in result.stdout
+    for path in (out, out / "models/other/t/fp32"):
+        result = command("verify", path)
+        assert result.exit_code == 1 and "is a release of net/t/fp32" in result.stdout
 
 
 def test_nothing_to_check_is_never_a_pass(publish, out, tmp_path):
@@ -103,11 +104,17 @@ def test_whole_files_that_compute_otherwise_fail_the_replay(
     assert ("golden/min.json on onnxruntime" in result.stdout) == bool(code)
 
 
-def test_a_made_up_case_carries_its_own_measure(publish, out):
-    release = publish(linear(scale=1.4), precision="int8", truth=linear(), measured=linear(), synthetic=True)
+@pytest.mark.parametrize(("error", "result", "strict_code"), [(0.25, "passed", 0), (0.4, "inconclusive", 1)])
+def test_a_made_up_case_carries_its_own_measure_and_proves_nothing_if_that_is_far_off(
+    publish, out, error, result, strict_code
+):
+    model = linear(scale=1 + error)
+    release = publish(model, precision="int8", truth=linear(), measured=linear(), synthetic=True)
     measured = json.loads((out / release / "golden/min.json").read_text())["measured"]
-    assert measured["y"]["relative_error"] == pytest.approx(0.4)
-    assert command("verify", out).exit_code == 0
+    assert measured["y"]["relative_error"] == pytest.approx(error)
+    verified = command("verify", out)
+    assert verified.exit_code == 0 and verified.stdout.startswith(result)
+    assert command("verify", out, "--strict").exit_code == strict_code
 
 
 def test_a_made_up_case_that_could_never_pass_is_not_released(publish):
