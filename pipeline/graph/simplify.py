@@ -70,7 +70,7 @@ def _copy_kept_dims(model: ir.Model) -> int:
     """`x.view(*x.shape[:2], 12, 64)` as [0, 0, 12, 64], which shape inference can see through."""
     count = 0
     for node in nodes_of(model, "Reshape"):
-        if constant(node.inputs[1]) is not None or node.attributes.get_int("allowzero", 0):
+        if constant(node.inputs[1]) is not None or node.attributes.get_int("allowzero"):
             continue
         asked, own = listed_dims(operand(node, 1)) or [], dims_of(operand(node)) or []
         kept = [0 if own[axis : axis + 1] == [dim] else dim for axis, dim in enumerate(asked)]

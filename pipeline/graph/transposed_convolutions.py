@@ -36,7 +36,7 @@ def _spread(layer: ir.Node, shape: list[int], dilations: list[int], new_shape: l
     if stored is None:
         return _spread_at_run_time(layer, weight, shape, dilations, name)
     spread = np.zeros(new_shape, stored.dtype)
-    spread[(..., *(slice(None, None, step) for step in dilations))] = stored
+    spread[tuple(slice(None, None, step) for step in (1, 1, *dilations))] = stored
     if dequantizer is None:
         return add_constant(layer, name, spread)
     inputs = [add_constant(layer, f"{name}/stored", spread), *dequantizer.inputs[1:]]

@@ -28,7 +28,7 @@ class Encoding:
     def of(cls, node: ir.Node) -> "Encoding | None":
         """None where it is computed at run time, or changes from block to block."""
         scale, dtype = constant(node.inputs[1]), stored_type(node)
-        if scale is None or dtype is None or node.attributes.get_int("block_size", 0):
+        if scale is None or dtype is None or node.attributes.get_int("block_size"):
             return None
         zero_point = constant(node.inputs[2]) if input_of(node, 2) else np.zeros(scale.shape, dtype.numpy())
         if zero_point is None:
