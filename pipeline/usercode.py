@@ -10,12 +10,17 @@ from types import ModuleType
 from typing import Any
 
 from pipeline.errors import ModelError
+from pipeline.library_patches import LibraryWatch
+
+# Whose code has patched a library. A process with any must not serve another model.
+patchers: list[str] = []
 
 
 @contextmanager
 def imported(folder: Path, entry: str) -> Iterator[Callable[..., Any]]:
     """The callable `module:name`, with `folder` first on the import path until the block ends."""
     local_names = {path.name.removesuffix(".py") for path in folder.iterdir()}
+    watch = LibraryWatch()
     hidden = _unload(local_names)
     sys.path.insert(0, str(folder))
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
@@ -23,6 +28,8 @@ def imported(folder: Path, entry: str) -> Iterator[Callable[..., Any]]:
     try:
         yield _find(entry)
     finally:
+        if watch.was_patched(folder):
+            patchers.append(entry)
         sys.dont_write_bytecode = wrote_bytecode
         sys.path.remove(str(folder))
         _unload(local_names)

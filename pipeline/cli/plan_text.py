@@ -19,6 +19,6 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         for stage, scope in zip(stages, scopes, strict=True):
             yield f"  {stage.action:6}  {stage.stage:{name_width}}  {scope:{scope_width}}  {stage.reason}"
     for variant, problem in plan.problems.items():
-        yield f"{variant} will be {problem}"
+        yield f"{variant} will end as {problem}"
     counts = Counter(stage.action for stage in plan.stages)
     yield f"{counts['run']} stages to run, {counts['cached']} cached."

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from pipeline import usercode
 from pipeline.stages.base import Stage, installed_version
 from pipeline.stages.code import Code
 from pipeline.stages.execution import Failure, execute
-from pipeline.store.artifact import Result
+from pipeline.store.artifact import Result, digest_of
 from pipeline.store.cache import Cache
 from pipeline.store.node_cache import NodeCache
 from pipeline.zoo.schema import Bucket
@@ -59,6 +60,8 @@ def _serve(request: Request, threads: int) -> Result | Failure:
         return Failure(
             "lost", f"it has {', '.join(differences)}. Use one image for the driver and all workers"
         )
+    if digest_of(request.stage.key_parts()) != request.key:
+        return Failure("lost", "it has another convert-fleet than the driver. Submit with --working-dir")
     cache = Cache(request.output, request.buckets)
     return execute(request.stage, request.key, cache, NodeCache.from_environment(), threads)
 
@@ -87,4 +90,4 @@ def main() -> None:
         if process.memory_info().rss > settled + _GARBAGE_BYTES:
             _free_memory()
             settled = process.memory_info().rss
-        connection.send(answer)
+        connection.send((answer, bool(usercode.patchers)))

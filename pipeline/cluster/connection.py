@@ -13,7 +13,7 @@ from pipeline.cluster.nodes import Node
 from pipeline.cluster.private_ray import PrivateRay, driver_settings
 from pipeline.errors import UsageError
 
-_REMEDY = "Give the head's HOST:PORT (6379 by default) and its RAY_AUTH_TOKEN, or use `ray job submit`."
+_REMEDY = "Give the head's HOST:PORT (as in 10.0.0.5:6379) and its RAY_AUTH_TOKEN, or use `ray job submit`."
 
 
 class Connection:
@@ -51,6 +51,8 @@ class Connection:
         if self._address.startswith(("http://", "https://")):
             raise UsageError(f"{self._address} is a dashboard's address, which a driver cannot join", _REMEDY)
         host, _, port = self._address.removeprefix("ray://").rpartition(":")
+        if self._address != "auto" and not (host and port.isdigit()):
+            raise UsageError(f"The address {self._address} has no port", _REMEDY)
         try:
             if self._address != "auto":  # Ray itself would keep trying for minutes
                 socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()

@@ -21,6 +21,7 @@ _HEARTBEAT_S = 2.0
 
 async def dispatch(pool: Pool, job: Job, request: Request, on_start: Callable[[], None]) -> Outcome:
     """Only the loss of a worker is retried, and then on another node if there is one."""
+    patience = float(os.environ.get("CONVERT_FLEET_FROZEN_AFTER_S", 45))
     need, losses = need_of(job, pool.nodes), []
     for attempt in range(1, MAX_ATTEMPTS + 1):
         try:
@@ -28,7 +29,7 @@ async def dispatch(pool: Pool, job: Job, request: Request, on_start: Callable[[]
         except UnschedulableError as error:
             return Outcome(Failure("unschedulable", str(error)), attempts=attempt - 1)
         on_start()
-        outcome = await _attempt(member, job, request)
+        outcome = await _attempt(member, job, request, patience)
         outcome.node, outcome.attempts = str(member.node), attempt
         if not (isinstance(outcome.result, Failure) and outcome.result.kind == "lost"):
             pool.release(member)
@@ -41,9 +42,8 @@ async def dispatch(pool: Pool, job: Job, request: Request, on_start: Callable[[]
     return replace(outcome, result=Failure("error", message))
 
 
-async def _attempt(member: Member, job: Job, request: Request) -> Outcome:
+async def _attempt(member: Member, job: Job, request: Request, patience: float) -> Outcome:
     assert member.node is not None
-    patience = float(os.environ.get("CONVERT_FLEET_FROZEN_AFTER_S", 45))
     started_at, started = time.time(), time.monotonic()
     running = asyncio.ensure_future(
         member.actor.run.remote(request, job.timeout, memory_limit(job, member.node))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.cluster.child import Request, versions_in_key
-from pipeline.cluster.connection import Connection, live_nodes
+from pipeline.cluster.connection import Connection
 from pipeline.cluster.nodes import Need
 from pipeline.cluster.private_ray import has_locally, local_gpu, usable_cpus
 from pipeline.errors import FleetError
@@ -24,8 +24,6 @@ from pipeline.zoo.schema import Zoo
 if TYPE_CHECKING:
     from pipeline.cluster.pool import Pool
 
-_NODES_FRESH_S = 2.0
-
 
 class RayExecutor:
     def __init__(self, zoo: Zoo, cache: Cache, address: str | None, marker: str) -> None:
@@ -35,7 +33,6 @@ class RayExecutor:
         self._connection = Connection(address)
         self._connecting: asyncio.Task[Pool] | None = None
         self._pool: Pool | None = None
-        self._nodes_read_at = time.monotonic()
 
     @property
     def gpu_seconds_held(self) -> float:
@@ -61,9 +58,6 @@ class RayExecutor:
         if self._connection.is_private:
             return has_locally(pin)
         pool = await self._connected()
-        if time.monotonic() - self._nodes_read_at > _NODES_FRESH_S:
-            self._nodes_read_at = time.monotonic()
-            pool.nodes = await asyncio.to_thread(live_nodes)
         return any(Need(0, 0, pin).allows(node) for node in pool.nodes)
 
     async def execute(self, job: Job, on_start: Callable[[], None]) -> Outcome:

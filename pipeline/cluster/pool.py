@@ -11,18 +11,16 @@ import ray
 
 from pipeline.cluster.connection import live_nodes
 from pipeline.cluster.nodes import NODE_ID_LABEL, Need, Node, hardware_seen
+from pipeline.cluster.patience import Patience
 from pipeline.cluster.worker import WorkerActor
 from pipeline.errors import UnschedulableError
-from pipeline.hardware import Selector, labels_match
+from pipeline.hardware import Device, Selector, device_matches, labels_match
 
 _TICK_S = 0.5
 _MAX_UNPLACED = 16  # of one need: the demand that an autoscaler sees
 _CPU_IDLE_S = 60.0
 _GPU_IDLE_S = 5.0
 _IN_THE_WAY_S = 1.0  # how long an idle worker may hold what a waiting stage could use
-_CPU_WAIT_S = 1800.0
-_START_S = 120.0  # the least that a worker gets to start on a node that suits it
-_MAX_FAILED_STARTS = 3
 
 
 @dataclass(eq=False)
@@ -31,19 +29,23 @@ class Member:
     need: Need
     selector: Selector
     node: Node | None = None  # None until it is placed and admitted
+    device: Device | str | None = None
     placed_at: float = 0.0
     idle_since: float | None = None
 
     def suits(self, need: Need) -> bool:
-        same_hardware = self.need.uses_gpu == need.uses_gpu and (
-            not need.uses_gpu or _gpu(self.need) == _gpu(need)
-        )
-        large_enough = self.need.cpus >= need.cpus and self.need.memory >= need.memory
-        return same_hardware and large_enough and self.node is not None and need.allows(self.node)
+        if self.node is None or self.need.uses_gpu != need.uses_gpu or _mismatch(self.device, need):
+            return False
+        return self.need.cpus >= need.cpus and self.need.memory >= need.memory and need.allows(self.node)
 
 
-def _gpu(need: Need) -> str | None:
-    return need.pin.gpu if need.pin else None
+def _mismatch(probed: Device | str | None, need: Need) -> str | None:
+    """Why a GPU is not what its node's labels promised."""
+    if probed is None or need.pin is None or not need.pin.uses_gpu:
+        return None
+    if isinstance(probed, str):
+        return probed
+    return f"its GPU is {probed}" if need.pin.gpu and not device_matches(probed, need.pin.gpu) else None
 
 
 @dataclass(order=True)
@@ -61,9 +63,8 @@ class Pool:
         self._members: list[Member] = []
         self._waiters: list[_Waiter] = []
         self._arrivals = itertools.count()
-        self._starved_since: dict[Need, float] = {}
-        self._refusals: dict[tuple[str, str | None], str] = {}  # by node id and the GPU that was asked for
-        self._failed_starts: dict[Need, list[str]] = {}
+        self._patience = Patience(can_grow=can_grow)
+        self._probed: dict[str, Device | str] = {}  # by node id
         self._gpu_seconds = 0.0
         self._tasks = {asyncio.create_task(self._keep_house())}
 
@@ -74,6 +75,9 @@ class Pool:
 
     def candidates(self, need: Need) -> list[Node]:
         return [node for node in self.nodes if need.allows(node) and not self._refusal(node, need)]
+
+    async def refresh_nodes(self) -> None:
+        self.nodes = await asyncio.to_thread(live_nodes)
 
     async def lease(self, need: Need, priority: int) -> Member:
         waiter = _Waiter(priority, next(self._arrivals), need, asyncio.get_running_loop().create_future())
@@ -99,7 +103,7 @@ class Pool:
             self.discard(member)
 
     def _refusal(self, node: Node, need: Need) -> str | None:
-        return self._refusals.get((node.id, _gpu(need))) if need.uses_gpu else None
+        return _mismatch(self._probed.get(node.id), need)
 
     def _balance(self) -> None:
         idle = [member for member in self._members if member.idle_since is not None]
@@ -113,6 +117,7 @@ class Pool:
                 idle.remove(member)
                 member.idle_since = None
                 waiter.granted.set_result(member)
+                self._patience.renew(waiter.need)
         self._waiters = [waiter for waiter in self._waiters if not waiter.granted.done()]
         for need, count in Counter(waiter.need for waiter in self._waiters).items():
             if problem := self._hopeless(need):
@@ -131,25 +136,17 @@ class Pool:
         return int(slots) - sum(member.suits(need) for member in self._members)
 
     def _hopeless(self, need: Need) -> str | None:
-        """Why to stop waiting, once the wait is over. The wait is per need, not per stage."""
-        if len(self._failed_starts.get(need, ())) >= _MAX_FAILED_STARTS:
-            return f"Workers with {need} die as they start: {self._failed_starts[need][-1]}"
         candidates = self.candidates(need)
-        if any(
-            member.node in candidates and member.need.uses_gpu == need.uses_gpu for member in self._members
-        ):
-            self._starved_since.pop(need, None)  # it only has to queue behind this run's own work
+        if any(m.node in candidates and m.need.uses_gpu == need.uses_gpu for m in self._members):
+            self._patience.renew(need)  # it only has to queue behind this run's own work
             return None
-        wait = (need.pin.wait if need.pin else _CPU_WAIT_S) if self._can_grow else 0.0
-        wait = max(wait, _START_S) if candidates else wait
-        if time.monotonic() - self._starved_since.setdefault(need, time.monotonic()) < wait:
+        cause = self._patience.reason_to_give_up(need, has_nodes=bool(candidates))
+        if cause is None:
             return None
         refused = [
             f"node {node} was refused: {why}" for node in self.nodes if (why := self._refusal(node, need))
         ]
-        cause = f"No node with {need} " + ("became free" if candidates else "is in the cluster")
-        seen = "; ".join([hardware_seen(self.nodes), *refused])
-        return cause + (f" after {wait:g} s" if wait else "") + f". Hardware seen: {seen}"
+        return f"{cause}. Hardware seen: {'; '.join([hardware_seen(self.nodes), *refused])}"
 
     def _refuse(self, need: Need, problem: str) -> None:
         if need.pin:
@@ -186,37 +183,31 @@ class Pool:
     async def _admit(self, member: Member) -> None:
         need = member.need
         try:
-            node_id, refusal = await member.actor.admit.remote(need.uses_gpu, _gpu(need))
+            node_id, member.device = await member.actor.introduce.remote()
         except ray.exceptions.RayError as error:
             if member in self._members:
-                self._failed_starts.setdefault(need, []).append(str(error).strip().splitlines()[-1])
+                self._patience.start_failed(need, str(error).strip().splitlines()[-1])
                 self.discard(member)
             return
         if node_id not in {node.id for node in self.nodes}:
-            self.nodes = await asyncio.to_thread(live_nodes)
+            await self.refresh_nodes()
         member.node, member.placed_at = (
             next((n for n in self.nodes if n.id == node_id), None),
             time.monotonic(),
         )
-        self._failed_starts.pop(need, None)
-        if refusal:
-            self._refusals[node_id, _gpu(need)] = refusal
-        if refusal or member.node is None:
+        if member.device:
+            self._probed[node_id] = member.device
+        if not member.suits(need):
             self.discard(member)
         self.release(member)
 
     async def _keep_house(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            if self._can_grow and self._waiters:
-                before, self.nodes = self.nodes, await asyncio.to_thread(live_nodes)
-                for need in [need for need in self._starved_since if self._gained(need, before)]:
-                    del self._starved_since[need]
+            if self._can_grow:
+                await self.refresh_nodes()
             self._let_go()
             self._balance()
-
-    def _gained(self, need: Need, before: list[Node]) -> bool:
-        return any(node not in before for node in self.candidates(need))
 
     def _let_go(self) -> None:
         waiting = Counter(waiter.need for waiter in self._waiters)

@@ -126,13 +126,13 @@ class PrivateRay:
         processes = kill_tree(self._head)
         self._head.communicate()
         deadline = time.monotonic() + 1
-        while time.monotonic() < deadline and any(_is_alive(process) for process in processes):
+        while time.monotonic() < deadline and any(is_alive(process) for process in processes):
             time.sleep(0.01)
         self._log.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

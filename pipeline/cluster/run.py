@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -13,9 +14,10 @@ from pipeline.errors import StoreError, UsageError
 from pipeline.planning.driver import drive
 from pipeline.planning.expansion import list_models
 from pipeline.planning.fleet import convert_all, variants_of
+from pipeline.planning.release import ThisRun
 from pipeline.planning.resolver import Resolver
 from pipeline.releases.current import new_run_id
-from pipeline.releases.running import REFRESH_S, mark_running, marker_path
+from pipeline.releases.running import REFRESH_S, mark_running, marker_path, overlaps_an_earlier_run
 from pipeline.reports.notify import notify
 from pipeline.reports.progress import Progress
 from pipeline.reports.record import record_run
@@ -72,24 +74,35 @@ class _Run:
                 await converting
             except asyncio.CancelledError:
                 self.report.interrupted = True
+            for number in _STOP_SIGNALS if _on_main_thread() else ():
+                asyncio.get_running_loop().remove_signal_handler(number)  # a second one ends it at once
             self._complete_report()
-            record_run(self.cache.store, self.report)  # before Ray is stopped: there may be only 3 s
+            self._record()  # before Ray is stopped: there may be only 3 s
         finally:
             marking.cancel()
             self._executor.close()
             with suppress(StoreError):
                 self.cache.store.delete([self._marker])
 
+    def _record(self) -> None:
+        try:
+            record_run(self.cache.store, self.report)
+        except StoreError as error:  # releases were published, so the summary and notifications still matter
+            print(f"error: the run's report was not saved: {error}", file=sys.stderr)
+            self.report.interrupted = True
+
     async def _convert(self) -> None:
         models = await list_models(self._resolver, self.report.only)
         self._variants = [variant for listed in models for variant in variants_of(listed.model)]
+        run_id = self.report.run_id
+        overlaps = await asyncio.to_thread(overlaps_an_earlier_run, self.cache.store, run_id)
         cpus = await self._executor.start()
         with Progress(len(self._variants)) as progress:
             for warning in self._resolver.zoo.warnings:
                 progress.note(f"warning: {warning}")
             recorder = Recorder(self.report, self.cache.store, progress)
             window = max(_MIN_WINDOW, _MODELS_PER_CPU * cpus)
-            await convert_all(models, self._resolver, recorder, self.report.run_id, window)
+            await convert_all(models, self._resolver, recorder, ThisRun(run_id, overlaps), window)
 
     async def _keep_marked(self) -> None:
         while True:

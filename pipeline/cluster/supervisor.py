@@ -1,5 +1,6 @@
 """Watching over the child process: its time, its memory, its log, and how it died."""
 
+import itertools
 import os
 import re
 import signal
@@ -69,13 +70,17 @@ class Supervisor:
     ) -> Result | Failure:
         with suppress(EOFError, OSError, psutil.Error):
             self._connection.send(request)
+            polls = itertools.count()
             while child.poll() is None:
                 answered = self._connection.poll(_POLL_S)
                 outcome.cpu_s = _cpu_seconds(child)
                 outcome.peak_rss_bytes = max(outcome.peak_rss_bytes or 0, _peak_memory(child))
                 if answered:
-                    return self._connection.recv()
-                if _private_memory(child) > memory_limit:
+                    answer, is_tainted = self._connection.recv()
+                    if is_tainted:
+                        self._stop()
+                    return answer
+                if _private_memory(child, with_children=next(polls) % 10 == 9) > memory_limit:
                     cause = f"It passed its memory limit of {memory_limit / 2**30:.1f} GiB"
                     return Failure("error", f"{cause}. Raise resources.memory, or lower its max dims.")
                 if time.monotonic() > deadline:
@@ -165,10 +170,14 @@ def _cpu_seconds(child: psutil.Process) -> float:
     return sum(child.cpu_times()[:4])
 
 
-def _private_memory(child: psutil.Process) -> int:
-    """Mapped files are left out, since the kernel can drop them."""
+def _private_memory(child: psutil.Process, *, with_children: bool) -> int:
+    """Mapped files are left out, since the kernel can drop them. Finding children is slow."""
     memory = child.memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
+    total = memory.rss - getattr(memory, "shared", 0)
+    for process in child.children(recursive=True) if with_children else ():
+        with suppress(psutil.Error):
+            total += process.memory_full_info().uss  # a fork shares most of its pages
+    return total
 
 
 def _reset_peak_memory(child: psutil.Process) -> None:

@@ -11,20 +11,16 @@ from pipeline.stages.execution import Outcome
 
 class Worker:
     def __init__(self, threads: int, uses_gpu: bool) -> None:
+        self._uses_gpu = uses_gpu
         self._supervisor = Supervisor(threads, uses_gpu=uses_gpu)
 
-    def admit(self, uses_gpu: bool, gpu: str | None) -> tuple[str, str | None]:
-        """This node's id, and why it must not be used, if its GPU is not what its labels say."""
+    def introduce(self) -> tuple[str, hardware.Device | str | None]:
+        """This node's id, and for a GPU actor its device, or why it has none."""
         node_id = ray.get_runtime_context().get_node_id()
-        if not uses_gpu:
-            return node_id, None
         try:
-            device = hardware.probe_device()
+            return node_id, hardware.probe_device() if self._uses_gpu else None
         except UnschedulableError as error:
             return node_id, error.cause
-        return node_id, None if gpu is None or hardware.device_matches(
-            device, gpu
-        ) else f"its GPU is {device}"
 
     def run(self, request: Request, timeout: float, memory_limit: int) -> Outcome:
         return self._supervisor.run(request, timeout, memory_limit)

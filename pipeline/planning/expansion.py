@@ -1,11 +1,12 @@
 """The models that a run covers: `*` sources expanded, `--only` applied, and every source listed."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from pipeline.errors import FleetError, UsageError, ZooError
+from pipeline.errors import FleetError, UsageError
 from pipeline.planning.resolver import Resolver
 from pipeline.planning.sources import list_matches
 from pipeline.zoo.names import MATCH, folded, name_problem
@@ -23,17 +24,20 @@ async def list_models(resolver: Resolver, only: Sequence[str]) -> list[Listed]:
     zoo = resolver.zoo
     groups = await asyncio.gather(*(_expand(model, resolver, only) for model in zoo.models))
     models = [listed for group in groups for listed in group]
-    sources: dict[str, str] = {}
-    for listed in models:
-        name, source = listed.model.name, listed.model.source
-        if folded(name) in sources and MATCH not in name:
-            cause = f"{zoo.path}: {sources[folded(name)]} and {source} would both be published as {name!r}"
-            raise ZooError(cause, "Rename one of the two models.")
-        sources[folded(name)] = source
+    counts = Counter(folded(listed.model.name) for listed in models)
+    models = [
+        _refused_as_twin(listed) if counts[folded(listed.model.name)] > 1 else listed for listed in models
+    ]
     for glob in only:
         if not any(fnmatchcase(listed.model.name, glob) or MATCH in listed.model.name for listed in models):
             raise UsageError(f"--only {glob} matches no model in {zoo.path}", "Check the names with `plan`.")
     return models
+
+
+def _refused_as_twin(listed: Listed) -> Listed:
+    """The zoo's own names differ, so a star has matched a file that gives another model's name."""
+    cause = f"{listed.model.source} and another source would both be published as {listed.model.name!r}"
+    return replace(listed, error=FleetError(cause, "Rename one of the two."))
 
 
 async def _expand(model: Model, resolver: Resolver, only: Sequence[str]) -> list[Listed]:

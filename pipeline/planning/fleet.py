@@ -11,16 +11,18 @@ from pipeline.planning.history import History
 from pipeline.planning.model_steps import ModelSteps, Observer, StageFailedError, StartOverError
 from pipeline.planning.prepare import prepare
 from pipeline.planning.published import Standing, read_standings
-from pipeline.planning.release import Release, describe_inputs
+from pipeline.planning.release import Release, ThisRun, describe_inputs
 from pipeline.planning.resolver import Resolver
 from pipeline.planning.steps import Prepared
 from pipeline.planning.variant import RejectedError, VariantRecipe
 from pipeline.reports.rows import LayerRow, VariantRow
 from pipeline.stages.execution import failure_of
+from pipeline.store.artifact import Artifact
 from pipeline.variants import Variant
 from pipeline.zoo.schema import Model
 
 log = logging.getLogger(__name__)
+_STILL_DEPLOYED = "The current release has these same files and is still deployed: consider a rollback."
 _MAX_STARTS = 100  # the resolver bounds remakes; this only guards against a loop that it does not see
 
 
@@ -35,29 +37,27 @@ def variants_of(model: Model) -> list[Variant]:
 
 
 async def convert_all(
-    models: Sequence[Listed], resolver: Resolver, observer: FleetObserver, run_id: str, window: int
+    models: Sequence[Listed], resolver: Resolver, observer: FleetObserver, run: ThisRun, window: int
 ) -> None:
     """The largest models start first, so that none is left running alone at the end."""
     queue = enumerate(sorted(models, key=lambda listed: -listed.size))
 
     async def take_turns() -> None:
         for priority, listed in queue:
-            await _ModelConversion(listed, priority, resolver, observer, run_id).convert()
+            await _ModelConversion(listed, priority, resolver, observer, run).convert()
 
     await asyncio.gather(*(take_turns() for _ in range(window)))
 
 
 class _ModelConversion:
     def __init__(
-        self, listed: Listed, priority: int, resolver: Resolver, observer: FleetObserver, run_id: str
+        self, listed: Listed, priority: int, resolver: Resolver, observer: FleetObserver, run: ThisRun
     ) -> None:
-        self.listed, self.priority, self.resolver, self.observer, self.run_id = (
-            listed,
-            priority,
-            resolver,
-            observer,
-            run_id,
-        )
+        self.listed = listed
+        self.priority = priority
+        self.resolver = resolver
+        self.observer = observer
+        self.run = run
         self.variants = variants_of(listed.model)
         self._preparing: asyncio.Task[Prepared] | None = None
 
@@ -67,9 +67,10 @@ class _ModelConversion:
             if self.listed.error:
                 raise self.listed.error
             history, standings = await asyncio.to_thread(self._read_past)
-        except FleetError as error:
+        except Exception as error:
+            cause = failure_of(error).message
             for variant in self.variants:
-                row = VariantRow(**variant._asdict(), status="failed", failed_stage="fetch", error=str(error))
+                row = VariantRow(**variant._asdict(), status="failed", failed_stage="fetch", error=cause)
                 self.observer.variant_ended(row, [])
             return
         steps = ModelSteps(self.listed.model, self.priority, self.resolver, history, self.observer)
@@ -102,6 +103,8 @@ class _ModelConversion:
                 continue
             except Exception as error:
                 self._record(recipe, error)
+                if isinstance(error, RejectedError) and standing and _holds(standing, recipe.judged):
+                    recipe.row.error = f"{_STILL_DEPLOYED} {error}"
             break
         layers = [LayerRow(**variant._asdict(), **layer) for layer in recipe.layers]
         self.observer.variant_ended(recipe.row, layers)
@@ -114,7 +117,7 @@ class _ModelConversion:
             prepared = await asyncio.shield(self._preparing)
         finally:
             recipe.row.inputs = describe_inputs(recipe)
-        await Release(recipe, await recipe.make(prepared), standing, self.run_id).settle()
+        await Release(recipe, await recipe.make(prepared), standing, self.run).settle()
 
     def _record(self, recipe: VariantRecipe, error: Exception) -> None:
         row = recipe.row
@@ -128,7 +131,13 @@ class _ModelConversion:
         row.status = "unschedulable" if error.failure.kind == "unschedulable" else "failed"
         row.failed_stage, row.error = error.stage, str(error)
         if error.log:
-            row.error += f"\nLog: runs/{self.run_id}/{error.log}"
+            row.error += f"\nLog: runs/{self.run.id}/{error.log}"
+
+
+def _holds(standing: Standing, judged: Artifact) -> bool:
+    return all(
+        standing.files.get(path, {}).get("sha256") == blob.sha256 for path, blob in judged.files.items()
+    )
 
 
 def _pointer_moved(row: VariantRow, before: Standing | None) -> bool:

@@ -52,6 +52,11 @@ class Job:
     timeout: float
     pin: Pin | None = None
 
+    @property
+    def conditions(self) -> tuple[Resources, float, Pin | None]:
+        """What is in no key, and yet can make a stage fail."""
+        return self.resources, self.timeout, self.pin
+
 
 class Executor(Protocol):
     async def execute(self, job: Job, on_start: Callable[[], None]) -> Outcome: ...

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -55,6 +55,12 @@ class _Slot:
         return " ".join(filter(None, (subject, self.stage, self.part)))
 
 
+@dataclass
+class _Asked:
+    resolution: Resolution
+    row: "asyncio.Task[StageRow]" = field(init=False)
+
+
 class ModelSteps:
     def __init__(
         self, model: Model, priority: int, resolver: Resolver, history: History, observer: Observer
@@ -67,7 +73,8 @@ class ModelSteps:
         self._priority = priority
         self._observer = observer
         self._source_bytes: dict[str, int] = {}
-        self._asked: dict[tuple[_Slot, str], tuple[Resolution, asyncio.Task[StageRow]]] = {}
+        self._resolutions: list[Resolution] = []  # also those since replaced
+        self._asked: dict[tuple[_Slot, str], _Asked] = {}
 
     async def run(
         self,
@@ -81,17 +88,13 @@ class ModelSteps:
         slot, parts = _Slot(self.model.name, target, precision, stage.name, part), stage.key_parts()
         key = digest_of(parts)
         asked = self._asked.get((slot, key))
-        if asked is None or not self.resolver.is_current(asked[0]):
+        if asked is None or not self.resolver.is_current(asked.resolution):
             model, size = self.model, sum(self._source_bytes.values())
             job = Job(stage, key, self._priority, size, model.resources, model.timeout, pin)
-            on_start = partial(self._observer.stage_started, str(slot))
-            resolution = self.resolver.resolve(job, str(slot), self.history.find(key), on_start)
-            asked = self._asked[slot, key] = (
-                resolution,
-                asyncio.create_task(self._report(slot, parts, resolution)),
-            )
-        resolution, reporting = asked
-        row = await asyncio.shield(reporting)
+            asked = self._asked[slot, key] = _Asked(self._resolve(slot, job))
+            asked.row = asyncio.create_task(self._follow(slot, parts, job, asked))
+        row = await asyncio.shield(asked.row)
+        resolution = asked.resolution
         result = resolution.task.result()
         if isinstance(result, Result):
             return result
@@ -137,7 +140,7 @@ class ModelSteps:
 
     async def finish(self) -> None:
         """Wait for the stages that a failed recipe left running, so that their work is kept and reported."""
-        while unfinished := [task for _, task in self._asked.values() if not task.done()]:
+        while unfinished := [asked.row for asked in self._asked.values() if not asked.row.done()]:
             await asyncio.wait(unfinished)
 
     def _weigh(self, part: str, size: int) -> None:
@@ -154,8 +157,22 @@ class ModelSteps:
             )
             raise StageFailedError(Fetch.name, Failure("error", str(error))) from error
 
+    def _resolve(self, slot: _Slot, job: Job) -> Resolution:
+        on_start = partial(self._observer.stage_started, str(slot))
+        self._resolutions.append(self.resolver.resolve(job, str(slot), self.history.find(job.key), on_start))
+        return self._resolutions[-1]
+
+    async def _follow(self, slot: _Slot, parts: dict[str, str], job: Job, asked: _Asked) -> StageRow:
+        """A shared stage that failed under another's conditions gets a try under ours."""
+        while isinstance(await asyncio.shield(asked.resolution.task), Failure):
+            if asked.resolution.job.conditions == job.conditions:
+                break
+            self.resolver.forget(asked.resolution)
+            asked.resolution = self._resolve(slot, job)
+        return await self._report(slot, parts, asked.resolution)
+
     async def _report(self, slot: _Slot, parts: dict[str, str], resolution: Resolution) -> StageRow:
-        result = await asyncio.shield(resolution.task)
+        result = resolution.task.result()
         row = StageRow(
             model=slot.model, target=slot.target, precision=slot.precision, stage=slot.stage, outcome="ran"
         )
@@ -184,13 +201,20 @@ class ModelSteps:
             return self.resolver.remake(failed)
         if failure.kind != "stale":
             return False
-        makers = [resolution for resolution, _ in self._asked.values() if _made(resolution, failure.digest)]
-        # A maker that has run since the failed stage was asked for has already mended it.
-        mended = [maker.made_at > failed.asked_at or self.resolver.remake(maker) for maker in makers]
-        if not self.resolver.is_current(failed) or (mended and all(mended)):
+        makers = [resolution for resolution in self._resolutions if _made(resolution, failure.digest)]
+        if not self.resolver.is_current(failed) or self._mend(makers, failed):
             self.resolver.forget(failed)
             return True
         return False
+
+    def _mend(self, makers: list[Resolution], failed: Resolution) -> bool:
+        if any(maker.made_at > failed.asked_at for maker in makers):
+            return True  # it has been made again since
+        # Several stages may have made one blob. Those taken from the cache are suspected first.
+        suspects = [
+            maker for maker in makers if not maker.made_at and self.resolver.is_current(maker)
+        ] or makers
+        return all([self.resolver.remake(maker) for maker in suspects] or [False])
 
 
 def _made(resolution: Resolution, digest: str) -> bool:

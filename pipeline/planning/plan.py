@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pipeline.planning.driver import drive
 from pipeline.planning.expansion import list_models
 from pipeline.planning.fleet import convert_all
+from pipeline.planning.release import ThisRun
 from pipeline.planning.resolver import Resolver
 from pipeline.reports.rows import LayerRow, StageRow, VariantRow
 from pipeline.store.cache import Cache
@@ -65,7 +66,7 @@ def make_plan(zoo: Zoo, only: Sequence[str] = ()) -> Plan:
 
     async def look() -> None:
         resolver = Resolver(zoo, Cache(zoo.output, zoo.buckets), executor=None)
-        await convert_all(await list_models(resolver, only), resolver, collector, run_id="", window=_WINDOW)
+        await convert_all(await list_models(resolver, only), resolver, collector, ThisRun(""), window=_WINDOW)
 
     drive(look())
     collector.plan.stages.sort(key=lambda stage: stage.model or "")

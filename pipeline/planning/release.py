@@ -1,10 +1,11 @@
 """Deciding what a candidate means for a variant's current release, and publishing it."""
 
 import asyncio
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from pipeline.planning.model_steps import StageFailedError
-from pipeline.planning.published import Standing
+from pipeline.planning.published import Files, Standing
 from pipeline.planning.variant import Candidate, VariantRecipe
 from pipeline.releases.current import Current, promote, write_validation
 from pipeline.releases.manifest import Manifest, release_id
@@ -65,13 +66,19 @@ def _without_locations(value: Any) -> Any:
     return [_without_locations(item) for item in value] if isinstance(value, list) else value
 
 
+class ThisRun(NamedTuple):
+    id: str
+    overlaps: bool = False  # whether an earlier run is still under way
+
+
 class Release:
     """A candidate beside what is published. `settle` leaves the outcome in the recipe's row."""
 
     def __init__(
-        self, recipe: VariantRecipe, candidate: Candidate, standing: Standing | None, run_id: str
+        self, recipe: VariantRecipe, candidate: Candidate, standing: Standing | None, run: ThisRun
     ) -> None:
-        self.recipe, self.candidate, self.standing, self.run_id = recipe, candidate, standing, run_id
+        self.recipe, self.candidate, self.standing = recipe, candidate, standing
+        self.run_id, self.overlaps = run
         self.row, self.variant = recipe.row, recipe.variant
         self.store = recipe.steps.resolver.cache.store
         self.status: Status = "validated" if self.row.validated_on else "built"
@@ -95,7 +102,7 @@ class Release:
 
     async def settle(self) -> None:
         standing = self.standing
-        if standing and standing.current.rolled_back and standing.current.inputs == self.inputs:
+        if standing and self._is_held(standing):
             self.row.warnings.append(
                 "Rolled back: this release stays current until the model's inputs change."
             )
@@ -110,6 +117,15 @@ class Release:
             await self._prove(standing)
         else:
             await self._publish()
+
+    def _is_held(self, standing: Standing) -> bool:
+        """A change that gives the very artifact that was withdrawn is no reason to bring it back."""
+        unchanged = standing.current.inputs == self.inputs
+        same_artifact = self._artifact_in(standing.withdrawn) == self._artifact_in(self.files) != {}
+        return standing.current.rolled_back and (unchanged or same_artifact)
+
+    def _artifact_in(self, files: Files) -> Files:
+        return {path: file for path, file in files.items() if path.startswith(self.recipe.traits.artifact)}
 
     def _is_same_release(self, standing: Standing) -> bool:
         same_source = standing.source_digest == self.candidate.prepared.source.artifact.digest
@@ -138,6 +154,10 @@ class Release:
             await self._run(Publish(self.variant.folder, self.parts, ""))
 
     async def _keep(self, standing: Standing, reason: str, *, its_figures: bool) -> None:
+        # Signing the pointer anew keeps an earlier run from replacing it, and mends one that was edited.
+        if self.run_id and (self.overlaps or not standing.pointer_is_whole):
+            signed = replace(standing.current, run_id=self.run_id)
+            await asyncio.to_thread(promote, self.store, self.variant, signed)
         if its_figures:
             for name, value in standing.figures.items():
                 setattr(self.row, name, value)
@@ -178,17 +198,15 @@ class Release:
             raise self._not_over_validated()
         self._show(release, self.status, self.files)
 
-    def _show(self, release: str, status: Status, files: dict[str, dict[str, Any]]) -> None:
-        artifact = self.recipe.traits.artifact
+    def _show(self, release: str, status: Status, files: Files) -> None:
         self.row.status, self.row.release = status, f"{self.variant.folder}/{release}"
-        self.row.artifact_bytes = sum(
-            file["size"] for path, file in files.items() if path.startswith(artifact)
-        )
+        self.row.artifact_bytes = sum(file["size"] for file in self._artifact_in(files).values())
 
     def _not_over_validated(self) -> StageFailedError:
         message = (
-            "The current release ran on its GPU, and no matching GPU was there to run the new engine, so the "
-            "current one stays. Run again on a cluster that has the GPU."
+            "The current release was validated, and no matching GPU was there to run the new engine, so the "
+            "current one stays. Run on a cluster that has the GPU, or delete the variant's current.json to "
+            "accept an engine that is only built."
         )
         return StageFailedError("validate", Failure("unschedulable", message))
 

@@ -52,6 +52,7 @@ class VariantRecipe:
         self.tolerance = steps.model.tolerance[variant.precision]
         self.compute_capability = hardware.compute_capability(target.gpu) if target.gpu else None
         self.row = VariantRow(**variant._asdict(), status="failed", backend=target.backend)
+        self.judged = Artifact()  # the graph, and the engine once there is one
         self.layers: list[dict[str, Any]] = []
         self.doing = "fetch"  # the stage to blame for an error that no stage raised
         self._pin = Pin.of(target)
@@ -71,6 +72,7 @@ class VariantRecipe:
         self.row.quantized_share = lowered.info.get("quantized_share")
         self.row.calibration_samples = lowered.info.get("calibration_samples")
         self.row.warnings += lowered.info.get("warnings", ())
+        self.judged = lowered.artifact
         self.layers = lowered.info.get("layers", [])
         if "rejection" in lowered.info:
             raise RejectedError("lower", lowered.info["rejection"])
@@ -87,6 +89,7 @@ class VariantRecipe:
 
         self.doing = "build"
         built = await self._build(lowered.artifact, prepared.signature)
+        self.judged |= built.artifact
         stage = Validate(
             self.target.backend,
             built.artifact,

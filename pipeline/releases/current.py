@@ -35,7 +35,8 @@ class Current:
         given = {field.name: content[field.name] for field in fields(cls) if field.name in content}
         if not {"status", "inputs"} <= given.keys() or not RELEASE_ID.fullmatch(str(given.get("release"))):
             raise DamagedError(f"{uri} is damaged: it names no release", "The next run writes it again.")
-        return cls(**{**given, "previous": tuple(given.get("previous", ()))})
+        previous = given.get("previous")
+        return cls(**{**given, "previous": tuple(map(str, previous)) if isinstance(previous, list) else ()})
 
     def after(self, earlier: "Current | None") -> "Current":
         """This pointer, remembering the one it replaces."""

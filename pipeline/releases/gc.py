@@ -1,14 +1,16 @@
 """Removing old releases, old runs and the cache that nothing refers to."""
 
+import json
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from pipeline.errors import NotFoundError, UsageError
 from pipeline.releases.current import RELEASE_ID, read_current, validation_path
 from pipeline.releases.manifest import read_manifest
-from pipeline.releases.running import is_live_marker, started_at
+from pipeline.releases.running import RUN_ID, is_live_marker, started_at
 from pipeline.releases.sealed import DamagedError
 from pipeline.stages.publish import MANIFEST_FILE
 from pipeline.store import Entry, Store
@@ -38,13 +40,16 @@ def collect(output: str, keep: int, *, dry_run: bool = False) -> Garbage:
     store = cache.store
     # In this order: whatever is listed here was written by a run that is either marked below or over.
     published, cached = list(store.list("models")), [*store.list(RESULTS), *store.list(BLOBS)]
-    runs = _by_folder(store.list("runs"), depth=2)
+    runs = _by_folder(
+        (entry for entry in store.list("runs") if RUN_ID.match(entry.path, len("runs/"))), depth=2
+    )
     if not runs:
         raise UsageError(f"{store.uri()} has no runs", "Give the `output:` of a zoo that has been run.")
     live = {
         folder.removeprefix("runs/") for folder, entries in runs.items() if any(map(is_live_marker, entries))
     }
-    in_use_since = min(map(started_at, live), default=now)
+    # The next run goes on from what unfinished ones made, which no model's record names yet.
+    in_use_since = min(map(started_at, live | _unfinished(store, runs)), default=now)
 
     garbage = Garbage(runs=_old_runs(runs, live, keep))
     garbage.cache = _unreferenced(cache, [entry for entry in cached if entry.modified < in_use_since])
@@ -72,6 +77,18 @@ def _by_folder(entries: Iterable[Entry], depth: int) -> dict[str, list[Entry]]:
 
 def _has(folder: str, entries: list[Entry], name: str) -> bool:
     return any(entry.path == f"{folder}/{name}" for entry in entries)
+
+
+def _unfinished(store: Store, runs: dict[str, list[Entry]]) -> set[str]:
+    """The runs since the last that ended by itself."""
+
+    def was_cut_short(folder: str) -> bool:
+        try:
+            return json.loads(store.read(f"{folder}/run.json"))["interrupted"]
+        except (NotFoundError, ValueError, KeyError):
+            return True
+
+    return {_id(folder) for folder in takewhile(was_cut_short, sorted(runs, reverse=True))}
 
 
 def _old_runs(runs: dict[str, list[Entry]], live: set[str], keep: int) -> dict[str, list[Entry]]:

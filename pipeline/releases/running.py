@@ -1,11 +1,14 @@
 """`runs/<id>/running`: the mark of a run that is under way, so that `gc` keeps clear of its work."""
 
+import re
 import time
 from datetime import UTC, datetime
 
 from pipeline.store import Entry, Store
 
+RUN_ID = re.compile(r"\d{8}T\d{6}\.")
 REFRESH_S = 60
+_RUNS_LOOKED_AT = 20
 _ABANDONED_AFTER_S = 10 * REFRESH_S
 
 
@@ -20,6 +23,11 @@ def mark_running(store: Store, run_id: str) -> None:
 def is_live_marker(entry: Entry) -> bool:
     run_id = entry.path.removeprefix("runs/").partition("/")[0]
     return entry.path == marker_path(run_id) and time.time() - entry.modified < _ABANDONED_AFTER_S
+
+
+def overlaps_an_earlier_run(store: Store, run_id: str) -> bool:
+    earlier = [name for name in store.folders("runs") if name < run_id][-_RUNS_LOOKED_AT:]
+    return any((marker := store.stat(marker_path(name))) and is_live_marker(marker) for name in earlier)
 
 
 def started_at(run_id: str) -> float:

@@ -28,7 +28,7 @@ def is_local(uri: str) -> bool:
 
 def open_store(uri: str | Path, buckets: Buckets | None = None) -> Store:
     uri = str(uri)
-    if is_local(uri):
+    if is_local(uri) and not uri.startswith("s3:"):
         return FolderStore(Path(uri).expanduser().absolute())
     bucket, _, root = uri.removeprefix("s3://").partition("/")
     if not uri.startswith("s3://") or not bucket:

@@ -74,6 +74,8 @@ class FolderStore(Store):
                 yield from self._walk(path, ancestors | {folder})
             elif not _is_private(child.name) and (entry := self.stat(path)):
                 yield entry
+            elif child.is_symlink():  # a broken link: reading it will say so, where skipping it would not
+                yield Entry(path, 0, "broken", 0.0)
 
     def stat(self, path: str) -> Entry | None:
         with explained(self.root / path):

@@ -40,7 +40,11 @@ def _client(profile: str | None, endpoint: str | None) -> Any:
     core = botocore.session.Session()
     core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
     session = boto3.Session(botocore_session=core, profile_name=profile)
-    return session.client("s3", endpoint_url=endpoint, config=config)
+    try:
+        return session.client("s3", endpoint_url=endpoint, config=config)
+    except ValueError:  # its text would show the URL, which may hold a password
+        remedy = "Write AWS_ENDPOINT_URL, or the bucket's endpoint, as http://host:port or https://host."
+        raise StoreError("The S3 endpoint is not a URL", remedy) from None
 
 
 def _parse_time(text: str) -> datetime:

@@ -3,15 +3,22 @@
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import onnx
 import pytest
 from onnx import numpy_helper
 
 import pipeline
+from pipeline.errors import StoreError, UnschedulableError
+from pipeline.releases.current import read_current
+from pipeline.stages.execution import Outcome, failure_of
 from pipeline.stages.lower import Lower
+from pipeline.store import open_store
 from tests.support.fleet import CPU, Fleet, ran, rtx, statuses, weights
 from tests.support.gpu import stand_in
+from tests.support.releases import flip
+from tests.support.reports import command
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -108,10 +115,13 @@ def test_an_engine_that_never_ran_does_not_replace_one_that_did(fleet, in_proces
     assert fleet.current("net/ada/fp32") == current
 
 
-def test_an_older_run_does_not_replace_a_newer_ones_release(fleet, in_process, tmp_path):
+@pytest.mark.parametrize("already_current", [False, True])
+def test_an_older_run_does_not_replace_a_newer_ones_release(fleet, in_process, tmp_path, already_current):
     fleet.onnx_model("net")
     newer, reports = Fleet(tmp_path / "newer"), []
     newer.onnx_model("net", seed=1)
+    if already_current:
+        newer.run(output=fleet.out)
 
     def let_a_newer_run_overtake(job):
         if job.stage.name == "publish":
@@ -156,8 +166,9 @@ def test_a_star_makes_a_model_of_each_match_and_only_selects_among_them(fleet):
     with pytest.raises(pipeline.UsageError, match="matches no model"):
         fleet.run(only="net-es")
     fleet.models["twin"] = {**model, "name": "net-en"}
-    with pytest.raises(pipeline.ZooError, match="both be published as 'net-en'"):
-        fleet.run()
+    rows = fleet.run().variants
+    assert [row.status for row in rows] == ["validated", "failed", "validated", "failed"]
+    assert "both be published as 'net-en'" in rows[1].error
 
 
 def test_an_unusable_output_is_refused_before_any_work(fleet, in_process, minio):
@@ -167,3 +178,66 @@ def test_an_unusable_output_is_refused_before_any_work(fleet, in_process, minio)
         fleet.run(output="s3://no-such-bucket/out")
     with pytest.raises(pipeline.UsageError, match="cannot be written"):
         fleet.run(output=fleet.folder / "nets.py" / "out")
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "manifest.json", "../current.json"])
+def test_a_run_mends_a_published_file_that_was_written_to(fleet, name):
+    fleet.onnx_model("net")
+    flip(fleet.out / fleet.run().variants[0].release / name, -20)
+    assert command("verify", fleet.out).exit_code == 1
+    (row,) = fleet.run().variants
+    assert read_current(open_store(fleet.out), row.variant).release == row.release[-64:]
+    assert command("verify", fleet.out / row.release).exit_code == 0
+
+
+def test_a_rollback_outlasts_a_change_that_gives_the_same_artifact(fleet):
+    fleet.onnx_model("net")
+    good = fleet.run().variants[0].release
+    model = fleet.onnx_model("net", seed=1)
+    fleet.run()
+    command("rollback", fleet.out, "net", "--target", "cpu", "--precision", "fp32")
+    model["validation"] = {"samples": 20}
+    assert fleet.run().variants[0].release == good
+
+
+def test_a_shared_stage_that_fails_for_one_targets_sake_is_tried_for_the_other(fleet, in_process):
+    fleet.zoo["targets"] = {"strict": rtx("sm89", require="validated"), "lax": rtx("sm89")}
+    fleet.onnx_model("net")
+    execute = in_process.execute
+
+    async def without_a_gpu(job, on_start):
+        return Outcome(failure_of(UnschedulableError("no GPU"))) if job.pin else await execute(job, on_start)
+
+    in_process.execute = without_a_gpu
+    assert statuses(fleet.run()) == {"net/strict/fp32": "unschedulable", "net/lax/fp32": "built"}
+
+
+def test_a_report_that_cannot_be_saved_is_exit_1_with_a_summary(fleet, monkeypatch, capsys):
+    def full(*_):
+        raise StoreError("No space left on device")
+
+    fleet.onnx_model("net")
+    monkeypatch.setattr("pipeline.cluster.run.record_run", full)
+    report = fleet.run()
+    assert report.exit_code == 1 and report.variants[0].ok and "not saved" in capsys.readouterr().err
+
+
+def test_rejecting_what_is_deployed_says_so(fleet):
+    model = fleet.onnx_model("net", precisions=["fp16"])
+    fleet.run()
+    model["tolerance"] = {"fp16": {"max_relative_error": 1e-9}}
+    assert "still deployed" in fleet.run().variants[0].error
+    fleet.onnx_model("net", seed=1, precisions=["fp16"], tolerance=model["tolerance"])
+    (row,) = fleet.run().variants
+    assert row.status == "rejected" and "still deployed" not in row.error
+
+
+def test_the_largest_models_start_first_and_few_at_a_time(fleet, in_process, monkeypatch):
+    monkeypatch.setattr("pipeline.cluster.run._MIN_WINDOW", 1)
+    monkeypatch.setattr("pipeline.cluster.run._MODELS_PER_CPU", 1)
+    for seed, name in enumerate(["small", "large"]):
+        fleet.onnx_model(name, seed)
+    model = onnx.load(fleet.folder / "large.onnx")
+    model.doc_string = "x" * 1000
+    onnx.save(model, fleet.folder / "large.onnx")
+    assert [name for name, _ in groupby(row.model for row in fleet.run().stages)] == ["large", "small"]

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -81,3 +82,13 @@ def test_what_a_killed_run_left_goes_once_its_mark_is_old(fleet):
 def test_a_folder_that_is_no_output_is_left_alone(tmp_path):
     with pytest.raises(UsageError, match="has no runs"):
         collect(str(tmp_path), 1)
+
+
+def test_what_an_interrupted_run_made_is_left_for_the_next(fleet, in_process):
+    nights(fleet, 1)
+    fleet.onnx_model("net", seed=1)
+    in_process.before = lambda job: job.stage.name == "validate" and signal.raise_signal(signal.SIGINT)
+    assert fleet.run().interrupted
+    in_process.before = lambda job: None
+    collect(str(fleet.out), 1)
+    assert not {"export", "reference", "lower"} & set(ran(fleet.run()))

@@ -87,3 +87,10 @@ def test_an_unchanged_model_costs_three_requests(proxy, fleet, in_process, minio
         "buckets": {proxy.bucket: {"endpoint": proxy.endpoint}},
     }
     assert len(requests_when_unchanged(["a", "b"])) == 6
+
+
+def test_an_endpoint_with_no_scheme_is_explained(minio):
+    with pytest.raises(StoreError, match="not a URL"):
+        open_store(
+            "s3://bucket", {"bucket": Bucket.model_construct(endpoint=f"127.0.0.1:{minio.port}")}
+        ).read("x")
