@@ -71,11 +71,11 @@ print(json.dumps([name for name in json.loads(sys.argv[2]) if not exists(name)])
 """
 
 
-def names_used(leaving_out=""):
+def names_used(leaving_out=()):
     names = set(LOOKED_UP_BY_TEXT)
     for path in Path(pipeline.backends.tensorrt.__file__).parent.glob("*.py"):
         for statement in ast.parse(path.read_text()).body:
-            if getattr(statement, "name", None) == leaving_out:
+            if getattr(statement, "name", None) in leaving_out:
                 continue
             for node in ast.walk(statement):
                 if isinstance(node, ast.Attribute):
@@ -115,7 +115,8 @@ def test_tensorrt_has_every_name(wheel, tmp_path):
     for library in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
         (tmp_path / f"lib{library}.so.{major}").symlink_to("empty.so")
 
-    names = [*names_used(leaving_out="_configure_rtx"), "Builder.no_such_name"]
+    absent = ["_configure_rtx", "_stream_plan"] if wheel == WHEELS[0] else ["_configure_rtx"]
+    names = [*names_used(leaving_out=absent), "Builder.no_such_name"]
     paths = {"PYTHONPATH": str(fetch(wheel)), "LD_LIBRARY_PATH": str(tmp_path)}
     assert missing_from("tensorrt_bindings", names, **paths) == ["Builder.no_such_name"]
 

@@ -45,8 +45,7 @@ class TensorRt:
         if self._tuned_on_device:
             tied_to = json.dumps([built_for, request.options.optimization_level], sort_keys=True)
             timing_cache_name = f"timing-{hashlib.sha256(tied_to.encode()).hexdigest()}"
-        plan = build_plan(self._trt, request, timing_cache_name)
-        (request.out / self._traits.artifact).write_bytes(plan)
+        build_plan(self._trt, request, request.out / self._traits.artifact, timing_cache_name)
         return built_for
 
     def load_refusal(self, built_for: Mapping[str, Any]) -> str | None:
