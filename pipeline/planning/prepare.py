@@ -62,7 +62,8 @@ async def _export(steps: Steps, model: Model, opening: dict[str, Any], described
     if not (model.architecture or architecture.files or _is_hub_folder(opening["source"])):
         return await steps.run(Export(**fields))
     loading = Loading(submodule=model.submodule, trust_remote_code=model.trust_remote_code)
-    result = await steps.run(ExportTemplate(**fields | {"source": architecture, "loading": loading}))
+    shared: dict[str, Any] = {**fields, "source": architecture, "loading": loading}
+    result = await steps.run(ExportTemplate(**shared))
     if "declined" not in result.info:
         result = await steps.run(Bind(**fields, template=result.artifact))
     return await steps.run(Export(**fields), part="with weights") if "declined" in result.info else result
