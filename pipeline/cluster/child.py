@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from pipeline import usercode
+from pipeline.errors import FleetError
 from pipeline.stages.base import Stage, installed_version
 from pipeline.stages.code import Code
 from pipeline.stages.execution import Failure, execute
@@ -63,7 +64,10 @@ def _serve(request: Request, threads: int) -> Result | Failure:
     if digest_of(request.stage.key_parts()) != request.key:
         return Failure("lost", "it has another convert-fleet than the driver. Submit with --working-dir")
     cache = Cache(request.output, request.buckets)
-    return execute(request.stage, request.key, cache, NodeCache.from_environment(), threads)
+    try:
+        return execute(request.stage, request.key, cache, NodeCache.from_environment(), threads)
+    except (FleetError, OSError, ValueError) as error:  # a stage's own errors do not get this far
+        return Failure("lost", f"its cache folder (CONVERT_FLEET_NODE_CACHE, _GB) is unusable: {error}")
 
 
 def _free_memory() -> None:
