@@ -5,6 +5,7 @@ import datetime
 import pathlib
 import pickle
 import re
+import types
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ def _harmless_globals() -> list[Any]:
     # Not "O": an array of objects could hold anything.
     numpy_dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSUMm"}
     return [
-        *(argparse.Namespace, bytes, range, slice, frozenset),
+        *(argparse.Namespace, types.SimpleNamespace, bytes, range, slice, frozenset),
         *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
         torch.torch_version.TorchVersion,
         *(np.ndarray, np.dtype, *numpy_dtypes),

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pipeline.errors import ModelError
-from pipeline.models.source import INDEX_SUFFIX, Source, holds_weights
+from pipeline.models.source import CONFIG_FILE, HUB_WEIGHTS, INDEX_SUFFIX, Source, holds_weights
 
 MAX_JSON_BYTES = 64 << 20
 # Weights barely compress, so an archive that grows this much is not a model.
@@ -62,6 +62,11 @@ def _candidates(files: dict[str, Path], source: Source) -> list[str]:
     names = [
         name for name in files if holds_weights(name) and not files[name].name.startswith(_TRAINING_STATE)
     ]
+    if CONFIG_FILE in files and not source.factory:
+        if own := [name for name in HUB_WEIGHTS if name in files]:
+            return own[:1]
+        # Weights further down, as in checkpoint-500/, were not saved with this configuration.
+        names = [name for name in names if "/" not in name or name.endswith(".onnx")]
     for index in [files[name] for name in names if name.endswith(INDEX_SUFFIX)]:
         shards = {index.parent / shard for shard in shard_names(index)}
         names = [name for name in names if files[name] not in shards]

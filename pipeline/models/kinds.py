@@ -31,6 +31,9 @@ def kind_of(source: Source) -> Kind:
     if source.factory:
         return Kind.FACTORY
     config = read_json(source.folder / CONFIG_FILE) if (source.folder / CONFIG_FILE).is_file() else {}
+    has_weights = any(holds_weights(path.name) and path.suffix != ".onnx" for path in source.folder.iterdir())
+    if not has_weights and any(source.folder.rglob("*.onnx")):
+        config = {}  # an exported graph, with its model's configuration beside it
     if "architecture" in config and ("pretrained_cfg" in config or "input_size" in config):
         return Kind.TIMM
     if "model_type" in config:
@@ -52,5 +55,6 @@ def kind_of(source: Source) -> Kind:
 def no_architecture(file: Path) -> ModelError:
     return ModelError(
         f"{file} holds weights, and nothing says which architecture they belong to",
-        "Set `architecture:` and `inputs:`, or point `source:` at a whole timm or transformers folder.",
+        "Set `architecture:` and `inputs:`, or point `source:` at a whole timm or transformers folder. "
+        "A module that was pickled whole needs `trust_pickle: true`.",
     )

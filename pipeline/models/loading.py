@@ -98,7 +98,7 @@ def _refuse_nan(network: Network) -> None:
     unsaved = {id(tensor) for tensor in network.unsaved().values()}
     broken = [
         network.users_path(name)
-        for name, weight in network.named_parameters()
+        for name, weight in (*network.named_parameters(), *network.named_buffers())
         if id(weight) not in unsaved
         and weight.numel()
         and weight.is_floating_point()

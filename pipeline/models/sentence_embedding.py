@@ -94,6 +94,9 @@ def load(source: Source, with_weights: bool) -> SentenceEmbedding:
             "only Transformer and Pooling, then Dense or Normalize, are known",
             _REMEDY,
         )
+    settings = source.folder / "config_sentence_transformers.json"
+    if settings.is_file() and read_json(settings).get("truncate_dim"):
+        raise ModelError(f"{settings} shortens the embedding with truncate_dim", _REMEDY)
     layers: list[nn.Module] = []
     for kind, folder in steps[2:]:
         layers.append(_Dense(folder) if kind == "Dense" else _Normalize())

@@ -7,6 +7,10 @@ from typing import Any
 
 CONFIG_FILE = "config.json"
 INDEX_SUFFIX = ".index.json"
+# The names that timm and transformers load, in their order of preference.
+HUB_WEIGHTS = tuple(
+    f"{name}{index}" for name in ("model.safetensors", "pytorch_model.bin") for index in ("", INDEX_SUFFIX)
+)
 WEIGHT_SUFFIXES = frozenset(
     {".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar", ".pt2", ".ts", ".jit", ".torchscript", ".pkl"}
 )

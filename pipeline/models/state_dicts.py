@@ -1,6 +1,7 @@
 """Finding the state dict in a checkpoint, and matching its names to a module's."""
 
 import argparse
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ def find_state(checkpoint: Any, key: str | None, wanted: Collection[str], file: 
         raise ModelError(
             f"{file} holds no state dict{f' under {key}' if key else ''}", "Save `model.state_dict()` in it."
         )
+    parts = {key: part for where, state in found.items() for key, part in _parts(where, state, wanted)}
+    found |= parts
     shared = {where: len(state.keys() & wanted) for where, state in found.items()}
     closest = max(found, key=shared.__getitem__)
     # An average may leave out buffers, so a rival need not be complete to make the choice unclear.
@@ -41,6 +44,11 @@ def find_state(checkpoint: Any, key: str | None, wanted: Collection[str], file: 
         raise ModelError(
             f"{file} holds several sets of weights for this model: {first_few(w or '.' for w in rivals)}",
             f"Choose one, as in `key: {rivals[-1]}`.",
+        )
+    if closest in parts:
+        raise ModelError(
+            f"{file} holds other tensors too, beside weights that have this model's names",
+            f"To load only those, set `key: {closest}`.",
         )
     return found[closest]
 
@@ -122,6 +130,19 @@ def _renamed(state: State, wanted: Collection[str]) -> State:
         if count > best_count and len(set(renames.values())) == len(state):
             best, best_count = {renames[name]: value for name, value in state.items()}, count
     return best
+
+
+def _parts(where: str, state: State, wanted: Collection[str]) -> Iterator[tuple[str, State]]:
+    """Each prefix under which a state with other tensors too has most of the model, and the key for it."""
+    by_plain_name = {_unwrapped(name): name for name in wanted}
+    groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name in (name for name in state if name not in wanted):
+        steps = name.split(".")
+        for depth in range(1, len(steps)):
+            if own := by_plain_name.get(_unwrapped(".".join(steps[depth:]))):
+                groups[".".join(filter(None, (where, *steps[:depth])))][own] = state[name]
+                break
+    return ((key, group) for key, group in groups.items() if 2 * len(group) > len(wanted))
 
 
 def _unwrapped(name: str) -> str:

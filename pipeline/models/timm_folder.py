@@ -28,6 +28,9 @@ def describe(source: Source, overrides: Overrides) -> Description:
             "kind": "image",
             "size": size,
             "resize": math.floor(min(size) / (training.get("crop_pct") or 0.875)) if cropped else None,
+            # For whoever serves the model: the samples are made from `resize` alone.
+            "crop_mode": training.get("crop_mode", "center"),
+            "crop_pct": training.get("crop_pct"),
             "interpolation": training.get("interpolation", "bicubic"),
             "mean": list((given and given.mean) or training["mean"]),
             "std": list((given and given.std) or training["std"]),

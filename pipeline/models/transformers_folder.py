@@ -112,15 +112,21 @@ def build(source: Source) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
 def _from_state(source: Source, state: dict[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
     config = read_config(source)
     cls = model_class(source, config)
-    return cls.from_pretrained(
-        None,
-        config=config,
-        state_dict=state,
-        dtype=torch.float32,
-        attn_implementation="sdpa" if cls._supports_sdpa else "eager",
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # so that they are reported, and refused by us
-    )
+    try:
+        return cls.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=torch.float32,
+            attn_implementation="sdpa" if cls._supports_sdpa else "eager",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are reported, and refused by us
+        )
+    except ValueError as error:
+        raise ModelError(
+            f"transformers cannot build {cls.__name__} from {source.folder / CONFIG_FILE}: {error}",
+            "Correct it, or save the model again.",
+        ) from error
 
 
 def _refuse_mismatch(module: Any, report: dict[str, Any], source: Source, file: Path) -> None:

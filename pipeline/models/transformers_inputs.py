@@ -11,6 +11,7 @@ import torch
 from pipeline.errors import ModelError
 from pipeline.models import sentence_embedding
 from pipeline.models.description import BATCH, DEFAULT_BATCH, SAMPLES, SEQUENCE, Description, Overrides
+from pipeline.models.files import read_json, refuse_placeholder
 from pipeline.models.network import find_submodule
 from pipeline.models.source import Source
 from pipeline.models.transformers_folder import library, model_class, read_config, submodule_path
@@ -27,6 +28,7 @@ _LONGEST_DEFAULT_SEQUENCE = 512
 
 def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
     """Saves the tokenizer or the processor to `folder`."""
+    _refuse_broken(source.folder, _PROCESSOR_FILES)
     config = read_config(source)
     cls = model_class(source, config)
     if submodule := source.loading.submodule:
@@ -55,6 +57,7 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
 def save_tokenizer(origin: Path, folder: Path, trusted: bool = False, longest: int | None = None) -> Any:
     if not _has(origin, _TOKENIZER_FILES):
         raise ModelError(f"{origin} has no tokenizer", "Save one there with `tokenizer.save_pretrained`.")
+    _refuse_broken(origin, ("tokenizer*.json", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model"))
     tokenizer = library().AutoTokenizer.from_pretrained(origin, trust_remote_code=trusted)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
@@ -165,6 +168,15 @@ def _labels(config: Any) -> list[str] | None:
     by_index = {int(index): str(label) for index, label in (config.id2label or {}).items()}
     labels = [by_index.get(index, "") for index in range(len(by_index))]
     return None if all(label.startswith("LABEL_") for label in labels) else labels
+
+
+def _refuse_broken(folder: Path, patterns: tuple[str, ...]) -> None:
+    """transformers' own errors do not say which file it could not read."""
+    for file in (file for pattern in patterns for file in folder.glob(pattern)):
+        if file.suffix == ".json":
+            read_json(file)
+        else:
+            refuse_placeholder(file)
 
 
 def _has(folder: Path, patterns: tuple[str, ...]) -> bool:

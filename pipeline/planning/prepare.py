@@ -5,7 +5,7 @@ import posixpath
 from dataclasses import replace
 from typing import Any
 
-from pipeline.models.source import CONFIG_FILE, INDEX_SUFFIX, Loading, holds_weights
+from pipeline.models.source import CONFIG_FILE, HUB_WEIGHTS, INDEX_SUFFIX, Loading, holds_weights
 from pipeline.planning.sampling import sample
 from pipeline.planning.steps import Prepared, Steps
 from pipeline.stages.describe import Describe
@@ -17,9 +17,6 @@ from pipeline.store.artifact import Artifact, Result
 from pipeline.zoo.schema import Model
 
 _ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
-_HUB_WEIGHTS = {
-    f"{name}{index}" for name in ("model.safetensors", "pytorch_model.bin") for index in ("", INDEX_SUFFIX)
-}
 
 
 async def prepare(steps: Steps, model: Model) -> Prepared:
@@ -70,7 +67,7 @@ async def _export(steps: Steps, model: Model, opening: dict[str, Any], described
 
 
 def _is_hub_folder(source: Artifact) -> bool:
-    return CONFIG_FILE in source.files and not _HUB_WEIGHTS.isdisjoint(source.files)
+    return CONFIG_FILE in source.files and any(name in source.files for name in HUB_WEIGHTS)
 
 
 async def _open(steps: Steps, model: Model) -> tuple[Result, dict[str, Any]]:

@@ -18,7 +18,7 @@ class Describe(ModelStage):
     """
 
     name: ClassVar[str] = "describe"
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     libraries: ClassVar[tuple[str, ...]] = ("transformers", "tokenizers")
 
     inputs: Mapping[str, Input] = field(default_factory=dict)

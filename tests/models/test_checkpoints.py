@@ -159,9 +159,20 @@ def test_a_key_reaches_into_prefixes(tmp_path):
     student, teacher = trained(seed=1), trained(seed=2)
     state = prefixed("student.", student.state_dict()) | prefixed("teacher.", teacher.state_dict())
     torch.save({"state_dict": state}, tmp_path / "last.ckpt")
-    with pytest.raises(ModelError, match=r"not in the model: student\..*`key:`"):
+    with pytest.raises(ModelError, match=r"several sets.*state_dict\.student, state_dict\.teacher"):
         loaded(tmp_path)
     assert_same_weights(loaded(tmp_path, key="state_dict.teacher").model, teacher)
+
+
+def test_weights_among_other_tensors_are_seen_and_their_key_is_given(tmp_path):
+    average = {"step": torch.tensor(9)} | prefixed("ema_model.", trained(seed=2).state_dict())
+    torch.save({"model": trained(seed=1).state_dict(), "ema": average}, tmp_path / "model.pt")
+    with pytest.raises(ModelError, match=r"several sets.*`key: ema\.ema_model`"):
+        loaded(tmp_path)
+    assert_same_weights(loaded(tmp_path, key="ema.ema_model").model, trained(seed=2))
+    torch.save({"ema": average}, tmp_path / "model.pt")
+    with pytest.raises(ModelError, match=r"other tensors too.*`key: ema\.ema_model`"):
+        loaded(tmp_path)
 
 
 def test_a_folder_of_several_checkpoints_needs_a_choice(tmp_path):
@@ -216,6 +227,7 @@ def test_no_weight_is_ever_left_at_its_random_start(tmp_path_factory, lost, pref
         ({"body.1.running_var": torch.ones(9)}, r"running_var.*\[9\]"),
         ({"head.weight": torch.ones(3, 6, dtype=torch.int8)}, r"head\.weight is torch\.int8"),
         ({"head.weight": torch.ones(3, 6, device="meta")}, "saved without its values"),
+        ({"body.1.running_var": torch.full((6,), torch.nan)}, r"NaN in body\.1\.running_var"),
         ({"head.weight": torch.full((3, 6), torch.nan)}, r"NaN in head\.weight"),
     ],
 )

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from pipeline.errors import ModelError
 from pipeline.models.describing import describe
 from pipeline.models.description import Overrides
+from pipeline.models.kinds import Kind, kind_of
 from pipeline.models.loading import load_network
 from pipeline.models.source import Loading, Source
 from pipeline.planning.prepare import prepare
@@ -114,6 +115,7 @@ def test_a_text_folder_gives_its_inputs_and_loads_an_older_checkpoint(tmp_path, 
         ({}, {"architectures": ["BertModel"]}, r"not in the model: classifier"),
         ({}, {"intermediate_size": 6}, r"is \[8\] in the checkpoint and \[6\] in the model"),
         ({}, {"architectures": ["pipeline"]}, "not a model of transformers"),
+        ({}, {"num_attention_heads": 3}, r"config\.json: "),
         ({}, {"model_type": "unheard-of"}, "transformers cannot use"),
         ({}, {"quantization_config": {"quant_method": "gptq"}}, "quantization library"),
     ],
@@ -122,6 +124,27 @@ def test_a_config_that_does_not_fit_its_weights_is_refused(tmp_path, opened, sav
     save_bert(tmp_path, **saved)
     edit_config(tmp_path, **changes)
     with pytest.raises(ModelError, match=message):
+        opened(tmp_path)
+
+
+def test_only_the_weights_beside_the_config_count(tmp_path, opened):
+    module = save_bert(tmp_path)
+    save_bert(tmp_path / "checkpoint-500")
+    for name in ("model.onnx", "openvino_model.bin"):
+        (tmp_path / name).write_bytes(b"x")
+    assert_same_weights(opened(tmp_path)[1].model, module)
+    for name in ("model.safetensors", "openvino_model.bin"):
+        (tmp_path / name).unlink()
+    assert kind_of(Source(tmp_path)) is Kind.ONNX
+    (tmp_path / "model.onnx").unlink()
+    with pytest.raises(ModelError, match="has no checkpoint"):
+        opened(tmp_path)
+
+
+def test_a_cut_off_tokenizer_is_named(tmp_path, opened):
+    save_bert(tmp_path)
+    (tmp_path / "tokenizer.json").write_text('{"version"')
+    with pytest.raises(ModelError, match=r"tokenizer\.json is cut off"):
         opened(tmp_path)
 
 
