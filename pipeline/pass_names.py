@@ -12,6 +12,7 @@ PASS_NAMES = (
     "restore_float_biases",
     "make_weights_symmetric",
     "make_activations_symmetric",
+    "pin_kernel_shapes",
     "lower_conv1d",
     "cancel_unit_axes",
     "spread_dilated_kernels",

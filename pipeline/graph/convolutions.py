@@ -68,6 +68,22 @@ def refuse_dynamic_channels(model: ir.Model) -> None:
             )
 
 
+def pin_kernel_shapes(model: ir.Model) -> int:
+    """Spell out the shape of a weight that is computed: the builder cannot tell that `x[..., :3]` has 3."""
+    count = 0
+    for node in nodes_of(model, *_CONVOLUTIONS):
+        weight = operand(node, 1)
+        sizes = [size for size in dims_of(weight) or () if isinstance(size, int)]
+        is_computed = weight.producer() is not None and not producer(weight, "Constant", *_QUANTIZERS)
+        if is_computed and sizes and sizes == dims_of(weight):
+            name = f"{weight.name}{LAYOUT_MARK}pinned"
+            pinned = insert_before(node, "Reshape", [weight, add_ints(node, *sizes)], name)
+            pinned.shape = weight.shape
+            node.replace_input_with(1, pinned)
+            count += 1
+    return count
+
+
 def lower_conv1d(model: ir.Model) -> int:
     """Give the input and weight of each 1D convolution a trailing unit axis, and take it off the result."""
     count = 0

@@ -11,7 +11,7 @@ from pipeline.graph.edit import add_constant, bypass, constant, is_op, nodes_of,
 _CHEAP_OPS = (
     *("Abs", "Add", "Cast", "Clip", "Div", "Max", "Min", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Sub"),
     *("Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Where"),
-    *("Concat", "MatMul", "ReduceL2", "ReduceMean", "ReduceSum"),
+    *("Concat", "MatMul", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum"),
 )
 
 

@@ -43,6 +43,11 @@ def has_exporter_scopes(model: ir.Model) -> bool:
     return any(_DYNAMO_SCOPES_KEY in node.metadata_props for node in model.graph)
 
 
+def exporter_operation(node: ir.Node) -> str:
+    """The call that the dynamo exporter made the node for, such as `conv2d_3`. Empty if it did not."""
+    return _from_dynamo_scopes(node.metadata_props.get(_DYNAMO_SCOPES_KEY, "[]"), -1)
+
+
 def record_modules(model: ir.Model) -> None:
     """Keep each node's module path, and drop the exporter's other notes, which name local files."""
     for graph in model.graphs():
@@ -97,10 +102,10 @@ def _clear_notes(item: ir.Graph | ir.Node | ir.Value) -> None:
     item.metadata_props.clear()
 
 
-def _from_dynamo_scopes(text: str) -> str:
+def _from_dynamo_scopes(text: str, index: int = -2) -> str:
     """The scopes are each enclosing module's full path, and then the operation's own name."""
     try:
-        return str(ast.literal_eval(text)[-2])
+        return str(ast.literal_eval(text)[index])
     except (ValueError, SyntaxError, TypeError, LookupError):
         return ""
 

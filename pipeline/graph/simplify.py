@@ -8,7 +8,6 @@ from onnxscript.rewriter.rules.common import (
     _cast_constant_of_shape,
     _collapse_slices,
     _fuse_pad_into_conv,
-    _fuse_relus_clips,
     _materialize_reshape_shape,
     _min_max_to_clip,
     _redundant_scatter_nd,
@@ -16,19 +15,29 @@ from onnxscript.rewriter.rules.common import (
 )
 
 from pipeline.graph.dims import dims_of, listed_dims
-from pipeline.graph.edit import add_ints, bypass, constant, is_op, nodes_of, only_consumer, operand, producer
+from pipeline.graph.edit import (
+    add_constant,
+    add_ints,
+    bypass,
+    constant,
+    is_op,
+    nodes_of,
+    only_consumer,
+    operand,
+    producer,
+)
 
-# onnxscript's defaults, less the two that can change results: its `x + 0` also matches an epsilon such as
-# 1e-12, and it drops the Reshapes around a MatMul without looking at what they do.
+# onnxscript's defaults, less those that can change results. Its `x + 0` also matches an epsilon such as
+# 1e-12. It drops the Reshapes around a MatMul without looking at what they do, takes a ScatterND that adds
+# for one that assigns, and merges clips whose ranges do not meet.
 _RULES = rewriter.RewriteRuleSet(
     [
         *_cast_constant_of_shape.rules,
         *_collapse_slices.rules,
         *_materialize_reshape_shape.rules,
         *_min_max_to_clip.rules,
-        *_fuse_relus_clips.rules,
         *_basic_rules.basic_optimization_rules(),
-        *_redundant_scatter_nd.rules,
+        _redundant_scatter_nd.no_op_dynamic_scatter_nd_rule,
         *_fuse_pad_into_conv.rules,
         *_remove_optional_bias.rules,
     ]
@@ -40,9 +49,11 @@ _MAX_MERGED_VALUES = 8
 
 
 def simplify(model: ir.Model) -> int:
-    """Merge chains of casts, reshapes, transposes and clips, and drop operations that do nothing."""
+    """Merge chains of casts, reshapes and transposes, and drop operations that do nothing."""
     count = _drop_neutral_arithmetic(model) + _unflatten_softmax(model) + _copy_kept_dims(model)
-    return count + _RULES.apply_to_model(model)
+    count += _RULES.apply_to_model(model)
+    _restore_displaced_constants(model)
+    return count
 
 
 def merge_duplicates(model: ir.Model) -> int:
@@ -51,6 +62,16 @@ def merge_duplicates(model: ir.Model) -> int:
     common.DeduplicateInitializersPass(size_limit=_MAX_MERGED_VALUES)(model)
     common.CommonSubexpressionEliminationPass()(model)
     return before - len(model.graph) - len(model.graph.initializers)
+
+
+def _restore_displaced_constants(model: ir.Model) -> None:
+    """A rule names a new constant after its input, so a second match on that input displaces the first's."""
+    for node in model.graph.all_nodes():
+        for index, value in enumerate(node.inputs):
+            if value and value.const_value is not None and not (value.producer() or value.is_initializer()):
+                node.replace_input_with(
+                    index, add_constant(node, value.name or "", value.const_value.numpy())
+                )
 
 
 def _drop_neutral_arithmetic(model: ir.Model) -> int:

@@ -7,7 +7,12 @@ import onnx_ir as ir
 from pipeline.graph import cleanup
 from pipeline.graph.attention.bias import fold_attention_bias
 from pipeline.graph.attention.fusion import fuse_attention
-from pipeline.graph.convolutions import cancel_unit_axes, lower_conv1d, refuse_dynamic_channels
+from pipeline.graph.convolutions import (
+    cancel_unit_axes,
+    lower_conv1d,
+    pin_kernel_shapes,
+    refuse_dynamic_channels,
+)
 from pipeline.graph.passes import Counts, Pass, run_passes, step_through
 from pipeline.graph.quantized.activations import make_activations_symmetric
 from pipeline.graph.quantized.weights import (
@@ -57,7 +62,8 @@ def _passes_before(dialect: Dialect, precision: Precision) -> list[Pass]:
         bias = [fold_attention_bias] if precision in ("fp32", "fp16") else []
         return [make_weights_unsigned, fuse_attention, *bias]
     symmetric: list[Pass] = [restore_float_biases, make_weights_symmetric, make_activations_symmetric]
-    return [*symmetric, lower_conv1d, cancel_unit_axes] if dialect == "tensorrt" else symmetric
+    convolutions = [pin_kernel_shapes, lower_conv1d, cancel_unit_axes] if dialect == "tensorrt" else []
+    return [*symmetric, *convolutions]
 
 
 def _passes_after(dialect: Dialect) -> list[Pass]:

@@ -11,6 +11,7 @@ from pipeline.store.artifact import Artifact
 @dataclass(frozen=True)
 class Rewrite(Stage):
     name = "rewrite"
+    version = 2
     libraries = ("onnx", "onnx-ir", "onnxscript")
 
     graph: Artifact

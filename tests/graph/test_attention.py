@@ -154,6 +154,31 @@ def test_causality_past_scale_and_biases_move_into_the_operator():
     assert not fused_nodes(specialized(model, "onnxruntime", skip=["fuse_attention"])[0])
 
 
+class Corners(nn.Module):
+    def forward(self, x, memory, past):
+        q, k, old = (tensor.unflatten(2, (3, 4)).transpose(1, 2) for tensor in (x, memory, past))
+        keep = (x[:, None, :, :1] > 0) & (memory[:, None, None, :, 0] > -1)  # leaves some queries no key
+        attend, wide = functional.scaled_dot_product_attention, torch.cat([k, -k], 3)
+        scores = torch.einsum("bhid,bhjd->bhij", q.cos(), k)
+        return [
+            attend(q, k, k, keep),
+            attend(q.sin(), k, k, torch.where(keep, 0.0, -math.inf)),
+            (q * 50 @ k.mT).masked_fill(~keep, -1e9).softmax(-1) @ (k / 10),
+            attend(q.tanh(), k.sin(), wide),
+            attend(q, torch.cat([old, k], 2), torch.cat([torch.cat([old, old], 3), wide], 2)),
+            torch.einsum("bhij,bhjd->bhid", scores.softmax(-1), k),
+        ]
+
+
+def test_fully_masked_rows_wider_values_and_einsum_agree_with_pytorch():
+    module, model = cleaned([Corners()])
+    fused, counts = specialized(model, "onnxruntime")
+
+    assert counts["fuse_attention"] == 6
+    assert_matches(model, module)
+    assert_matches(fused, module)
+
+
 class Stock(nn.Module):
     def __init__(self, need_weights):
         super().__init__()

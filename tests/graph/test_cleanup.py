@@ -130,6 +130,24 @@ def test_an_epsilon_is_not_taken_for_zero():
     assert run(model, x=np.zeros(2, np.float32))[0].tolist() == [0, 0]
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        'u = Sin(x) y = ScatterND<reduction = "add">(x, rows, u)',
+        "u = Clip(x, low, high) y = Clip(u, zero)",
+        "u = Clip(x, low, high) y = Relu(u)",
+        "a = Max(x, low) b = Min(a, high) c = Max(x, high) d = Min(c, zero) y = Add(b, d)",
+        "a = Flatten(x) b = Flatten<axis = 2>(x) c = Transpose(b) y = Add(a, c)",
+    ],
+)
+def test_what_onnxscripts_rules_get_wrong_keeps_its_numbers(body):
+    limits = {"low": np.float32(-2), "high": np.float32(-1), "zero": np.float32(0)}
+    model = parse(f"(float[4,1,1] x) => (float[] y) {{ {body} }}", rows=np.arange(4)[:, None], **limits)
+    expected = run(model, x=floats(4, 1, 1) * 3)
+    clean_up(model)
+    np.testing.assert_array_equal(run(model, x=floats(4, 1, 1) * 3), expected)
+
+
 def test_an_old_file_is_upgraded_and_its_stale_shapes_are_not_trusted():
     text = """(float[n,4] x, float[4] b) => (float[n,4] y) <float[1,4] h> {
         ["/block/block.0/Add"] h = Add(x, b)

@@ -142,6 +142,21 @@ def test_every_kind_of_convolution_builds_an_engine(every_kind, precision):
             assert [value.producer().op_type for value in node.inputs[:2]] == ["DequantizeLinear"] * 2
 
 
+def test_a_weight_that_is_cut_from_a_dynamic_axis_builds_an_engine(tmp_path):
+    class Correlation(nn.Module):
+        def forward(self, x):
+            return nn.functional.conv1d(x, x[:, :, :3].expand(4, 2, 3))
+
+    length = torch.export.Dim("length", min=6)
+    save_graph(export(Correlation(), {"x": torch.ones(1, 2, 8)}, {"x": {2: length}}), tmp_path)
+    conversion = Conversion(tmp_path, f"source: {GRAPH_FILE}", "dims: {length: {min: 6, opt: 8, max: 9}}")
+    lowered = conversion.lower("tensorrt", "fp32")
+
+    assert lowered.info["passes"]["pin_kernel_shapes"] == 1
+    assert conversion.misses(lowered, "fp32") == []
+    assert len(conversion.engine(lowered)) > 1000
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()

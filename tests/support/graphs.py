@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from pipeline.backends.onnxruntime import Session
 from pipeline.graph import specialize
+from pipeline.graph.attention.empty_rows import zero_fully_masked_rows
 from pipeline.graph.convolutions import drop_stand_in_biases
 
 
@@ -36,6 +37,7 @@ def export(module, inputs, dynamic=None):
         verbose=False,
     )
     drop_stand_in_biases(program.model)
+    zero_fully_masked_rows(program.model)
     return copy(program.model)
 
 

@@ -1,7 +1,9 @@
-"""Undoing the detours in the export of scaled_dot_product_attention.
+"""Undoing the detours in the export of scaled_dot_product_attention, and of attention by einsum.
 
 What is left is MatMul, scale, mask, Softmax and MatMul: the form that TensorRT's builder fuses.
 """
+
+import re
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +14,35 @@ from pipeline.graph.edit import bypass, constant, insert_before, nodes_of, opera
 
 def simplify_attention(model: ir.Model) -> int:
     transposes = sum(_transpose_in_one_step(node) for node in nodes_of(model, "Reshape"))
-    return transposes + sum(_drop_idle_nan_guard(node) for node in nodes_of(model, "Where"))
+    products = sum(_einsum_as_matmul(node) for node in nodes_of(model, "Einsum"))
+    return transposes + products + sum(_drop_idle_nan_guard(node) for node in nodes_of(model, "Where"))
+
+
+def _einsum_as_matmul(node: ir.Node) -> bool:
+    """`bhid,bhjd->bhij` and `bhij,bhjd->bhid`, in whatever letters, between activations."""
+    equation = node.attributes.get_string("equation", "").replace(" ", "")
+    match = re.fullmatch(r"(\w{1,2})(\w)(\w),\1(\w\w)->\1\2(\w)", equation)
+    if match is None or any(constant(value) is not None for value in node.inputs):
+        return False
+    leading, row, summed, right, column = match.groups()
+    other, rank = operand(node, 1), len(leading) + 2
+    are_distinct = len({*leading, row, summed, column}) == rank + 1
+    if not are_distinct or {*right} != {summed, column} or other.shape is None:
+        return False
+    # Einsum broadcasts along the axis that it sums, and MatMul does not.
+    sizes = [(dims_of(operand(node)) or [None])[-1], (dims_of(other) or [])[right.index(summed) - 2]]
+    if sizes.count(1) == 1:
+        return False
+    name = node.outputs[0].name or ""
+    if right[0] == column:
+        order = (*range(rank - 2), rank - 1, rank - 2)
+        shape = ir.Shape([other.shape[axis] for axis in order])
+        other = insert_before(node, "Transpose", [other], f"{name}/transposed", perm=order)
+        other.shape = shape
+    product = insert_before(node, "MatMul", [operand(node), other], name)
+    product.shape = node.outputs[0].shape
+    bypass(node, product)
+    return True
 
 
 def _transpose_in_one_step(restore: ir.Node) -> bool:

@@ -41,8 +41,8 @@ def _fuse(block: Block, biases: Biases) -> None:
     caches = _cache_updates(block, key)
     if caches:
         key, value = (operand(concat, 1) for concat in caches)
-    # Keys and values may stay split into heads, which saves two copies where they were not split just now.
-    if caches or _unsplit(key) or _unsplit(value):
+    # Keys and values of one width may stay split into heads, which saves two copies.
+    if caches or _unsplit(key) or _unsplit(value) or _width(value) != _width(block.query):
         key, value = _merge_heads(anchor, key), _merge_heads(anchor, value)
     pasts = [operand(concat, 0) for concat in caches]
     keys = [(key, len(key.shape or ()) - 2), *((past, 2) for past in pasts[:1])]
@@ -101,7 +101,8 @@ def _cache_updates(block: Block, key: ir.Value) -> list[ir.Node]:
         and node.attributes.get_int("axis") in (2, -2)
         and [len(part.shape or ()) for part in node.inputs if part] == [4, 4]
     ]
-    if len(set(found)) < 2:
+    # The operator takes past values only if they are as wide as the keys.
+    if len(set(found)) < 2 or _width(block.value) != _width(block.query):
         return []
     new_lengths = {(dims_of(operand(node, 1)) or [])[2] for node in found}
     masks = [value for node, at in block.masking for i, value in enumerate(node.inputs) if value and i != at]

@@ -10,6 +10,9 @@ from pipeline.graph.dims import dims_of
 from pipeline.graph.edit import add_constant, add_ints, input_of, insert_before, operand, producer, scalar
 from pipeline.graph.names import LAYOUT_MARK
 
+# Adding this rounds any score away, as a fill does. Adding -1e9 leaves those over 32 to tell apart.
+_ABSORBING_FILL = -1e30
+
 
 def is_causal(block: Block) -> bool:
     """Whether the only mask is the exporter's for `is_causal=True`, over as many keys as queries."""
@@ -64,6 +67,9 @@ def _on_zero_scores(block: Block) -> ir.Value:
             continue
         inputs = list(node.inputs)
         inputs[position] = bias or add_constant(node, "zero", np.zeros((), dtype.numpy()))
+        fill = scalar(inputs[3 - position]) if node.op_type == "Where" else None
+        if fill is not None and fill > _ABSORBING_FILL:
+            inputs[3 - position] = add_constant(node, "fill", np.array(_ABSORBING_FILL, dtype.numpy()))
         bias = insert_before(block.result, node.op_type, inputs, f"{node.outputs[0].name}{LAYOUT_MARK}bias")
         bias.dtype = dtype
     assert bias is not None

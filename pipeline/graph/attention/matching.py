@@ -9,8 +9,8 @@ import onnx_ir as ir
 from pipeline.graph.dims import dims_of
 from pipeline.graph.edit import is_op, nodes_of, only_consumer, operand, producer, scalar
 
-# Filling a score with this or less is the same as adding it: in float32 the score is rounded away.
-_ABSORBING_FILL = -1e9
+# A score that is filled with this or less is masked out.
+_MASKING_FILL = -1e9
 _MAX_SCORE_STEPS = 6
 
 Step = tuple[ir.Node, int]  # a node, and the position of the scores among its inputs
@@ -82,7 +82,7 @@ def _score_positions(node: ir.Node) -> list[int]:
     if scaling := _scaling(node):
         return [scaling[0]]
     if is_op(node, "Where"):
-        return [scores for scores in (1, 2) if (scalar(node.inputs[3 - scores]) or 0) <= _ABSORBING_FILL]
+        return [scores for scores in (1, 2) if (scalar(node.inputs[3 - scores]) or 0) <= _MASKING_FILL]
     return [0, 1] if is_op(node, "Add") else []
 
 
