@@ -11,6 +11,7 @@ import torch
 from onnx_ir.passes.common import NameFixPass, OutputFixPass, RemoveUnusedNodesPass
 
 from pipeline.errors import FleetError, ModelError
+from pipeline.graph.attention.empty_rows import zero_fully_masked_rows
 from pipeline.graph.convolutions import drop_stand_in_biases
 from pipeline.models import quantized, recurrent, torchscript
 from pipeline.models.dynamic_dims import rename_dims, static_channels, symbol_names, tracing_sizes
@@ -62,6 +63,7 @@ def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doub
     names = symbol_names(inputs, signature, places)
     rename_dims(model, {str(symbol): name for symbol, name in names.items()})
     drop_stand_in_biases(model)
+    zero_fully_masked_rows(model)
     RemoveUnusedNodesPass()(model)
     _use_users_names(model, network, traced.call_spec.out_spec.context)
     refuse_unsaved(model, network)
