@@ -1,6 +1,7 @@
 """Reading .npy, .npz and safetensors files one sample at a time."""
 
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -53,6 +54,7 @@ def read_npy(files: list[DataFile], reading: Reading) -> Iterator[Record]:
     signature = reading.layout.signature
     by_stem = {file.path.stem: file for file in files}
     named = len(by_stem) == len(files) and all(spec.name in by_stem for spec in signature.inputs)
+    are_shards = len({re.sub(r"\d+", "", stem) for stem in by_stem}) == 1
     for group in [by_stem] if named else ({"": file} for file in files):
         first = group[signature.inputs[0].name if named else ""]
         with blamed_on(first), ExitStack() as held:
@@ -61,6 +63,10 @@ def read_npy(files: list[DataFile], reading: Reading) -> Iterator[Record]:
             for name, file in chosen.items():
                 with blamed_on(file, *_PARSE_ERRORS):
                     stored[name] = _from_npy(held.enter_context(file.path.open("rb")))
+            spec = signature.inputs[0]
+            if not named and not are_shards and len(stored[spec.name].shape) >= len(spec.shape):
+                warning = f"Every .npy file of the data was read as {spec.name}, even one of labels."
+                reading.warnings[f"{warning} To read only one, name it {spec.name}.npy."] = None
             where = " and ".join(file.shown for file in chosen.values())
             with blamed_on(first._replace(shown=where), *_PARSE_ERRORS):
                 yield from _records(where, stored, replace(reading, file_count=1) if named else reading)

@@ -1,6 +1,7 @@
 """Recordings to waveforms or spectrograms."""
 
 import io
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,10 @@ from pipeline.samples.records import SampleError
 from pipeline.tensors.batches import Arrays
 
 MAX_SECONDS = 60  # of one recording; the rest is not read
+
+# libsndfile reads what is left of a cut-off WAV file, and only notes this in its log.
+_CUT_OFF = re.compile(r"^data *: (\d+) \(should be \d+\)", re.MULTILINE)
+_UNKNOWN_LENGTH = 0x7F000000  # programs that write to a pipe declare this many bytes or more
 
 
 class AudioPreprocessor:
@@ -59,6 +64,8 @@ class AudioPreprocessor:
         soundfile = import_extra("soundfile", "hub", "Reading audio")
         try:
             with soundfile.SoundFile(io.BytesIO(value) if isinstance(value, bytes) else value) as sound:
+                if (short := _CUT_OFF.search(sound.extra_info)) and int(short[1]) < _UNKNOWN_LENGTH:
+                    raise unreadable(value, EOFError("it is shorter than its header says"))
                 rate = sound.samplerate
                 wave = sound.read(MAX_SECONDS * rate, dtype="float32", always_2d=True).mean(axis=1)
         except soundfile.SoundFileError as error:

@@ -63,10 +63,14 @@ class Encoder:
         if isinstance(value, Mapping):
             value = by_input(value, signature, self.warnings)
             value = next(iter(value.values())) if len(value) == 1 else tuple(value.values())
+        elif isinstance(value, list | tuple) and len(value) == 1 and _is_whole_input(value[0]):
+            value = value[0]
         if self._preprocessor and self._preprocessor.is_raw(value):
             self._preprocessed = True
-            # Its lengths are brought within a profile when it is batched.
-            yield Sample(self._cast(self._preprocessor.encode(value)))
+            is_batch_of_images = getattr(value, "ndim", 0) == 4
+            for raw in value if is_batch_of_images else [value]:
+                # Its lengths are brought within a profile when it is batched.
+                yield Sample(self._cast(self._preprocessor.encode(raw)))
         elif isinstance(value, str) or is_media(value):
             takes = f"{self._preprocessor.takes} or " if self._preprocessor else ""
             raise SampleError(
@@ -81,9 +85,13 @@ class Encoder:
         """A list is one value for each input, unless it is the numbers of the only one."""
         if not isinstance(value, list | tuple):
             return [value]
-        holds_arrays = any(getattr(item, "ndim", 0) for item in value)
+        holds_arrays = any(map(_is_whole_input, value))
         return list(value) if holds_arrays or len(self.layout.signature.inputs) > 1 else [value]
 
     def _cast(self, values: Mapping[str, Any]) -> dict[str, Any]:
         specs = self.layout.signature.inputs
         return {spec.name: cast(as_array(values[spec.name]), spec, self.warnings) for spec in specs}
+
+
+def _is_whole_input(item: Any) -> bool:
+    return bool(getattr(item, "ndim", 0)) or is_media(item)

@@ -15,19 +15,28 @@ _MEDIA: dict[RawKind, tuple[str, ...]] = {
     "images": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"),
     "audio": (".wav", ".flac", ".ogg", ".mp3"),
 }
-_PAPERWORK = ("readme", "license", "licence", "notice", "dataset_info", "dataset_dict", "state")
+_PAPERWORK = frozenset(
+    {"readme", "license", "licence", "notice", "config", "meta", "metadata", "labels"}
+    | {"dataset_info", "dataset_dict", "state"}  # as Hugging Face's datasets writes them
+)
 
 
 def file_records(source: FileSource, reading: Reading) -> Iterator[Record]:
     """The files of the first kind that is there are read, and the rest are strays."""
     files = source.files()
-    candidates = [file for file in files if file.path.stem.lower() not in _PAPERWORK] or files
+    candidates = [file for file in files if not _is_paperwork(file.path, reading)] or files
     for suffixes, reader in _kinds(reading.raw):
         if chosen := [file for file in candidates if file.path.suffix.lower() in suffixes]:
             if strays := len(files) - len(chosen):
                 reading.warnings[f"{strays} file(s) among the data were skipped, as not of its kind."] = None
             return reader(chosen, replace(reading, file_count=len(chosen)))
     raise _nothing_to_read(source, files, reading.raw)
+
+
+def _is_paperwork(path: Path, reading: Reading) -> bool:
+    is_input = any(spec.name == path.stem for spec in reading.layout.signature.inputs)
+    is_media = any(path.suffix.lower() in suffixes for suffixes in _MEDIA.values())
+    return path.stem.lower() in _PAPERWORK and not is_input and not is_media
 
 
 def _kinds(raw: RawKind | None) -> list[tuple[tuple[str, ...], Reader]]:

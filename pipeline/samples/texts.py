@@ -3,7 +3,7 @@
 import csv
 import json
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from pipeline.errors import ModelError
@@ -57,9 +57,11 @@ def read_csv(file: DataFile, reading: Reading) -> Iterator[Record]:
             return
         above, delimiter, header, columns = _header(start, reading)
     positions = [header.index(column) for column in columns]
-    rows = csv.reader(
-        chain(start[above + 1 :], lines), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
+    body: Iterator[str] = chain(start[above + 1 :], lines)
+    if delimiter == "\t":
+        body = _with_bare_quotes_escaped(body, len(header) - 1)
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         where = f"{file.shown}, line {above + 2 + rows.line_num}"
         try:
@@ -79,6 +81,20 @@ def read_csv(file: DataFile, reading: Reading) -> Iterator[Record]:
 
 
 _QUOTING = "Put double quotes around a field that holds the delimiter, and double the quotes inside it."
+
+
+def _with_bare_quotes_escaped(lines: Iterator[str], tabs: int) -> Iterator[str]:
+    """Many TSV files quote nothing. Between two whole rows, a quote that closes no field is just text."""
+    follows_whole_row = True
+    for line, following in pairwise(chain(lines, ["\t" * tabs])):
+        is_whole = line.count("\t") == tabs
+        if '"' in line and is_whole and follows_whole_row and following.count("\t") == tabs:
+            try:
+                next(csv.reader([line], delimiter="\t", skipinitialspace=True, strict=True))
+            except csv.Error:
+                line = '"' + line.rstrip("\n").replace('"', '""').replace("\t", '"\t"') + '"\n'
+        follows_whole_row = is_whole
+        yield line
 
 
 def _header(start: list[str], reading: Reading) -> tuple[int, str, list[str], list[str]]:

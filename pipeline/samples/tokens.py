@@ -16,6 +16,7 @@ from pipeline.tensors.batches import Arrays
 
 # A factory's model may call its inputs `ids`, `mask` or `segments`.
 _PRODUCT_BY_WORD = {
+    "key_padding": "is_padding",  # PyTorch's attention layers mark the padding, not the tokens
     "mask": "attention_mask",
     "type": "token_type_ids",
     "segment": "token_type_ids",
@@ -61,6 +62,7 @@ class TextPreprocessor:
         if not tokens["input_ids"]:
             raise SampleError("its text makes no tokens", "Remove it.")
         tokens["position_ids"] = range(len(tokens["input_ids"]))
+        tokens["is_padding"] = [1 - kept for kept in tokens["attention_mask"]]
         named = {name: product for name, product in self._products.items() if product}
         named = {self._ids.name: "input_ids", **named}
         produced = {name: np.array([tokens[product]]) for name, product in named.items()}
@@ -69,10 +71,11 @@ class TextPreprocessor:
     def padding(self) -> Padding:
         """Without a mask or a pad token the model cannot tell padding, and so is shown none."""
         ids = (self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0)
-        if ids[0] is None and "attention_mask" not in self._products.values():
+        if ids[0] is None and {"attention_mask", "is_padding"}.isdisjoint(self._products.values()):
             return Padding(is_text=True)
         pad_id = next(token for token in ids if token is not None)
-        return Padding({name: 0 if product else pad_id for name, product in self._products.items()}, True)
+        values = {None: pad_id, "is_padding": 1}
+        return Padding({name: values.get(product, 0) for name, product in self._products.items()}, True)
 
 
 def _product(input_name: str) -> str | None:

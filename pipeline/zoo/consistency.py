@@ -11,6 +11,8 @@ from pipeline.zoo.tree import suggestion
 
 Problem = tuple[str, str]  # the key whose line to name, and the message
 
+_LOOK_FALSE = {**dict.fromkeys(("no", "No", "NO", "off", "Off", "OFF"), "false"), "None": "null"}
+
 
 def target_problems(target: Target) -> Iterator[Problem]:
     if target.backend == "tensorrt":
@@ -72,6 +74,12 @@ def model_warnings(model: Model) -> Iterator[str]:
             f"{model.name} is validated on its calibration data, which flatters it. "
             "Leave validation out, and some samples are held out for it."
         )
+    for name, value in model.architecture.args.items() if model.architecture else ():
+        if isinstance(value, str) and (meant := _LOOK_FALSE.get(value)):
+            yield (
+                f"{model.name} gives its factory {name}: {value} as text, which Python takes for true. "
+                f"If no text is meant, write {meant}."
+            )
     for named in (model.source, model.architecture, model.data.calibration, model.data.validation):
         path = named.factory.rpartition(":")[0] if isinstance(named, Factory) else named
         if path and path.startswith("/") and "*" not in path and not _exists(path):

@@ -4,7 +4,7 @@ from typing import Any
 
 from pipeline.variants import Precision
 from pipeline.zoo import spellings
-from pipeline.zoo.schema import DEFAULT_TOLERANCES
+from pipeline.zoo.schema import DEFAULT_TOLERANCES, Data, Factory
 from pipeline.zoo.tree import Entries, Problems, Text
 
 _precision = spellings.one_of(Precision, spellings.PRECISION_ALIASES)
@@ -12,6 +12,23 @@ _precision = spellings.one_of(Precision, spellings.PRECISION_ALIASES)
 
 def with_defaults(own: Entries, defaults: Entries) -> Entries:
     """Mappings merge key by key, except `inputs` and one that names a callable. `~` clears a default."""
+    own, defaults = _spelt_out(own), _spelt_out(defaults)
+    kinds = [side["preprocess"] for side in (own, defaults) if isinstance(side.get("preprocess"), Entries)]
+    if "preprocess" in own and any(kind.get("tokenizer") or kind.get("sample_rate") for kind in kinds):
+        defaults.pop("preprocess", None)  # only an image's has keys that go together
+    return _merged(own, defaults)
+
+
+def _spelt_out(model: Entries) -> Entries:
+    """A copy with `data: photos/` as the mapping that it stands for, so that it merges as that would."""
+    copy = Entries(model.place, model)
+    for key, section in (("data", Data), ("architecture", Factory)):
+        if isinstance(value := copy.get(key), Text):
+            copy[key] = Entries(value.place, {Text.at(value.place, str(section.shorthand)): value})
+    return copy
+
+
+def _merged(own: Entries, defaults: Entries) -> Entries:
     merged = Entries(own.place, defaults)
     for key, value in own.items():
         inherited = merged.get(key)
@@ -19,7 +36,7 @@ def with_defaults(own: Entries, defaults: Entries) -> Entries:
             if key == "tolerance":
                 inherited = _respelt(inherited, like=value)
             if not value.keys() & {"factory", "function"}:
-                value = with_defaults(value, inherited)
+                value = _merged(value, inherited)
         merged.set(key, value)
     return merged
 

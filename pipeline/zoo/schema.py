@@ -72,6 +72,8 @@ class Preprocess(Section):
             raise ValueError("it mixes kinds of data. Keep the image keys, or tokenizer, or sample_rate.")
         if self.std and min(self.std) <= 0:
             raise ValueError("std must be above 0. Use 1 to leave a channel unscaled.")
+        if self.mean and max(self.mean) > 1:
+            raise ValueError("mean and std apply to pixels from 0 to 1. Divide both by 255.")
         return self
 
 

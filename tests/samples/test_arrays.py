@@ -93,6 +93,17 @@ def test_several_inputs_by_file_name_and_by_column(tmp_path):
     assert by_column.result.artifact == by_name.result.artifact
 
 
+def test_npy_files_that_may_be_labels_are_not_read_in_silence(tmp_path):
+    state = signature(("state", "float32", ("batch", 3)))
+    (tmp_path / "d").mkdir()
+    np.save(tmp_path / "d/features.npy", features(5))
+    np.save(tmp_path / "d/targets.npy", features(5, seed=1))
+    (warning,) = Sampled(tmp_path, state, tmp_path / "d").info["warnings"]
+    assert warning.endswith("name it state.npy.")
+    (tmp_path / "d/features.npy").rename(tmp_path / "d/state.npy")
+    np.testing.assert_array_equal(Sampled(tmp_path, state, tmp_path / "d").rows("state"), features(5))
+
+
 def test_a_column_for_each_feature(tmp_path):
     pq.write_table(pa.table({"p": [1, 2], "q": [3.0, 4.0], "r": [True, False]}), tmp_path / "t.parquet")
     sampled = Sampled(tmp_path, FEATURES, {"validation": tmp_path / "t.parquet", "columns": ("q", "p", "r")})

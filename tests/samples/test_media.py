@@ -11,7 +11,7 @@ from PIL import Image
 
 from pipeline import usercode
 from pipeline.errors import ModelError
-from tests.support.samples import Sampled, signature
+from tests.support.samples import Sampled, factory, signature
 
 IMAGES = signature(("x", "float32", ("batch", 3, 8, 8)))
 CROP = {
@@ -26,25 +26,26 @@ GREY = np.random.default_rng(0).integers(0, 256, (21, 34), np.uint8)
 PICTURE = Image.fromarray(GREY).convert("RGB")
 
 
-def test_images_are_preprocessed_as_torchvision_does_it(tmp_path):
+@pytest.mark.parametrize("squash", [False, True])
+def test_images_are_preprocessed_as_torchvision_does_it(tmp_path, squash):
     from torchvision import transforms as t
 
     colour = Image.fromarray(np.random.default_rng(0).integers(0, 256, (21, 34, 3), np.uint8))
     colour.save(tmp_path / "a.png")
     steps = [
-        t.Resize(10, t.InterpolationMode.BICUBIC),
+        t.Resize((10, 10) if squash else 10, t.InterpolationMode.BICUBIC),
         t.CenterCrop(8),
         t.ToTensor(),
         t.Normalize(CROP["mean"], CROP["std"]),
     ]
-    (row,) = Sampled(tmp_path, IMAGES, tmp_path / "a.png", CROP).rows("x")
+    (row,) = Sampled(tmp_path, IMAGES, tmp_path / "a.png", CROP | {"squash": squash}).rows("x")
     np.testing.assert_allclose(row, t.Compose(steps)(colour), atol=1e-6)
 
 
 def test_every_form_of_an_image_gives_the_same_pixels(tmp_path):
     folder = tmp_path / "photos"
     (folder / "class b").mkdir(parents=True)
-    PICTURE.save(folder / "clean.png")
+    PICTURE.save(folder / "license.png")
     PICTURE.save(folder / "class b" / "ÉTÉ.BMP")
     PICTURE.convert("RGBA").save(folder / "rgba.png")
     PICTURE.convert("CMYK").save(folder / "cmyk.tif")
@@ -72,6 +73,19 @@ def test_pixels_in_arrays_and_tables_are_preprocessed_too(tmp_path):
     assert (
         len({Sampled(tmp_path, IMAGES, tmp_path / name, CROP).result.artifact.digest for name in names}) == 1
     )
+
+
+@pytest.mark.parametrize("samples", ["[(x,) for x in pixels]", "[[pixels]]", "[pixels]"])
+def test_pixels_from_a_dataset_or_a_loader_are_preprocessed_too(tmp_path, samples):
+    entry = factory(tmp_path, f"pixels = np.full((2, 3, 8, 8), 255, 'uint8')\nreturn {samples}")
+    rows = Sampled(tmp_path, IMAGES, {"validation": entry}, CROP).rows("x")
+    np.testing.assert_allclose(np.mean(rows, axis=(2, 3)), [[3, 2.5, 2]] * 2, rtol=1e-6)
+
+
+def test_an_image_with_its_label_is_told_to_drop_the_label(tmp_path):
+    entry = factory(tmp_path, "from PIL import Image\nyield Image.new('L', (9, 9)), 1")
+    with pytest.raises(ModelError, match="no labels"):
+        Sampled(tmp_path, IMAGES, {"validation": entry}, CROP)
 
 
 def test_a_model_may_take_bytes_with_the_channels_last(tmp_path):
@@ -144,8 +158,16 @@ def test_recordings_are_brought_within_the_dims_and_normalized_by_their_extracto
     assert long.std() == pytest.approx(1, abs=1e-3)
 
 
-def test_a_broken_recording_is_named(tmp_path):
-    (tmp_path / "a.wav").write_bytes(b"RIFF")
+def test_a_recording_written_to_a_pipe_needs_no_length(tmp_path):
+    soundfile.write(file := tmp_path / "a.wav", tone(16000), 16000)
+    file.write_bytes(file.read_bytes()[:40] + b"\xff" * 4 + file.read_bytes()[44:])
+    assert len(Sampled(tmp_path, WAVES, file, AUDIO).rows("x")[0]) == 800
+
+
+@pytest.mark.parametrize("kept", [4, 1200])
+def test_a_broken_recording_is_named(tmp_path, kept):
+    soundfile.write(file := tmp_path / "a.wav", tone(16000), 16000)
+    file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(ModelError, match=f"^{tmp_path}/a.wav: the file is cut off"):
         Sampled(tmp_path, WAVES, tmp_path / "a.wav", AUDIO)
 

@@ -49,6 +49,32 @@ def test_every_form_gives_the_same_tokens(tmp_path, name):
     assert ids(tokenized(tmp_path, tmp_path / name)) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ('0\t"a\n1\tb\n0\tc"\n1\t"a" b\n', [[0, A], [B], [C, 0], [0, A, 0, B]]),
+        ('0\t"a\nb"\n1\t"""c"""\n', [[A, B], [0, C, 0]]),
+    ],
+    ids=["bare", "quoted"],
+)
+def test_a_tsv_file_may_quote_its_fields_or_not(tmp_path, rows, expected):
+    (tmp_path / "d.tsv").write_text(f"label\tsentence\n{rows}")
+    assert sorted(row[1:-1] for row in ids(tokenized(tmp_path, tmp_path / "d.tsv"))) == sorted(expected)
+
+
+def test_a_long_field_beside_a_metadata_file(tmp_path):
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d/rows.csv").write_text(f"html,text\n{'x' * 200_000},a\n")
+    (tmp_path / "d/metadata.json").write_text('{"source": "b"}')
+    assert ids(tokenized(tmp_path, tmp_path / "d")) == [[CLS, A, SEP]]
+
+
+def test_a_key_padding_mask_marks_the_padding(tmp_path):
+    (tmp_path / "d.txt").write_text("a")
+    sampled = tokenized(tmp_path, tmp_path / "d.txt", ("src", "src_key_padding_mask"), (4, 6, 8))
+    assert ids(sampled, "src_key_padding_mask") == [[0, 0, 0, 1]]
+
+
 def test_text_from_a_table_and_from_a_factory(tmp_path):
     pq.write_table(pa.table({"label": [0, 1], "body": ["a, b", "c é"]}), tmp_path / "d.parquet")
     for entry in (tmp_path / "d.parquet", factory(tmp_path, "return ['a, b', {'text': 'c é', 'label': 1}]")):

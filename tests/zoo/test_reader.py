@@ -86,6 +86,28 @@ def test_defaults_merge_key_by_key(tmp_path):
     assert other.architecture.args == {}
 
 
+def test_short_forms_merge_as_long_ones_do(tmp_path):
+    head = HEAD + 'defaults: {data: s3://b/c, architecture: "a:A", preprocess: {image_size: 8}}\n'
+    own = ("data: {validation: s3://b/v}", "architecture: {args: {width: 3}}", "preprocess: {sample_rate: 8}")
+    model = load_model(tmp_path, *own, head=head)
+    assert (model.data.calibration, model.data.validation) == ("s3://b/c", "s3://b/v")
+    assert model.architecture == Factory(factory="a:A", args={"width": 3})
+    assert (model.preprocess.image_size, model.preprocess.sample_rate) == (None, 8)
+    assert load_model(tmp_path, "preprocess: {mean: 0.5}", head=head).preprocess.image_size == (8, 8)
+
+
+def test_a_mean_for_pixels_up_to_255_is_refused(tmp_path):
+    (problem,) = problems_of(tmp_path, zoo_text("preprocess: {mean: [123.7, 116.3, 103.5]}"))
+    assert "Divide both by 255" in problem
+
+
+def test_an_argument_that_only_looks_false_gets_a_warning(tmp_path):
+    (tmp_path / "m.pt").touch()
+    text = zoo_text('architecture: {factory: "a:A", args: {causal: no, bias: false, norm: none}}')
+    (warning,) = load_zoo(write_zoo(tmp_path, text)).warnings
+    assert "causal: no as text" in warning
+
+
 def test_a_model_ignores_default_dims_that_it_lacks(tmp_path):
     head = HEAD + "defaults: {dims: {batch: [1, 2, 4], sequence: [1, 8, 16]}}\n"
     assert list(load_model(tmp_path, "inputs: {x: [batch, 3]}", head=head).dims[0]) == ["batch"]
