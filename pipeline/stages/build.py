@@ -58,7 +58,7 @@ class Build(Stage):
             compute_capability=self.compute_capability,
             options=BuilderOptions(**self.builder.model_dump(exclude={"plugins"})),
             shared=workspace.cache,
-            module_paths=partial(_module_paths, graph),
+            module_paths=partial(module_paths, graph),
         )
         return {"built_for": backend.build(request)}
 
@@ -67,7 +67,7 @@ def _describe(probe: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in sorted(probe.items()))
 
 
-def _module_paths(folder: Path) -> dict[str, str]:
+def module_paths(folder: Path) -> dict[str, str]:
     from pipeline.graph.files import load_graph
     from pipeline.graph.names import module_path
 

@@ -1,9 +1,12 @@
 """Writing the graph that the backends of one dialect take, in one precision."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from pipeline.backends.traits import GRAPH_FILE
 from pipeline.stages.base import Stage
+from pipeline.stages.build import module_paths
 from pipeline.stages.quantize import Rehearsal
 from pipeline.stages.workspace import Workspace
 from pipeline.store.artifact import Artifact
@@ -15,7 +18,7 @@ _SAMPLES_TRIED = 32
 @dataclass(frozen=True)
 class Lower(Stage):
     name = "lower"
-    libraries = ("onnx", "onnx-ir", "onnxscript")
+    libraries = ("onnx", "onnx-ir", "onnxscript", "onnxruntime")
 
     graph: Artifact
     dialect: Dialect
@@ -29,8 +32,13 @@ class Lower(Stage):
     def run(self, workspace: Workspace) -> dict[str, Any]:
         info = self._write(workspace, extra_rounding=True)
         if info["rounds_extra"] and not self._keeps_tolerance(workspace):
-            print("Quantized convolution outputs would miss the tolerance, so they stay in float.")
             info = self._write(workspace, extra_rounding=False)
+            info["warnings"].append(
+                "Some convolutions have int8 weights and run in float, no faster than in fp32: "
+                "ONNX Runtime's integer kernel rounds their outputs, which would miss the tolerance."
+            )
+        if self.dialect == "vulkan":
+            info["lint"] = [("all", part) for part in _without_vulkan_kernel(workspace.out)]
         return info
 
     def _write(self, workspace: Workspace, extra_rounding: bool) -> dict[str, Any]:
@@ -65,3 +73,9 @@ class Lower(Stage):
             samples = rebatcher.batches(rebatcher.subset(batches, _SAMPLES_TRIED))
             outcome = try_graph(workspace.out, workspace.open(self.graph), samples, goal, workspace.threads)
             return outcome.is_safe(outcome.margin)
+
+
+def _without_vulkan_kernel(graph: Path) -> list[str]:
+    from pipeline.backends.vulkan.convert import unsupported_parts
+
+    return unsupported_parts(graph / GRAPH_FILE, module_paths(graph))

@@ -22,17 +22,31 @@ _MAX_LAYERS_LISTED = 4
 def convert(graph: Path, module_paths: Mapping[str, str]) -> Program:
     source = Source(graph)
     weights: dict[str, PackedWeights] = {}
-    steps = []
-    for node in source.nodes:
-        layer = module_paths.get(node.name) or node.name or node.output[0]
-        steps += _translate(source, node, layer, weights)
-    steps = _needed(_reading_quantized_inputs(steps, source), [port.name for port in source.outputs])
-    _refuse_unsupported(source, steps)
+    steps = _steps(source, module_paths, weights)
+    if missing := _unsupported(source, steps):
+        raise ModelError(
+            f"The vulkan backend cannot run {'; '.join(missing)}",
+            "It converts dense networks (see docs/vulkan.md). Give this model another target.",
+        )
 
     read = [name for step in steps for name in step.inputs] + [port.name for port in source.outputs]
     constants = {name: source.constants[name].astype(np.float32) for name in read if name in source.constants}
     used = [step.options["weights"] for step in steps if step.op == "Linear"]
     return Program(source.inputs, source.outputs, steps, constants, {name: weights[name] for name in used})
+
+
+def unsupported_parts(graph: Path, module_paths: Mapping[str, str]) -> list[str]:
+    """What `convert` would refuse: each operator, with its modules."""
+    source = Source(graph)
+    return _unsupported(source, _steps(source, module_paths, {}))
+
+
+def _steps(source: Source, module_paths: Mapping[str, str], weights: dict[str, PackedWeights]) -> list[Step]:
+    steps = []
+    for node in source.nodes:
+        layer = module_paths.get(node.name) or node.name or node.output[0]
+        steps += _translate(source, node, layer, weights)
+    return _needed(_reading_quantized_inputs(steps, source), [port.name for port in source.outputs])
 
 
 def _translate(
@@ -86,7 +100,7 @@ def _needed(steps: list[Step], outputs: list[str]) -> list[Step]:
     return kept[::-1]
 
 
-def _refuse_unsupported(source: Source, steps: list[Step]) -> None:
+def _unsupported(source: Source, steps: list[Step]) -> list[str]:
     layers: dict[str, dict[str, None]] = defaultdict(dict)
     for step in steps:
         if step.op == _UNSUPPORTED:
@@ -94,12 +108,7 @@ def _refuse_unsupported(source: Source, steps: list[Step]) -> None:
     for port in (*source.inputs, *source.outputs):
         if port.dtype not in _EXACT_IN_FLOAT32:
             layers[f"an input or output of {port.dtype}"][port.name] = None
-    if layers:
-        listed = "; ".join(f"{what} ({_first_few(list(names))})" for what, names in layers.items())
-        raise ModelError(
-            f"The vulkan backend cannot run {listed}",
-            "It converts dense networks (see docs/vulkan.md). Give this model another target.",
-        )
+    return [f"{what} ({_first_few(list(names))})" for what, names in layers.items()]
 
 
 def _first_few(names: list[str]) -> str:

@@ -122,6 +122,7 @@ def test_another_precision_or_operator_fails_and_says_why(rows):
     assert rows["digits", "fp16"].status == rows["conv", "fp32"].status == "failed"
     assert "has no fp16" in rows["digits", "fp16"].error
     assert "Conv (filters)" in rows["conv", "fp32"].error
+    assert rows["digits", "fp16"].failed_stage == rows["conv", "fp32"].failed_stage == "lower"
 
 
 def test_verify_replays_the_releases_on_the_adapter(rows, folder, vulkan):
