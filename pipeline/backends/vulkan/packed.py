@@ -112,7 +112,14 @@ class PackedLinear:
 
 
 def _array(value: Any) -> np.ndarray:
-    return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    # numpy has neither quantized types nor bfloat16, and float32 holds their values.
+    if value.is_quantized:
+        value = value.dequantize()
+    elif "bfloat16" in str(value.dtype):
+        value = value.float()
+    return value.detach().cpu().numpy()
 
 
 def _parts_of_quantized(tensor: Any) -> tuple[Any, Any, Any]:

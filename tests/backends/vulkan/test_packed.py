@@ -128,6 +128,14 @@ def test_the_quantized_run_is_within_a_step_of_pytorchs(vulkan, rows, depth, wid
     assert np.abs(actual.astype(int) - expected.int_repr().numpy()).max() <= 1
 
 
+def test_tensors_of_types_that_numpy_lacks_are_taken(vulkan):
+    import torch
+
+    weight = torch.from_numpy(normal(5, 3)).bfloat16()
+    x = torch.quantize_per_tensor(torch.from_numpy(normal(2, 5)), 0.05, 64, torch.quint8)
+    np.testing.assert_allclose(PackedLinear(weight).run(x), x.dequantize() @ weight.float(), atol=1e-5)
+
+
 def test_a_context_keeps_its_own_copy_and_pickles_after_a_run(vulkan):
     weight, x = normal(4, 4), normal(2, 4)
     layer, expected = PackedLinear(weight), x @ weight
