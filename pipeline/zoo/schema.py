@@ -197,7 +197,7 @@ class Builder(Section):
     optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
     version_compatible: bool = False
     hardware_compatible: Annotated[Compatibility, v.word(Compatibility)] | None = None
-    plugins: Annotated[tuple[v.PluginLibrary, ...], v.one_or_more(str)] = ()
+    plugins: Annotated[tuple[v.Location, ...], v.one_or_more(str)] = ()
 
 
 class Target(Section):

@@ -193,8 +193,3 @@ def code_reference(value: Any) -> Any:
 
 def _is_dotted(text: str) -> bool:
     return all(word.isidentifier() for word in text.split("."))
-
-
-def plugin_library(value: Any) -> Any:
-    """A bare file name is left for the worker's loader to find."""
-    return local_path(value, value) if isinstance(value, str) and "/" in value else value

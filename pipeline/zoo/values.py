@@ -51,7 +51,6 @@ SourceLocation = Annotated[str, BeforeValidator(spellings.location("s3", "hf"))]
 WebAddress = Annotated[str, AfterValidator(spellings.web_address)]
 Endpoint = Annotated[WebAddress, AfterValidator(spellings.without_credentials)]
 CodeReference = Annotated[str, BeforeValidator(spellings.code_reference)]
-PluginLibrary = Annotated[str, BeforeValidator(spellings.plugin_library)]
 
 Axis = Annotated[int | str, BeforeValidator(spellings.axis)]
 Output = Annotated[str | int, BeforeValidator(spellings.output)]

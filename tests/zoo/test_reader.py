@@ -37,6 +37,12 @@ FULL = """
 """
 
 
+def test_plugins_are_located_like_any_other_file(tmp_path):
+    target = "{backend: tensorrt, gpu: L4, builder: {plugins: [roi.so, 's3://ml/nms.so']}}"
+    zoo = load_zoo(write_zoo(tmp_path, zoo_text(head=f"output: out\ntargets:\n  l4: {target}\n")))
+    assert zoo.targets["l4"].builder.plugins == (str(tmp_path / "roi.so"), "s3://ml/nms.so")
+
+
 def test_a_zoo_is_resolved(tmp_path):
     zoo = load_zoo(write_zoo(tmp_path, FULL))
     resnet, ranker = zoo.models
