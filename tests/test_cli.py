@@ -76,8 +76,10 @@ def test_plan_says_what_would_run_as_text_and_as_json(fleet, in_process):
 def test_doctor_tells_what_cannot_work(fleet):
     fleet.onnx_model("net")
     fleet.zoo["targets"]["ada"] = rtx("sm89")
-    no_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    no_drivers = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), str(fleet.folder / "none.json"))
+    no_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **no_drivers}
     healthy = cli("doctor", fleet.save(), env=no_gpu)
+    assert "no Vulkan adapter" in healthy.stdout
     assert healthy.returncode == 0 and "engines are built on a CPU and not run" in healthy.stdout
     fleet.zoo["targets"]["ada"]["require"] = "validated"
     fleet.models["net"]["source"] = "gone.onnx"

@@ -18,6 +18,7 @@ from pipeline.planning.sources import list_matches, list_source
 from pipeline.stages.base import installed_version
 from pipeline.stages.probe import Probe
 from pipeline.store import open_store
+from pipeline.variants import BackendName
 from pipeline.zoo.schema import Target, Zoo
 
 
@@ -35,11 +36,7 @@ def examine(zoo: Zoo | None, address: str | None) -> Iterator[Finding]:
     if not (installed_version("transformers") and installed_version("timm")):
         yield Finding("note", "hub models", "need the 'hub' extra: pip install '.[hub]'")
     yield Finding("ok", "this machine", f"{usable_cpus()} CPUs, {local_gpu() or 'no NVIDIA GPU'}")
-    for backend in TRAITS:
-        try:
-            yield Finding("ok", backend, Probe(backend).ask()["version"])
-        except FleetError as error:
-            yield Finding("note", backend, str(error))
+    yield from map(_runtime, TRAITS)
 
     nodes = None
     with closing(Connection(address)) as connection:
@@ -53,6 +50,16 @@ def examine(zoo: Zoo | None, address: str | None) -> Iterator[Finding]:
         for name, target in zoo.targets.items():
             level, text = _on_this_machine(target) if nodes is None else _on(target, nodes)
             yield Finding(level, f"target {name}", text)
+
+
+def _runtime(backend: BackendName) -> Finding:
+    try:
+        probed = Probe(backend).ask()
+    except FleetError as error:
+        return Finding("note", backend, str(error))
+    if TRAITS[backend].gpu == "none" and (refusal := load_refusal(backend, probed)):
+        return Finding("note", backend, f"{probed['version']}. {refusal}")
+    return Finding("ok", backend, probed["version"])
 
 
 def _locations(zoo: Zoo) -> Iterator[Finding]:
