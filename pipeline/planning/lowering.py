@@ -63,7 +63,13 @@ async def lower(
     if dialect == "onnxruntime" and rehearsal and rehearsal.tolerance:
         stage = replace(stage, rehearsal=rehearsal)
     lowered = await steps.run(stage, precision=precision, part=dialect)
-    return Result(lowered.artifact, {**info, **lowered.info})
+    info |= lowered.info
+    share = info.get("quantized_share", 1)
+    if needs_scheme and "rejection" not in info and share < model.tolerance[precision].min_quantized_share:
+        # The limit is on the work that could be quantized, which may be little of the model.
+        warning = f"Only {share:.1%} of the work is in {precision}. layers.arrow says why."
+        info["warnings"] = [*info["warnings"], warning]
+    return Result(lowered.artifact, info)
 
 
 def builder_refusal(lowered: Result, target: Target, compute_capability: int | None) -> str | None:

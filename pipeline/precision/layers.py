@@ -13,7 +13,7 @@ from pipeline.graph.names import layer_name
 from pipeline.precision.editing import constant_tensor, name_of
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
-_PRODUCTS = ("Gemm", "MatMul")
+_PRODUCTS = ("Gemm", "MatMul", "Einsum")
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _WEIGHT_CARRIERS = ("Transpose", "Identity", "Cast", "Unsqueeze", "QuantizeLinear", "DequantizeLinear")
 
@@ -123,7 +123,7 @@ class Layer:
 
     def obstacle(self) -> str | None:
         """Why the layer has no quantized form."""
-        if self.op in _RECURRENT:
+        if self.op in (*_RECURRENT, "Einsum"):
             return f"{self.op} has no quantized form"
         if self.op == "MatMul" and not _has_constant_origin(self.weight):
             return "its weights are the left operand"
@@ -140,6 +140,9 @@ class Layer:
 
     def multiply_accumulates(self, shapes: Mapping[str, Sequence[int]]) -> int:
         """The work of one call, given the shapes of the node's inputs and outputs by name."""
+        if self.op == "Einsum":
+            operands = [shapes[name_of(value)] for value in self.node.inputs if value is not None]
+            return _einsum_work(self.node.attributes.get_string("equation", ""), operands)
         x, w = shapes[name_of(self.input)], shapes[name_of(self.weight)]
         if self.op in _RECURRENT:
             recurrence = shapes[name_of(operand(self.node, 2))]
@@ -173,7 +176,20 @@ def find_layers(graph: Iterable[ir.Node]) -> list[Layer]:
 def _has_weights(node: ir.Node) -> bool:
     if node.domain or node.op_type not in CONVOLUTIONS + _PRODUCTS + _RECURRENT:
         return False
+    if node.op_type == "Einsum" and len(node.inputs) != 2:
+        return False
     return node.op_type not in _PRODUCTS or any(_has_constant_origin(operand(node, i)) for i in (0, 1))
+
+
+def _einsum_work(equation: str, shapes: Sequence[Sequence[int]]) -> int:
+    """The product of the sizes of all its indices."""
+    sizes: dict[str, int] = {}
+    for term, shape in zip(equation.replace(" ", "").partition("->")[0].split(","), shapes, strict=True):
+        before, _, after = term.partition("...")
+        unnamed = [f"...{axis}" for axis in range(len(shape) - len(before) - len(after))]
+        for index, size in zip([*before, *unnamed, *after], shape, strict=True):
+            sizes[index] = max(sizes.get(index, 0), size)
+    return math.prod(sizes.values())
 
 
 def _has_constant_origin(value: ir.Value) -> bool:

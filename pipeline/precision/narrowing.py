@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from pipeline.precision.editing import Editor, constant_tensor, is_float, name_of
 from pipeline.precision.masks import CLAMPED, find_masks
-from pipeline.precision.operators import accepts
+from pipeline.precision.operators import BF16_OPSET, LATE_IN_BF16, accepts
 from pipeline.precision.statistics import Ranges
 from pipeline.precision.wide_nodes import WideNodes
 
@@ -27,7 +27,18 @@ def narrow(
         if node not in wide and node.op_type != "Constant":
             converter.convert(node)
     converter.finish()
+    if dtype == ir.DataType.BFLOAT16 and any(
+        n.op_type in LATE_IN_BF16 and n not in wide for n in model.graph
+    ):
+        _raise_opset(model)
     return {name_of(node): reason for node, reason in wide.items()}
+
+
+def _raise_opset(model: ir.Model) -> None:
+    from onnxscript import version_converter  # slow to import, and seldom needed
+
+    if model.opset_imports[""] < BF16_OPSET:
+        version_converter.convert_version(model, BF16_OPSET)
 
 
 class _Converter:

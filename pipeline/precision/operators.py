@@ -31,10 +31,15 @@ MOVERS = frozenset(
     ]
 )
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+# Many operators take bf16 from this opset on. These are the ones that TensorRT was seen to build in it.
+BF16_OPSET = 22
+LATE_IN_BF16 = ("Conv", "LSTM", "RNN")
 
 
 def accepts(node: ir.Node, opset: int, dtype: ir.DataType) -> tuple[list[bool], list[bool]]:
     """For each input and each output of a standard node, whether it may have this type."""
+    if dtype == ir.DataType.BFLOAT16 and node.op_type in LATE_IN_BF16:
+        opset = max(opset, BF16_OPSET)
     inputs, outputs = _formal_parameters(node.op_type, opset, f"tensor({dtype.name.lower()})")
     return (
         [inputs[min(index, len(inputs) - 1)] for index in range(len(node.inputs))],

@@ -60,6 +60,9 @@ class Outcome:
         if self.missed(factor):
             return False
         allowed = (1 - self._goal.tolerance.min_decisive_agreement) / 2  # a count of rare events scatters
+        labels = (figures for figures in self._figures if "unequal_values" in figures)
+        if any(factor * figures["unequal_values"] > allowed * figures["values"] for figures in labels):
+            return False
         return all(_flip_rate(gaps, factor * changes) <= allowed for gaps, changes in self._leads)
 
     @cached_property

@@ -1,5 +1,6 @@
 """Evening out the channels of a layer's input, so that a few outliers do not set the step for all."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from pipeline.precision.streams import Stream, find_streams
 
 # Outside a stream it costs a multiplication at run time, so it has to cut the rounding noise to this much.
 _WORTHWHILE_NOISE = 0.5
+# From this many values on, the extremes of a channel are seldom passed on other data.
+_AMPLE_VALUES = 4096
 
 
 class Smoothing(NamedTuple):
@@ -51,6 +54,7 @@ class Smoother:
         noise = np.sum((peak * weights / multiplier) ** 2) / np.sum(
             (_reach(distribution).max() * weights) ** 2
         )
+        peak *= _headroom(distribution)
         return Smoothing(offset, multiplier, peak) if noise < _WORTHWHILE_NOISE else None
 
     def for_skip(self, layer: Layer, strength: float) -> Smoothing | None:
@@ -66,7 +70,8 @@ class Smoother:
         if not reach.any() or not weights.any():
             return None
         multiplier = _multiplier(reach, weights, strength)
-        return Smoothing(None, multiplier, float((_with_floor(_reach(distribution)) * multiplier).max()))
+        peak = float((_with_floor(_reach(distribution)) * multiplier).max())
+        return Smoothing(None, multiplier, peak * _headroom(distribution))
 
     def _source(self, layer: Layer) -> Stream | str:
         stream = self._streams.get(layer.input)
@@ -84,6 +89,12 @@ class Smoother:
 def _reach(distribution: Distribution, offset: np.ndarray | None = None) -> np.ndarray:
     shift = 0 if offset is None else offset
     return np.maximum(coarsened(distribution.high) + shift, -coarsened(distribution.low) - shift)
+
+
+def _headroom(distribution: Distribution) -> float:
+    """Every channel is stretched to the clip. The search cannot see what that costs: its samples set it."""
+    values = round(distribution.counts.sum() / distribution.low.size)
+    return max(math.log(_AMPLE_VALUES) / math.log(max(values, 8)), 1)
 
 
 def _with_floor(reach: np.ndarray) -> np.ndarray:

@@ -78,6 +78,8 @@ class WideNodes:
         self._limits = ml_dtypes.finfo(dtype.numpy())
         self._ranges = ranges
         self._masked = {value for mask in masks if mask.vanishes for value in mask.values}
+        padded = (m for m in masks if any(original_name(v) in ranges.fully_masked for v in m.values))
+        self._fully_masked = {value for mask in padded for value in mask.values}
         self.reasons: dict[ir.Node, str] = {}
         for node in model.graph:
             if is_kept_float(node, keep_float):
@@ -105,6 +107,8 @@ class WideNodes:
     def _range_reasons(self, node: ir.Node) -> Iterator[str]:
         if self._dtype == ir.DataType.FLOAT16 and self._shows_through_mask(node):
             yield "on a fully padded row, its scores would show through a mask that fp16 holds"
+        if self._dtype == ir.DataType.FLOAT16 and self._adds_masks(node):
+            yield "on a fully padded row, the sum of its two masks would be -inf in fp16"
         if node.op_type in QUANTIZERS:
             scale = constant(node.inputs[1])
             if scale is None or not (scale.astype(self._dtype.numpy()) == scale).all():
@@ -125,6 +129,9 @@ class WideNodes:
         if node.op_type != "Add" or original_name(node.outputs[0]) not in self._ranges.fully_masked:
             return False
         return any((self._peak(operand(node, index)) or 0) >= SWALLOWED for index in (0, 1))
+
+    def _adds_masks(self, node: ir.Node) -> bool:
+        return node.op_type == "Add" and self._fully_masked.issuperset(node.inputs)
 
     def _peak(self, value: ir.Value) -> float | None:
         """The largest magnitude that has to survive. A mask's does not."""

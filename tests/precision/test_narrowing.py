@@ -167,9 +167,9 @@ def test_keep_float_names_modules_that_stay_in_fp32(stages):
         table = rows(subject.lower(precision))
         assert [row["dtype"] for row in table.values()] == ["fp32", "fp32", precision]
         assert "keep_float" in table["fc0"]["reason"]
-        assert [text[:24] for text in subject.lower(precision).info["warnings"]] == [
-            "keep_float: head matches"
-        ]
+        unmatched, *others = subject.lower(precision).info["warnings"]
+        assert unmatched.startswith("keep_float: head matches")
+        assert [text[:22] for text in others] == ["Only 33.3% of the work"] * (precision == "int8")
 
 
 def test_a_new_tolerance_does_not_lower_a_float_graph_again(stages):
@@ -177,3 +177,39 @@ def test_a_new_tolerance_does_not_lower_a_float_graph_again(stages):
         subject = Subject(stages, mlp(), {"h0": normal(20, 32)}, tolerance={"min_cosine": limit})
         subject.lower("fp16"), subject.lower("fp32")
     assert [stage.name for stage in stages.ran].count("lower") == 2
+
+
+def test_convolutions_and_lstms_run_in_bf16_and_what_the_builder_refuses_does_not(stages):
+    proto = parse(
+        """(float[batch,16,8] x) => (float[16,1,batch,8] y) {
+            conv = Conv<pads=[1,1]>(x, w0)\n gated = HardSwish(conv)\n up = ConvTranspose(gated, w1)
+            mixed = MatMul(up, w2)\n steps = Transpose<perm=[1,0,2]>(mixed)
+            y = LSTM<hidden_size=8>(steps, w3, w4)
+        }""",
+        w0=weights(16, 16, 3),
+        w1=weights(16, 16, 1),
+        w2=weights(8, 8),
+        w3=weights(1, 32, 8),
+        w4=weights(1, 32, 8, seed=1),
+    )
+    subject = Subject(stages, proto, {"x": normal(20, 16, 8)})
+    lowered = subject.lower("bf16")
+    assert [row["dtype"] for row in rows(lowered).values()] == ["bf16", "fp32", "bf16", "bf16"]
+    assert not subject.missed(lowered, "bf16")
+    assert subject.build(lowered)
+
+
+def test_two_masks_do_not_add_up_to_infinity(stages):
+    proto = parse(
+        """(float[batch,6,16] x, bool[batch,1,6] keep) => (float[batch,6,6] y) {
+            scores = MatMul(x, w)\n keys = Where(keep, zero, fill)\n queries = Transpose<perm=[0,2,1]>(keys)
+            once = Add(scores, keys)\n twice = Add(once, queries)\n y = Softmax<axis=-1>(twice)
+        }""",
+        w=weights(16, 6),
+        zero=0.0,
+        fill=-1e9,
+    )
+    subject = Subject(stages, proto, padded_rows(28), padded_rows(14, seed=1))
+    lowered = subject.lower("fp16")
+    assert rows(lowered)["scores"]["dtype"] == "fp16"
+    assert not subject.missed(lowered, "fp16")

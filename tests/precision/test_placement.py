@@ -212,3 +212,18 @@ def test_a_quantized_source_keeps_its_scales_and_needs_no_data(stages):
     assert (lowered.info["quantized_share"], lowered.info["calibration_samples"]) == (1, 0)
     with pytest.raises(ModelError, match="already quantized"):
         subject.lower("fp32")
+
+
+@pytest.mark.parametrize("equation", ["btd,dk->btk", "...d, dk -> ...k"])
+def test_a_mostly_float_graph_says_so(stages, equation):
+    proto = parse(
+        f"""(float[batch,4,48] x) => (float[batch,4,16] y) {{
+            mixed = Einsum<equation="{equation}">(x, w)\n y = MatMul(mixed, v)
+        }}""",
+        w=weights(48, 16),
+        v=weights(16, 16),
+    )
+    lowered = Subject(stages, proto, {"x": normal(40, 4, 48)}).lower("int8")
+    assert lowered.info["quantized_share"] == pytest.approx(1 / 4)
+    assert rows(lowered)["mixed"]["reason"] == "Einsum has no quantized form"
+    assert "Only 25.0% of the work is in int8" in lowered.info["warnings"][0]

@@ -188,6 +188,7 @@ def test_the_cpu_form_does_not_round_an_output_that_the_scheme_had_to_spare(stag
     subject = Subject(stages, proto, {"x": normal(60, 16, 4, 4)})
     lowered = subject.lower("int8", "onnxruntime")
     assert lowered.info["quantized_share"] == 1
+    assert "run in float" in lowered.info["warnings"][0]
     assert not subject.missed(lowered, "int8")
 
 
@@ -213,3 +214,24 @@ def test_a_change_that_happened_to_spare_the_close_calls_is_not_safe():
     assert not outcome.missed(1)
     assert not outcome.is_safe(1)
     assert outcome.is_safe(0.7)
+
+
+def test_smoothing_on_few_samples_leaves_room_for_unseen_ones(stages):
+    loudness = np.exp(normal(32, seed=5) * 1.5)
+    data = ({"h0": normal(count, 32) * loudness} for count in (64, 256))
+    proto = mlp(depth=1, w0=weights(32, 32) / loudness)
+    subject = Subject(stages, proto, *data, {"max_relative_error": 0.02})
+    lowered = subject.lower("int8")
+    assert "smoothing" in lowered.info["quantization"]["style"]
+    assert lowered.info["quantized_share"] == 1
+    assert not subject.missed(lowered, "int8")
+
+
+@pytest.mark.parametrize(("wrong", "is_safe"), [(2, True), (18, False)])
+def test_an_output_of_labels_has_a_margin_too(wrong, is_safe):
+    labels = np.arange(1000) + 1000
+    changed = labels + (np.arange(1000) < wrong)
+    goal = Goal(Tolerance(**DEFAULT_TOLERANCES["int8"]))
+    outcome = Outcome([{"y": changed}], [Batch("", {"y": labels}, 1000, 1000)], goal)
+    assert not outcome.missed()
+    assert outcome.is_safe(1.1) == is_safe
