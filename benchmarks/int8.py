@@ -1,7 +1,8 @@
 """Our int8 beside ModelOpt's and ONNX Runtime's, on the same ONNX files and samples: make bench-int8.
 
 Each job (a model and a tool) leaves a result in --work, and only missing results are measured, so the
-benchmark can be run in parts. `--again` measures the selected jobs anew.
+benchmark can be run in parts. Ours are measured again when pipeline/precision has changed. `--again`
+measures the selected jobs anew.
 """
 
 import argparse
@@ -23,6 +24,7 @@ sys.path.insert(0, str(ROOT))
 from benchmarks.int8_models import MODELS, prepare_model, zoo_model  # noqa: E402
 from benchmarks.int8_report import print_report  # noqa: E402
 from benchmarks.int8_tools import TOOLS  # noqa: E402
+from pipeline.store.artifact import digest_of  # noqa: E402
 
 # ModelOpt pins an older onnx and ONNX Runtime, so it gets a venv of its own that sees the rest of ours.
 _MODELOPT_VENV = ROOT / ".tools" / "modelopt"
@@ -99,10 +101,12 @@ def engine_bytes(folder: Path, out: Path) -> int:
 def run_job(name: str, job: str, folder: Path, threads: int, steps: list[str]) -> None:
     """The steps run in processes of their own, since a child's peak memory starts at its parent's."""
     file, out = folder / f"{job}.json", folder / job
-    if not file.exists() and "quantize" in steps:
+    code = "" if job.startswith(("ort", "modelopt")) else code_digest()
+    is_current = file.exists() and json.loads(file.read_text()).get("code", "") == code
+    if not is_current and "quantize" in steps:
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir()
-        file.write_text(json.dumps(run_tool(job, folder, out)))
+        file.write_text(json.dumps(run_tool(job, folder, out) | {"code": code}))
     result = json.loads(file.read_text()) if file.exists() else {}
     if "judge" in steps and "@" not in job and (out / "model.onnx").exists() and "missed" not in result:
         result |= in_child(accuracy, name, folder, out, threads)
@@ -110,6 +114,10 @@ def run_job(name: str, job: str, folder: Path, threads: int, steps: list[str]) -
             result["engine_bytes"] = in_child(engine_bytes, folder, out)
         file.write_text(json.dumps(result))
         shutil.rmtree(out)
+
+
+def code_digest() -> str:
+    return digest_of([file.read_text() for file in sorted((ROOT / "pipeline" / "precision").glob("*.py"))])
 
 
 def in_child(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -28,6 +28,7 @@ def print_report(results: dict[str, Jobs]) -> None:
             try:
                 value = figure()
             except (KeyError, ValueError):  # a job has not run, or has failed
+                print(f"{model:13}{label:52}not measured")
                 continue
             met = value >= target if is_floor else value <= target
             goal = f"{'>=' if is_floor else '<='} {target:<5}"
