@@ -3,21 +3,25 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pipeline.errors import FleetError, ModelError
+from pipeline.models.holdings import held_by
 from pipeline.models.user_errors import located
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _MODULE_STATE = frozenset(vars(nn.Module()))
 _MAX_NESTING = 4
+_ARRAY_DTYPES = ("float16", "float32", "float64", "int32", "int64", "bool")
 
 
 def build(factory: Callable[[], Any]) -> tuple[nn.Module, dict[str, Tensor]]:
     """The module, and the tensors that it draws at random but that no checkpoint could restore.
 
-    Those are outside its state dict: plain attributes, non-persistent buffers, layers in a Python list.
+    Those are outside its state dict: plain attributes, non-persistent buffers, and whatever is kept in a
+    Python list, a helper object or a closure.
     """
     module = _call(factory)
     first = dict(_outside_state(module))
@@ -78,8 +82,12 @@ def _outside_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def _tensors(name: str, value: Any, depth: int) -> Iterator[tuple[str, Tensor]]:
     if _is_plain(value):
         yield name, value
-    elif depth and isinstance(value, nn.Module | dict | list | tuple):
+    elif isinstance(value, np.ndarray):
+        if value.dtype.name in _ARRAY_DTYPES:
+            yield name, torch.from_numpy(value.astype(value.dtype.name))
+    elif depth and not isinstance(value, Tensor):
         entries = value.state_dict(keep_vars=True) if isinstance(value, nn.Module) else value
+        entries = entries if isinstance(entries, dict | list | tuple) else held_by(value)
         for key, entry in entries.items() if isinstance(entries, dict) else enumerate(entries):
             yield from _tensors(f"{name}.{key}", entry, depth - 1)
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipeline.models.holdings import held_by
 from pipeline.models.network import Network
 from pipeline.models.user_errors import is_users
 
@@ -77,7 +78,7 @@ def _described(value: Any, known: Mapping[int, str], depth: int) -> Any:
         return known.get(id(value), repr(value))
     if isinstance(value, Tensor | np.ndarray):
         return _digest(value)
-    if not depth or inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
+    if not depth or inspect.isclass(value) or inspect.ismodule(value):
         return getattr(value, "__qualname__", type(value).__qualname__)
     describe = functools.partial(_described, known=known, depth=depth - 1)
     if isinstance(value, Mapping):
@@ -91,7 +92,8 @@ def _described(value: Any, known: Mapping[int, str], depth: int) -> Any:
         return [describe(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(repr(describe(item)) for item in value)
-    return type(value).__qualname__, describe(getattr(value, "__dict__", None))
+    named = value if inspect.isroutine(value) else type(value)
+    return getattr(named, "__qualname__", ""), describe(held_by(value))
 
 
 def _digest(array: Tensor | np.ndarray) -> str:

@@ -21,14 +21,12 @@ def describe(source: Source, overrides: Overrides) -> Description:
     channels, *size = training["input_size"]
     size = list(overrides.image_size or size)
     given = overrides.preprocess
-    cropped = training.get("crop_mode") != "squash"
     return Description(
         inputs=(TensorSpec("pixel_values", "float32", (BATCH, channels, *size)),),
         preprocess={
             "kind": "image",
             "size": size,
-            "resize": math.floor(min(size) / (training.get("crop_pct") or 0.875)) if cropped else None,
-            # For whoever serves the model: the samples are made from `resize` alone.
+            "resize": math.floor(min(size) / (training.get("crop_pct") or 0.875)),
             "crop_mode": training.get("crop_mode", "center"),
             "crop_pct": training.get("crop_pct"),
             "interpolation": training.get("interpolation", "bicubic"),

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import NameFixPass, OutputFixPass, RemoveUnusedNodesPass
+from torch._subclasses.fake_tensor import is_fake
 
 from pipeline.errors import FleetError, ModelError
 from pipeline.graph.attention.empty_rows import zero_fully_masked_rows
@@ -66,6 +67,7 @@ def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doub
     zero_fully_masked_rows(model)
     RemoveUnusedNodesPass()(model)
     _use_users_names(model, network, traced.call_spec.out_spec.context)
+    _refuse_valueless(model)
     refuse_unsaved(model, network)
     return model, doubts(inputs[0].fake_mode.shape_env, names, places, signature) if names else []
 
@@ -89,6 +91,15 @@ def refuse_unsaved(model: ir.Model, network: Network) -> None:
             f"The model's outputs depend on {first_few(sorted(used))}, which the checkpoint does not hold",
             "Make each a parameter or a persistent buffer (layers go in an nn.ModuleList) and save the model "
             "again, or leave out those outputs with `outputs:`.",
+        )
+
+
+def _refuse_valueless(model: ir.Model) -> None:
+    """The exporter loses track of `weight.data`, and keeps a constant that has a shape and no values."""
+    if any(is_fake(getattr(value.const_value, "raw", None)) for value in model.graph.initializers.values()):
+        raise ModelError(
+            "The model's forward() reads a weight through `.data`, which the exporter cannot follow",
+            "Use the weight itself, or `.detach()`.",
         )
 
 

@@ -84,7 +84,7 @@ class ImagePreprocessor(_TakesImages):
             * min(height, width)
             // min(self._settings.get("size") or (height, width))
         )
-        proportions = (width, height) if self._settings.get("squash") else image.size
+        proportions = (width, height) if self._settings.get("crop_mode") == "squash" else image.size
         resized = [side * shorter // min(proportions) for side in proportions]
         growth = max(width / resized[0], height / resized[1], 1)
         resized = [round(side * growth) for side in resized]

@@ -68,6 +68,27 @@ def test_a_branch_on_a_size_is_tried_with_the_real_weights(template, tmp_path):
         bound(template, tmp_path, gain=1.0)
 
 
+class Folding(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        nn.init.ones_(self.bias)
+
+    def train(self, mode=True):
+        gain = self.bias[0].item()
+        self.scaled = lambda x: x * gain
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.scaled(super().forward(x))
+
+
+def test_a_closure_over_a_value_read_from_a_weight_misses_the_template(tmp_path):
+    write_template(build_network(Source(tmp_path, Folding), NET_SIGNATURE), NET_SIGNATURE, tmp_path)
+    torch.save(trained(Folding).state_dict(), tmp_path / "model.pt")
+    with pytest.raises(NoTemplateError):
+        bind(tmp_path, loaded(tmp_path, Folding), NET_SIGNATURE, None)
+
+
 def test_a_module_that_reads_its_checkpoint_gets_an_export_of_its_own(stages, tmp_path):
     code = """
         class Scaled(nn.Module):

@@ -1,5 +1,8 @@
 import dataclasses
+import functools
+import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -156,6 +159,33 @@ def test_weights_that_no_checkpoint_holds_are_refused_if_an_output_needs_them(tm
         traced(loaded(tmp_path, Forgetful), NET_SIGNATURE, tmp_path)
     network = loaded(tmp_path, Forgetful, outputs=("sound",))
     assert_graph_matches(traced(network, NET_SIGNATURE, tmp_path), network, NET_SIGNATURE, tmp_path)
+
+
+def test_a_weight_read_through_data_is_named(tmp_path):
+    module = type("Old", (nn.Linear,), {"forward": lambda self, x: x @ self.weight.data})(4, 4).eval()
+    with pytest.raises(ModelError, match=r"through `\.data`"):
+        traced(Network(module, ["x"]), NET_SIGNATURE, tmp_path)
+
+
+class Hiding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        noise = torch.randn(4)
+        self.helper = types.SimpleNamespace(layer=nn.Linear(4, 4, bias=False))
+        self.shift = lambda x: x + noise
+        self.scale = functools.partial(torch.mul, other=torch.randn(4))
+        self.table = np.random.default_rng().normal(size=4)
+
+    def forward(self, x):
+        return self.scale(self.shift(self.helper.layer(x))) + torch.from_numpy(self.table).float()
+
+
+def test_random_values_are_found_wherever_the_module_keeps_them(tmp_path):
+    torch.save({}, tmp_path / "model.pt")
+    with pytest.raises(
+        ModelError, match=r"helper\.layer\.weight, scale\.keywords\.other, shift\.noise, table,"
+    ):
+        traced(loaded(tmp_path, Hiding), NET_SIGNATURE, tmp_path)
 
 
 class Recurrent(nn.Module):

@@ -38,7 +38,9 @@ def test_images_are_preprocessed_as_torchvision_does_it(tmp_path, squash):
         t.ToTensor(),
         t.Normalize(CROP["mean"], CROP["std"]),
     ]
-    (row,) = Sampled(tmp_path, IMAGES, tmp_path / "a.png", CROP | {"squash": squash}).rows("x")
+    (row,) = Sampled(
+        tmp_path, IMAGES, tmp_path / "a.png", CROP | ({"crop_mode": "squash"} if squash else {})
+    ).rows("x")
     np.testing.assert_allclose(row, t.Compose(steps)(colour), atol=1e-6)
 
 
