@@ -40,6 +40,9 @@ class Session:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # Otherwise it widens every narrow weight before the first layer runs, and keeps them all.
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+            options.enable_mem_pattern = False
         onnxruntime.disable_telemetry_events()
         try:
             self._session = onnxruntime.InferenceSession(
