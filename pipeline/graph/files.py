@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path, PurePath
 from typing import BinaryIO
+from weakref import WeakSet
 
 import numpy as np
 import onnx
@@ -24,6 +25,7 @@ MAX_INLINE_BYTES = 1 << 30
 _WEIGHT_BYTES = 1024
 _ALIGNMENT = 4096
 _EXPORT_AGAIN = "Export or upload the model again."
+_mappings: WeakSet[mmap.mmap] = WeakSet()
 
 
 def load_graph(folder: Path, file_name: str = GRAPH_FILE) -> ir.Model:
@@ -59,13 +61,21 @@ def save_graph(model: ir.Model, folder: Path, max_inline_bytes: int = MAX_INLINE
         wire.write_model(stream, proto, weights)
 
 
+def let_go_of_read_weights() -> None:
+    """Stop holding the pages of loaded graphs that were read. They come back from the file when needed."""
+    for mapping in _mappings:
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
 def _map(path: Path) -> memoryview:
     if not path.is_file():
         raise ModelError(f"{path} is missing", "Give the folder that holds the ONNX file and its data files.")
     if not path.stat().st_size:
         raise ModelError(f"{path} is empty", _EXPORT_AGAIN)
     with path.open("rb") as stream:
-        return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    _mappings.add(mapping)
+    return memoryview(mapping)
 
 
 def _view(tensor: ir.TensorProtocol, data: memoryview) -> ir.TensorProtocol:

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from pipeline.backends.onnxruntime import Session
+from pipeline.graph.files import let_go_of_read_weights
 from pipeline.graph.wire import write_model
 from pipeline.precision.editing import name_of
 from pipeline.tensors.batches import Arrays
@@ -53,6 +54,7 @@ class Piece:
             return {}
         if self._session is None:
             self._session = Session(self._serialize(values), self._threads, arena=False)
+            let_go_of_read_weights()  # the session has its own copy
         return self._session({**values, **self._tables})
 
     def _serialize(self, values: Arrays) -> bytes:
