@@ -82,10 +82,10 @@ class _Output:
         result: dict[str, Any] = {"samples": self.samples, "values": self.values, "logits": self.is_logits}
         if not self.values:
             return result
-        product, actual_energy, energy, error_energy = self.totals
+        energy, error_energy = self.totals[2:]
         first, second = self.error_moments
         if self.values < MIN_COSINE_VALUES * self.samples:
-            cosine = float(_cosines(product, actual_energy, energy))
+            cosine = float(_cosines(*self.totals[:3, np.newaxis])[0])
         else:
             cosine = self.cosine_sum / self.samples
         with np.errstate(all="ignore"):
