@@ -114,8 +114,8 @@ class Fleet:
 
     def cpu_by_stage(self) -> Counter[str]:
         seconds: Counter[str] = Counter()
-        for row in pipeline.read_report(str(self.folder / "out")).stages:
-            seconds[row.stage] += row.cpu_s
+        for row in pipeline.read_report(self.folder / "out", table="stages").to_pylist():
+            seconds[row["stage"]] += row["cpu_s"]
         return seconds
 
 
