@@ -1,10 +1,9 @@
 """What can be known of each backend without importing its runtime."""
 
 from dataclasses import dataclass
-from functools import cache
-from importlib import metadata
 from typing import Literal
 
+from pipeline.installed import exact_version
 from pipeline.variants import BackendName, Dialect, Precision
 
 GRAPH_FILE = "model.onnx"
@@ -30,7 +29,7 @@ class Traits:
         return self.artifact != GRAPH_FILE
 
     def installed_version(self) -> str | None:
-        return _first_installed(self.distributions)
+        return exact_version(*self.distributions)
 
     def refusal(self, precision: Precision, compute_capability: int | None = None) -> str | None:
         """Why no model can be built in this precision for this hardware, or None."""
@@ -46,16 +45,6 @@ class Traits:
                 "Use another precision for this target."
             )
         return None
-
-
-@cache
-def _first_installed(distributions: tuple[str, ...]) -> str | None:
-    for distribution in distributions:
-        try:
-            return metadata.version(distribution)
-        except metadata.PackageNotFoundError:
-            continue
-    return None
 
 
 def _nvidia_distributions(name: str) -> tuple[str, ...]:

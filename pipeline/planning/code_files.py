@@ -10,7 +10,7 @@ from importlib import metadata, util
 from pathlib import Path
 
 from pipeline.errors import ModelError
-from pipeline.stages.base import installed_version
+from pipeline.installed import installed_version
 from pipeline.stages.fetch import Fetch
 from pipeline.store import open_store
 

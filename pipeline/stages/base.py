@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from functools import cache
-from importlib import metadata
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel
 
+from pipeline.installed import installed_version
 from pipeline.store.artifact import Artifact, digest_of
 
 if TYPE_CHECKING:
@@ -15,15 +14,6 @@ if TYPE_CHECKING:
 
 # Field metadata for what only words a message, and so must not change the key.
 NOT_IN_KEY = {"in_key": False}
-
-
-@cache
-def installed_version(distribution: str) -> str | None:
-    """Without the local part, so that a CPU and a CUDA build of one release share a cache."""
-    try:
-        return metadata.version(distribution).partition("+")[0]
-    except metadata.PackageNotFoundError:
-        return None
 
 
 @dataclasses.dataclass(frozen=True)
