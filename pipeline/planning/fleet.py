@@ -8,10 +8,11 @@ from typing import Protocol
 from pipeline.errors import FleetError
 from pipeline.planning.expansion import Listed
 from pipeline.planning.history import History
+from pipeline.planning.inputs import describe_inputs
 from pipeline.planning.model_steps import ModelSteps, Observer, StageFailedError, StartOverError
 from pipeline.planning.prepare import prepare
 from pipeline.planning.published import Standing, read_standings
-from pipeline.planning.release import Release, ThisRun, describe_inputs
+from pipeline.planning.release import Release, ThisRun
 from pipeline.planning.resolver import Resolver
 from pipeline.planning.steps import Prepared
 from pipeline.planning.variant import RejectedError, VariantRecipe

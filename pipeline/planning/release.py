@@ -2,68 +2,17 @@
 
 import asyncio
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from pipeline.planning.inputs import inputs_digest, library_versions, without_locations
 from pipeline.planning.model_steps import StageFailedError
 from pipeline.planning.published import Files, Standing
 from pipeline.planning.variant import Candidate, VariantRecipe
 from pipeline.releases.current import Current, promote, write_validation
 from pipeline.releases.manifest import Manifest, release_id
-from pipeline.stages.base import installed_version, plain
 from pipeline.stages.execution import Failure
 from pipeline.stages.publish import Publish
-from pipeline.store.artifact import digest_of
 from pipeline.variants import Status
-
-_LIBRARIES = (
-    "convert-fleet",
-    "torch",
-    "onnx",
-    "onnx-ir",
-    "onnxscript",
-    "onnxruntime",
-    "transformers",
-    "timm",
-)
-# Keys of a model that say where its inputs are, or how to run it, and not what comes out.
-_NOT_OPTIONS = {"name", "source", "targets", "precisions", "tolerance", "resources", "timeout"}
-_LOCATIONS = {"factory", "function", "tokenizer", "plugins"}
-
-
-def library_versions() -> dict[str, str | None]:
-    return {name: version for name in _LIBRARIES if (version := installed_version(name))}
-
-
-def describe_inputs(recipe: VariantRecipe) -> dict[str, str]:
-    """A digest for each kind of thing that a variant is made from."""
-    steps, model = recipe.steps, recipe.steps.model
-    data = {
-        part: digest for part, digest in steps.fetched.items() if not part.startswith(("source", "plugin"))
-    }
-    factories = {name: getattr(entry, "args", None) for name, entry in model.data}
-    options = model.model_dump(mode="json", exclude={*_NOT_OPTIONS, "data"})
-    target = recipe.target.model_dump(mode="json", exclude={"wait", "require"})
-    named = (model.architecture, model.data.calibration, model.data.validation)
-    code = [steps.code_used.get(getattr(entry, "factory", "")) for entry in named]
-    return {
-        "source": digest_of(
-            {part: digest for part, digest in steps.fetched.items() if part.startswith("source")}
-        ),
-        "code": digest_of([entry and [entry.entry, entry.files.digest] for entry in code]),
-        "data": digest_of([data, plain(factories)]),
-        "options": digest_of(_without_locations([options, target, recipe.tolerance.model_dump(mode="json")])),
-        "versions": digest_of([library_versions(), recipe.traits.installed_version()]),
-    }
-
-
-def _without_locations(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {
-            key: item if key == "args" else _without_locations(item)
-            for key, item in value.items()
-            if key not in _LOCATIONS
-        }
-    return [_without_locations(item) for item in value] if isinstance(value, list) else value
 
 
 class ThisRun(NamedTuple):
@@ -82,10 +31,7 @@ class Release:
         self.row, self.variant = recipe.row, recipe.variant
         self.store = recipe.steps.resolver.cache.store
         self.status: Status = "validated" if self.row.validated_on else "built"
-        # An upgraded library must not undo a rollback, so versions are left out.
-        self.inputs = digest_of(
-            {name: digest for name, digest in self.row.inputs.items() if name != "versions"}
-        )
+        self.inputs = inputs_digest(self.row.inputs)
         assets = candidate.prepared.described.artifact.subfolder("assets")
         self.parts = (
             ("", candidate.lowered.artifact),
@@ -232,7 +178,7 @@ class Release:
                 **prepared.rewritten.info.get("passes", {}),
                 **self.candidate.lowered.info.get("passes", {}),
             },
-            tolerance=_without_locations(recipe.tolerance.model_dump(mode="json")),
+            tolerance=without_locations(recipe.tolerance.model_dump(mode="json")),
             metrics=self.candidate.measured.info["metrics"],
             validation_data=row.validation_data,
             validated_on=row.validated_on,

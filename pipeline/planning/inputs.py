@@ -1,0 +1,63 @@
+"""Digests of what a variant is made from, by which a release is known to be current."""
+
+from typing import Any
+
+from pipeline.installed import installed_version
+from pipeline.planning.variant import VariantRecipe
+from pipeline.stages.base import plain
+from pipeline.store.artifact import digest_of
+
+_LIBRARIES = (
+    "convert-fleet",
+    "torch",
+    "onnx",
+    "onnx-ir",
+    "onnxscript",
+    "onnxruntime",
+    "transformers",
+    "timm",
+)
+# Keys of a model that say where its inputs are, or how to run it, and not what comes out.
+_NOT_OPTIONS = {"name", "source", "targets", "precisions", "tolerance", "resources", "timeout"}
+_LOCATIONS = {"factory", "function", "tokenizer", "plugins"}
+
+
+def library_versions() -> dict[str, str | None]:
+    return {name: version for name in _LIBRARIES if (version := installed_version(name))}
+
+
+def describe_inputs(recipe: VariantRecipe) -> dict[str, str]:
+    """A digest for each kind of thing that a variant is made from."""
+    steps, model = recipe.steps, recipe.steps.model
+    data = {
+        part: digest for part, digest in steps.fetched.items() if not part.startswith(("source", "plugin"))
+    }
+    factories = {name: getattr(entry, "args", None) for name, entry in model.data}
+    options = model.model_dump(mode="json", exclude={*_NOT_OPTIONS, "data"})
+    target = recipe.target.model_dump(mode="json", exclude={"wait", "require"})
+    named = (model.architecture, model.data.calibration, model.data.validation)
+    code = [steps.code_used.get(getattr(entry, "factory", "")) for entry in named]
+    return {
+        "source": digest_of(
+            {part: digest for part, digest in steps.fetched.items() if part.startswith("source")}
+        ),
+        "code": digest_of([entry and [entry.entry, entry.files.digest] for entry in code]),
+        "data": digest_of([data, plain(factories)]),
+        "options": digest_of(without_locations([options, target, recipe.tolerance.model_dump(mode="json")])),
+        "versions": digest_of([library_versions(), recipe.traits.installed_version()]),
+    }
+
+
+def inputs_digest(inputs: dict[str, str]) -> str:
+    """An upgraded library must not undo a rollback, so versions are left out."""
+    return digest_of({name: digest for name, digest in inputs.items() if name != "versions"})
+
+
+def without_locations(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            key: item if key == "args" else without_locations(item)
+            for key, item in value.items()
+            if key not in _LOCATIONS
+        }
+    return [without_locations(item) for item in value] if isinstance(value, list) else value
