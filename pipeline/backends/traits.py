@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from pipeline.graph.layout import GRAPH_FILE
 from pipeline.installed import exact_version
 from pipeline.variants import BackendName, Dialect, Precision
-
-GRAPH_FILE = "model.onnx"
 
 # Older NVIDIA cards have no arithmetic in these types.
 _MIN_COMPUTE_CAPABILITY: dict[Precision, int] = {"bf16": 80, "fp8": 89}

@@ -15,8 +15,8 @@ from google.protobuf.message import DecodeError
 
 from pipeline.errors import ModelError
 from pipeline.graph import wire
+from pipeline.graph.layout import GRAPH_FILE
 
-GRAPH_FILE = "model.onnx"
 DATA_FILE = "model.onnx.data"
 
 # Protobuf stops at 2 GiB, and well before that a runtime needs several copies of a one-file model to read it.
