@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 # Field metadata for what only words a message, and so must not change the key.
 NOT_IN_KEY = {"in_key": False}
+# Not float: 0.0 and -0.0 are equal, and their digests are not.
+_SCALARS = frozenset({str, int, bool, type(None)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +38,32 @@ class Stage:
     def key_parts(self) -> dict[str, str]:
         """A digest for each thing that decides the result, so that a plan can say which one changed."""
         parts = {
-            **_keyed_fields(self),
-            "stage version": [self.name, self.version],
-            "library versions": self.library_versions(),
+            name: _scalar_digest(value) if type(value) in _SCALARS else digest_of(value)
+            for name, value in _keyed_fields(self).items()
         }
-        return {name: digest_of(value) for name, value in parts.items()}
+        parts["stage version"] = _version_digest(self.name, self.version)
+        parts["library versions"] = _libraries_digest(*self.library_versions().items())
+        return parts
+
+
+# Most parts are the same from stage to stage and model to model, and digests are much of a quiet run's work.
+_scalar_digest = lru_cache(maxsize=1024, typed=True)(digest_of)
+
+
+@cache
+def _version_digest(name: str, version: int) -> str:
+    return digest_of([name, version])
+
+
+@cache
+def _libraries_digest(*versions: tuple[str, str | None]) -> str:
+    return digest_of(dict(versions))
 
 
 def plain(value: Any) -> Any:
     """The JSON form of a stage's field, with each artifact reduced to its digest."""
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, Artifact):
         return value.digest
     if isinstance(value, BaseModel):
@@ -59,5 +79,9 @@ def plain(value: Any) -> Any:
 
 
 def _keyed_fields(instance: Any) -> dict[str, Any]:
-    fields = dataclasses.fields(instance)
-    return {f.name: plain(getattr(instance, f.name)) for f in fields if f.metadata.get("in_key", True)}
+    return {name: plain(getattr(instance, name)) for name in _keyed_names(instance.__class__)}
+
+
+@cache
+def _keyed_names(dataclass: type) -> tuple[str, ...]:
+    return tuple(f.name for f in dataclasses.fields(dataclass) if f.metadata.get("in_key", True))

@@ -8,9 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
+
 
 def canonical_json(value: Any) -> bytes:
-    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+    return _CANONICAL.encode(value).encode()
 
 
 def digest_of(value: Any) -> str:
@@ -46,9 +48,16 @@ class Artifact:
 
     def subfolder(self, name: str) -> "Artifact":
         """The files under `name/`, so that a stage's key holds only what the stage reads."""
-        prefix = f"{name}/"
-        files = {path[len(prefix) :]: blob for path, blob in self.files.items() if path.startswith(prefix)}
-        return Artifact(files, self.pending and f"{self.pending}/{name}")
+        if name not in self._subfolders:
+            prefix = f"{name}/"
+            files = {p[len(prefix) :]: blob for p, blob in self.files.items() if p.startswith(prefix)}
+            self._subfolders[name] = Artifact(files, self.pending and f"{self.pending}/{name}")
+        return self._subfolders[name]
+
+    @cached_property
+    def _subfolders(self) -> dict[str, "Artifact"]:
+        """Many stages take the same one, whose digest is then computed once."""
+        return {}
 
     def under(self, name: str) -> "Artifact":
         return Artifact({f"{name}/{path}": blob for path, blob in self.files.items()}, self.pending)
