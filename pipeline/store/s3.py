@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,11 +15,11 @@ import botocore.session
 from boto3.exceptions import S3UploadFailedError
 from botocore import exceptions
 from botocore.config import Config
-from botocore.utils import parse_timestamp
 
 from pipeline.errors import NotFoundError, StoreError
 from pipeline.store.base import ChangedError, Entry, Store, copy_and_hash
 from pipeline.store.folder import explained
+from pipeline.store.s3_parsing import parse_listing, parse_time
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -38,21 +37,14 @@ def _client(profile: str | None, endpoint: str | None) -> Any:
     # Retries are ours, because boto3's do not cover a body that breaks off.
     config = Config(retries={"total_max_attempts": 1}, connect_timeout=10, max_pool_connections=32)
     core = botocore.session.Session()
-    core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
+    core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=parse_time)
+    core.register("before-parse.s3.ListObjectsV2", parse_listing)
     session = boto3.Session(botocore_session=core, profile_name=profile)
     try:
         return session.client("s3", endpoint_url=endpoint, config=config)
     except ValueError:  # its text would show the URL, which may hold a password
         remedy = "Write AWS_ENDPOINT_URL, or the bucket's endpoint, as http://host:port or https://host."
         raise StoreError("The S3 endpoint is not a URL", remedy) from None
-
-
-def _parse_time(text: str) -> datetime:
-    """botocore's general parser would take most of a listing's time."""
-    try:
-        return datetime.fromisoformat(text)
-    except (TypeError, ValueError):
-        return parse_timestamp(text)
 
 
 class S3Store(Store):
