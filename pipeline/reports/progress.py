@@ -13,7 +13,7 @@ from rich.text import Text
 
 from pipeline.reports import wording
 from pipeline.reports.rows import OUTCOMES, STATUSES, StageRow, VariantRow
-from pipeline.reports.terminal import STATUS_STYLES, line, show
+from pipeline.reports.terminal import STATUS_STYLES, line, show_on
 
 MAX_RUNNING_SHOWN = 8
 
@@ -25,6 +25,7 @@ class Progress:
         self._running: dict[str, float] = {}
         self._statuses = Counter(dict.fromkeys(STATUSES, 0))
         self._outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+        self._log = Console(stderr=True, soft_wrap=True)
         self._live: Live | None = None
 
     def __enter__(self) -> Self:
@@ -71,7 +72,7 @@ class Progress:
         if self._live:
             self._live.console.print(text)
         else:
-            show([Text.assemble(time.strftime("%H:%M:%S "), text)], sys.stderr)
+            show_on(self._log, [Text.assemble(time.strftime("%H:%M:%S "), text)])
 
     def _display(self) -> Group:
         now = time.monotonic()

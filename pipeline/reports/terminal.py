@@ -42,16 +42,19 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Collection
 
 
 def show(lines: Iterable[Text], stream: TextIO | None = None) -> None:
-    stream = stream or sys.stdout
-    console = Console(file=stream, soft_wrap=True)
+    show_on(Console(file=stream or sys.stdout, soft_wrap=True), lines)
+
+
+def show_on(console: Console, lines: Iterable[Text]) -> None:
+    """For a caller with many lines to show one by one: a console takes longer to make than to write to."""
+    stream = console.file
     if console.is_terminal:
         with console.capture() as captured:
             console.print(Text("\n").join(lines))
         text = captured.get()
     else:
         text = "".join(f"{each.plain}\n" for each in lines)
-    encoding = stream.encoding or "utf-8"
     # A reader that went away, as `| head` does, must not end a run.
     with suppress(BrokenPipeError):
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.write(text.encode(console.encoding, "backslashreplace").decode(console.encoding))
         stream.flush()
