@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from pipeline.errors import FleetError
+from pipeline.planning.driver import completed
 from pipeline.planning.history import History
 from pipeline.planning.jobs import Job, Pin
 from pipeline.planning.resolver import Resolution, Resolver
@@ -40,8 +41,7 @@ class Observer(Protocol):
     async def stage_ended(self, label: str, row: StageRow, log: str) -> None: ...
 
 
-@dataclass(frozen=True)
-class _Slot:
+class _Slot(NamedTuple):
     """A stage's place in a model's conversion, the same from run to run."""
 
     model: str
@@ -58,7 +58,7 @@ class _Slot:
 @dataclass
 class _Asked:
     resolution: Resolution
-    row: "asyncio.Task[StageRow]" = field(init=False)
+    row: "asyncio.Future[StageRow]" = field(init=False)
 
 
 class ModelSteps:
@@ -92,7 +92,11 @@ class ModelSteps:
             model, size = self.model, sum(self._source_bytes.values())
             job = Job(stage, key, self._priority, size, model.resources, model.timeout, pin)
             asked = self._asked[slot, key] = _Asked(self._resolve(slot, job))
-            asked.row = asyncio.create_task(self._follow(slot, parts, job, asked))
+            if asked.resolution.is_cached:  # nothing to wait for and no log to save, so it needs no task
+                asked.row = completed(self._note(slot, parts, asked.resolution))
+                await self._observer.stage_ended(str(slot), asked.row.result(), "")
+            else:
+                asked.row = asyncio.create_task(self._follow(slot, parts, job, asked))
         row = await asyncio.shield(asked.row)
         resolution = asked.resolution
         result = resolution.task.result()
@@ -158,8 +162,9 @@ class ModelSteps:
             raise StageFailedError(Fetch.name, Failure("error", str(error))) from error
 
     def _resolve(self, slot: _Slot, job: Job) -> Resolution:
-        on_start = partial(self._observer.stage_started, str(slot))
-        self._resolutions.append(self.resolver.resolve(job, str(slot), self.history.find(job.key), on_start))
+        label = str(slot)
+        on_start = partial(self._observer.stage_started, label)
+        self._resolutions.append(self.resolver.resolve(job, label, self.history.find(job.key), on_start))
         return self._resolutions[-1]
 
     async def _follow(self, slot: _Slot, parts: dict[str, str], job: Job, asked: _Asked) -> StageRow:
@@ -169,14 +174,20 @@ class ModelSteps:
                 break
             self.resolver.forget(asked.resolution)
             asked.resolution = self._resolve(slot, job)
-        return await self._report(slot, parts, asked.resolution)
+        resolution = asked.resolution
+        row = self._note(slot, parts, resolution)
+        shows_log = resolution.owner == str(slot) or isinstance(resolution.task.result(), Failure)
+        log = resolution.outcome.log if resolution.outcome and shows_log else ""
+        await self._observer.stage_ended(str(slot), row, log)
+        return row
 
-    async def _report(self, slot: _Slot, parts: dict[str, str], resolution: Resolution) -> StageRow:
-        result = resolution.task.result()
+    def _note(self, slot: _Slot, parts: dict[str, str], resolution: Resolution) -> StageRow:
+        """The row of a stage that has ended, which also enters the model's history."""
+        result, label = resolution.task.result(), str(slot)
         row = StageRow(
             model=slot.model, target=slot.target, precision=slot.precision, stage=slot.stage, outcome="ran"
         )
-        is_owner, outcome, record = resolution.owner == str(slot), resolution.outcome, resolution.record
+        is_owner, outcome, record = resolution.owner == label, resolution.outcome, resolution.record
         if isinstance(result, Failure):
             row.outcome = "skipped" if result.kind == "unschedulable" else "failed"
             row.reason = result.message
@@ -184,16 +195,14 @@ class ModelSteps:
             row.outcome, row.saved_s = "cached", record["wall_s"] if record else 0.0
             row.reason = "unchanged" if record and not outcome else f"shared with {resolution.owner}"
         elif resolution.job.stage.cacheable:
-            row.reason = "--force" if self.resolver.force else self.history.why(str(slot), parts)
+            row.reason = "--force" if self.resolver.force else self.history.why(label, parts)
         if slot.part and row.reason:
             row.reason = f"{slot.part}: {row.reason}"
         if outcome and is_owner:
             for name in ("node", "attempts", "started_at", "wall_s", "cpu_s", "gpu_s", "peak_rss_bytes"):
                 setattr(row, name, getattr(outcome, name))
         if record and resolution.job.stage.cacheable:
-            self.history.remember(str(slot), resolution.job.key, parts, record)
-        log = outcome.log if outcome and (is_owner or isinstance(result, Failure)) else ""
-        await self._observer.stage_ended(str(slot), row, log)
+            self.history.remember(label, resolution.job.key, parts, record)
         return row
 
     def _can_recover(self, failed: Resolution, failure: Failure) -> bool:

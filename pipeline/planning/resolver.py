@@ -9,6 +9,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from pipeline.planning.code_files import CodeFiles, find_code
+from pipeline.planning.driver import completed
 from pipeline.planning.history import Record
 from pipeline.planning.jobs import Executor, Job
 from pipeline.planning.sources import list_source
@@ -27,11 +28,15 @@ class Resolution:
 
     job: Job
     owner: str  # the first to ask, whose row shows the work
-    task: "asyncio.Task[Result | Failure]" = field(init=False)
+    task: "asyncio.Future[Result | Failure]" = field(init=False)
     asked_at: float = field(default_factory=time.monotonic)
     made_at: float = 0.0  # zero if it came from the cache
     record: Record | None = None
     outcome: Outcome | None = None  # None unless it ran in this run
+
+    @property
+    def is_cached(self) -> bool:
+        return self.task.done() and self.record is not None and self.outcome is None
 
 
 class Resolver:
@@ -55,8 +60,7 @@ class Resolver:
         return self._listings[uri]
 
     def know_listing(self, listing: Fetch) -> None:
-        self._listings[listing.location] = asyncio.get_running_loop().create_future()
-        self._listings[listing.location].set_result(listing)
+        self._listings[listing.location] = completed(listing)
 
     def code_files(self, reference: str) -> "asyncio.Future[CodeFiles]":
         if reference not in self._code:
@@ -66,9 +70,14 @@ class Resolver:
 
     def resolve(self, job: Job, owner: str, known: Record | None, on_start: Callable[[], None]) -> Resolution:
         resolution = self._resolutions.get(job.key)
-        if resolution is None:
-            resolution = self._resolutions[job.key] = Resolution(job, owner)
+        if resolution is not None:
+            return resolution
+        resolution = Resolution(job, owner)
+        if known and job.key not in self._made and self._may_reuse(job):
+            resolution.record, resolution.task = known, completed(Result.from_json(known["result"]))
+        else:
             resolution.task = asyncio.create_task(self._find_or_make(resolution, known, on_start))
+        self._resolutions[job.key] = resolution
         return resolution
 
     def is_current(self, resolution: Resolution) -> bool:
@@ -96,14 +105,16 @@ class Resolver:
                     del self._listings[uri]
         return True
 
+    def _may_reuse(self, job: Job) -> bool:
+        forced = self.force and job.key not in self._made
+        return job.stage.cacheable and not forced and job.key not in self._distrusted
+
     async def _find_or_make(
         self, resolution: Resolution, known: Record | None, on_start: Callable[[], None]
     ) -> Result | Failure:
         job = resolution.job
-        forced = self.force and job.key not in self._made
-        if job.stage.cacheable and not forced and job.key not in self._distrusted:
-            usable = known if job.key not in self._made else None
-            resolution.record = usable or await self._stored(job.key)
+        if self._may_reuse(job):
+            resolution.record = await self._stored(job.key)
             if resolution.record:
                 return Result.from_json(resolution.record["result"])
         if self.executor is None:
