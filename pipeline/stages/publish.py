@@ -7,6 +7,7 @@ from pipeline.errors import StaleInputError
 from pipeline.stages.base import Stage
 from pipeline.stages.workspace import Workspace
 from pipeline.store.artifact import Artifact, file_sha256
+from pipeline.store.cache import CHEAPER_TO_SEND, blob_path
 
 MANIFEST_FILE = "manifest.json"
 
@@ -25,11 +26,16 @@ class Publish(Stage):
     def run(self, workspace: Workspace) -> dict[str, Any]:
         store = workspace.cache.store
         for prefix, artifact in self.parts:
-            local = workspace.open(artifact)
+            folder, to_send = f"{self.folder}/{prefix}", {}
             for path, blob in artifact.files.items():
-                if file_sha256(local / path) != blob.sha256:
-                    (local / path).unlink()  # the node's cache fetches an entry again if it is not whole
+                is_worth_asking = blob.size > CHEAPER_TO_SEND and not blob.origin
+                if not (is_worth_asking and store.copy(blob_path(blob.sha256), folder + path, blob.sha256)):
+                    to_send[path] = blob
+            local = workspace.open(Artifact(to_send))
+            for path, blob in to_send.items():
+                if file_sha256(local / path) != blob.sha256:  # the last check before it is deployed
+                    workspace.discard(local / path, blob)
                     raise StaleInputError(f"The worker's copy of {path} is corrupt", digest=blob.sha256)
-                store.upload(local / path, f"{self.folder}/{prefix}{path}")
+                store.upload(local / path, folder + path, blob.sha256)
         store.write(f"{self.folder}/{MANIFEST_FILE}", self.manifest.encode())
         return {}

@@ -35,6 +35,11 @@ class Workspace:
         """Put a file that already has a digest and a home in the result, without storing it again."""
         self._known[path] = blob
 
+    def discard(self, file: Path, blob: Blob) -> None:
+        """Have an opened file fetched again the next time that it is needed."""
+        file.unlink()
+        self._node_cache.forget(blob)
+
     def in_users_terms(self, message: str) -> str:
         for folder, shown_as in self._shown_as.items():
             message = message.replace(folder, shown_as)
@@ -43,6 +48,8 @@ class Workspace:
     def commit(self) -> Artifact:
         """Store what the stage wrote to `out`."""
         artifact = self.cache.add_folder(self.out, self._known)
+        for path, blob in self._known.items():
+            self._node_cache.link(blob, self.out / path)
         self._node_cache.adopt(artifact, self.out)
         return artifact
 

@@ -53,7 +53,12 @@ class Store(Readable):
         """Atomic, as is every write: a reader sees the old content or the new."""
 
     @abstractmethod
-    def upload(self, file: Path, path: str) -> None: ...
+    def upload(self, file: Path, path: str, sha256: str | None = None) -> None:
+        """With the file's `sha256`, a store that checks what arrives need not hash the file again."""
+
+    def copy(self, source: str, path: str, sha256: str) -> bool:
+        """Copy within the store, without sending the file. False unless it was uploaded with `sha256`."""
+        return False
 
     @abstractmethod
     def update(self, path: str, change: Callable[[bytes | None], bytes | None]) -> None:

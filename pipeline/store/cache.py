@@ -17,7 +17,7 @@ BLOBS = "cache/blobs"
 RESULTS = "cache/results"
 HISTORIES = "cache/models"
 _SHARED = "cache/shared"
-_CHEAPER_TO_SEND = 64 << 10  # bytes: asking whether such a blob is there costs as much as sending it
+CHEAPER_TO_SEND = 64 << 10  # bytes: asking whether such a blob is there costs as much as sending it
 
 
 def blob_path(sha256: str) -> str:
@@ -49,9 +49,9 @@ class Cache:
 
     def add_file(self, file: Path) -> Blob:
         blob = Blob(file_sha256(file), file.stat().st_size)
-        stored = self.store.stat(blob_path(blob.sha256)) if blob.size > _CHEAPER_TO_SEND else None
+        stored = self.store.stat(blob_path(blob.sha256)) if blob.size > CHEAPER_TO_SEND else None
         if stored is None or stored.size != blob.size:
-            self.store.upload(file, blob_path(blob.sha256))
+            self.store.upload(file, blob_path(blob.sha256), blob.sha256)
         return blob
 
     def add_folder(self, folder: Path, known: Mapping[str, Blob] | None = None) -> Artifact:

@@ -106,7 +106,7 @@ class FolderStore(Store):
         with self._replacing(path) as partial:
             partial.write_bytes(data)
 
-    def upload(self, file: Path, path: str) -> None:
+    def upload(self, file: Path, path: str, sha256: str | None = None) -> None:
         with self._replacing(path) as partial:
             shutil.copyfile(file, partial)
 

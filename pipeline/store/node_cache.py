@@ -1,7 +1,8 @@
 """A bounded cache of whole artifacts on one node's disk, shared by that node's workers.
 
-Entries are folders of real files, since ONNX refuses external data behind a link. A folder in use holds a
-shared lock, which dies with its process; only unlocked folders are evicted.
+Entries are folders of real files, since ONNX refuses external data behind a symbolic link. Entries that hold
+the same large file share it by a hard link. A folder in use holds a shared lock, which dies with its process;
+only unlocked folders are evicted.
 """
 
 import fcntl
@@ -13,12 +14,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pipeline.store.artifact import Artifact
+from pipeline.store.artifact import Artifact, Blob
 from pipeline.store.cache import Cache
 from pipeline.store.folder import explained
 
 DEFAULT_LIMIT_GB = 20
 _MAX_ENTRIES = 1000
+_WORTH_SHARING = 64 << 10  # bytes
 _SEALED_NS = 10**18  # every cached file's modification time, so that a later write shows
 
 
@@ -26,17 +28,18 @@ class NodeCache:
     def __init__(self, root: Path, limit_bytes: int) -> None:
         self._entries = root / "artifacts"
         self._temporary = root / "temporary"
+        self._index = root / "index"  # for each large file's digest, a link to the file in some entry
         self._limit_bytes = limit_bytes
         with explained(root):
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._entries.mkdir(exist_ok=True)
-            self._temporary.mkdir(exist_ok=True)
+            for folder in (self._entries, self._temporary, self._index):
+                folder.mkdir(exist_ok=True)
 
     @classmethod
-    def from_environment(cls) -> "NodeCache":
+    def from_environment(cls, root: Path | None = None) -> "NodeCache":
         default = Path(tempfile.gettempdir()) / f"convert-fleet-{os.getuid()}"
         limit_gb = float(os.environ.get("CONVERT_FLEET_NODE_CACHE_GB", DEFAULT_LIMIT_GB))
-        return cls(Path(os.environ.get("CONVERT_FLEET_NODE_CACHE", default)), int(limit_gb * 2**30))
+        return cls(root or Path(os.environ.get("CONVERT_FLEET_NODE_CACHE", default)), int(limit_gb * 2**30))
 
     @contextmanager
     def temporary_folder(self) -> Iterator[Path]:
@@ -52,7 +55,7 @@ class NodeCache:
         """A folder with the artifact's files, each checked against its SHA-256 when it came to this node."""
         entry = self._entry(artifact)
         with _locked(entry, fcntl.LOCK_SH) as present:
-            if present and _is_sealed(entry, artifact):
+            if present and all(_is_sealed(entry / path, blob) for path, blob in artifact.files.items()):
                 os.utime(entry)
                 yield entry
                 return
@@ -61,18 +64,41 @@ class NodeCache:
             folder = parent / "files"
             folder.mkdir()
             for path, blob in artifact.files.items():
-                cache.download(blob, folder / path)
+                if not self.link(blob, folder / path):
+                    cache.download(blob, folder / path)
             with _locked(folder, fcntl.LOCK_SH):  # the lock moves with the folder
                 yield self.adopt(artifact, folder)
+
+    def link(self, blob: Blob, file: Path) -> bool:
+        """Make `file` another name for this node's copy of the blob, if it has one."""
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.hardlink_to((self._index / blob.sha256).resolve(strict=True))
+        except OSError:
+            return False
+        if not (is_sound := _is_sealed(file, blob)):
+            file.unlink()
+        return is_sound
 
     def adopt(self, artifact: Artifact, folder: Path) -> Path:
         """Move a folder that holds the artifact into the cache if it can, and return where it now is."""
         try:
             for path in artifact.files:
-                os.utime(folder / path, ns=(_SEALED_NS, _SEALED_NS))
-            return folder.rename(self._entry(artifact)) if artifact.files else folder
+                if (folder / path).stat().st_nlink == 1:  # sealing a shared file again could hide a write
+                    os.utime(folder / path, ns=(_SEALED_NS, _SEALED_NS))
+            entry = folder.rename(self._entry(artifact)) if artifact.files else folder
         except OSError:  # another worker was first, or some of the files never were on this node
             return folder
+        for path, blob in artifact.files.items():
+            if blob.size >= _WORTH_SHARING:
+                with suppress(OSError):
+                    (self._index / blob.sha256).unlink(missing_ok=True)
+                    (self._index / blob.sha256).symlink_to((entry / path).absolute())
+        return entry
+
+    def forget(self, blob: Blob) -> None:
+        """Stop sharing this node's copy, which is corrupt."""
+        (self._index / blob.sha256).unlink(missing_ok=True)
 
     def discard(self, artifact: Artifact) -> None:
         self._evict(self._entry(artifact))
@@ -90,9 +116,12 @@ class NodeCache:
             return
         for name in sorted(sizes, key=self._last_used):
             if total <= self._limit_bytes and len(sizes) <= _MAX_ENTRIES * 0.9:
-                return
+                break
             if self._evict(self._entries / name):
                 total -= sizes.pop(name)
+        for link in self._index.iterdir():
+            if not link.exists():
+                link.unlink(missing_ok=True)
 
     def _entry(self, artifact: Artifact) -> Path:
         return self._entries / f"{artifact.digest}-{artifact.size}"
@@ -109,12 +138,12 @@ class NodeCache:
             return unused
 
 
-def _is_sealed(folder: Path, artifact: Artifact) -> bool:
+def _is_sealed(file: Path, blob: Blob) -> bool:
     try:
-        found = [((folder / path).stat(), blob) for path, blob in artifact.files.items()]
+        status = file.stat()
     except FileNotFoundError:
         return False
-    return all(status.st_size == blob.size and status.st_mtime_ns == _SEALED_NS for status, blob in found)
+    return status.st_size == blob.size and status.st_mtime_ns == _SEALED_NS
 
 
 @contextmanager

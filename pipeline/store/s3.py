@@ -1,5 +1,6 @@
 """A store in an S3 bucket."""
 
+import base64
 import logging
 import random
 import threading
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 PATIENCE_S = 90.0  # how long S3 may be away before an operation fails
 _SINGLE_PUT_BYTES = 64 << 20
+_SINGLE_COPY_BYTES = 1 << 30
 _PAGE = 1000
 _PASSING_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "IncompleteBody", "XAmzContentChecksumMismatch"}
@@ -128,18 +130,43 @@ class S3Store(Store):
     def write(self, path: str, data: bytes) -> None:
         self._request("put_object", path, Body=data)
 
-    def upload(self, file: Path, path: str) -> None:
+    def upload(self, file: Path, path: str, sha256: str | None = None) -> None:
         def put(client: Any) -> None:
             # AWS_REQUEST_CHECKSUM_CALCULATION=when_required is for servers that refuse checksum headers.
-            wanted = client.meta.config.request_checksum_calculation != "when_required"
-            checksum = {"ChecksumAlgorithm": "SHA256"} if wanted else {}
-            if file.stat().st_size > _SINGLE_PUT_BYTES:
-                client.upload_file(str(file), self.bucket, self._key(path), ExtraArgs=checksum)
+            is_checked = client.meta.config.request_checksum_calculation != "when_required"
+            is_one_request = file.stat().st_size <= _SINGLE_PUT_BYTES
+            extras: dict[str, Any] = {"Metadata": {"sha256": sha256}} if sha256 else {}
+            if is_checked and sha256 and is_one_request:
+                extras["ChecksumSHA256"] = base64.b64encode(bytes.fromhex(sha256)).decode()
+            elif is_checked:
+                extras["ChecksumAlgorithm"] = "CRC32"
+            if not is_one_request:
+                client.upload_file(str(file), self.bucket, self._key(path), ExtraArgs=extras)
                 return
             with file.open("rb") as body:
-                client.put_object(Bucket=self.bucket, Key=self._key(path), Body=body, **checksum)
+                client.put_object(Bucket=self.bucket, Key=self._key(path), Body=body, **extras)
 
         self._patiently(path, put)
+
+    def copy(self, source: str, path: str, sha256: str) -> bool:
+        """Whatever overwrites an object drops its metadata, so the digest there is that of its content."""
+        original = {"Bucket": self.bucket, "Key": self._key(source)}
+
+        def copy_that_version(client: Any) -> None:
+            condition = {"CopySourceIfMatch": head["ETag"]}
+            if head["ContentLength"] > _SINGLE_COPY_BYTES:
+                client.copy(original, self.bucket, self._key(path), ExtraArgs=condition)
+            else:
+                client.copy_object(CopySource=original, Bucket=self.bucket, Key=self._key(path), **condition)
+
+        try:
+            head = self._request("head_object", source)
+            if head["Metadata"].get("sha256") != sha256:
+                return False
+            self._patiently(path, copy_that_version)
+        except StoreError:  # it is gone, or the server does not copy. An upload will say if more is wrong
+            return False
+        return True
 
     def update(self, path: str, change: Callable[[bytes | None], bytes | None]) -> None:
         for _ in range(100):

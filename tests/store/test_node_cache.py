@@ -50,3 +50,17 @@ def test_damaged_shared_data_counts_as_absent(cache):
     assert cache.read_shared("timing") == b"fast\nkernels"
     cache.store.write("cache/shared/timing", cache.store.read("cache/shared/timing")[:-1])
     assert cache.read_shared("timing") is None
+
+
+def test_artifacts_share_a_large_file_unless_it_was_written_to(cache, tmp_path):
+    (tmp_path / "big").mkdir()
+    (tmp_path / "big/weights").write_bytes(b"w" * 100_000)
+    node, files = NodeCache(tmp_path / "node", 2**30), cache.add_folder(tmp_path / "big")
+    with node.checkout(files, cache) as first, node.checkout(files.under("a"), cache) as second:
+        assert (first / "weights").samefile(second / "a/weights")
+        (first / "weights").write_bytes(b"x" * 100_000)
+    for name in "ab":
+        with node.checkout(files.under(name), cache) as folder:
+            assert (folder / name / "weights").read_bytes() == b"w" * 100_000
+    NodeCache(tmp_path / "node", 0).trim()
+    assert not [path for path in (tmp_path / "node").rglob("*") if not path.is_dir()]

@@ -1,12 +1,15 @@
 import os
 from types import SimpleNamespace
 
+import onnx
 import pytest
 
 from pipeline.errors import StoreError
 from pipeline.store import open_store, s3
 from pipeline.zoo.schema import Bucket
 from tests.support.flaky_proxy import FlakyProxy
+from tests.support.fleet import CPU
+from tests.support.precision import mlp
 
 
 @pytest.fixture
@@ -87,6 +90,20 @@ def test_an_unchanged_model_costs_three_requests(proxy, fleet, in_process, minio
         "buckets": {proxy.bucket: {"endpoint": proxy.endpoint}},
     }
     assert len(requests_when_unchanged(["a", "b"])) == 6
+
+
+def test_no_large_file_is_sent_twice(proxy, fleet, in_process):
+    fleet.zoo |= {
+        "output": f"s3://{proxy.bucket}/out",
+        "buckets": {proxy.bucket: {"endpoint": proxy.endpoint}},
+        "targets": {"one": CPU, "other": CPU},
+    }
+    fleet.onnx_model("net", data={})
+    onnx.save(mlp(256), fleet.folder / "net.onnx")
+    report = fleet.run()
+    sent = [body for body in proxy.bodies if len(body) > 256 * 256 * 4]
+    published = {proxy.store.read(f"out/{row.release}/model.onnx") for row in report.variants}
+    assert report.ok and len(sent) == len(set(sent)) <= 2 and published <= set(sent)
 
 
 def test_an_endpoint_with_no_scheme_is_explained(minio):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.errors import NotFoundError, StoreError
-from pipeline.store import open_store
+from pipeline.store import open_store, s3
 from pipeline.store.base import ChangedError
 
 
@@ -61,3 +61,18 @@ def test_a_full_disk_is_named(store):
     store.write("file", b"x" * 100_000)
     with pytest.raises(StoreError, match=r"No space left.*Free some space"):
         store.download("file", Path("/dev/full"))
+
+
+@pytest.mark.parametrize("single_request_bytes", [0, 1 << 20])
+def test_a_bucket_copies_only_what_was_uploaded_with_the_digest(
+    minio, tmp_path, monkeypatch, single_request_bytes
+):
+    for limit in ("_SINGLE_PUT_BYTES", "_SINGLE_COPY_BYTES"):
+        monkeypatch.setattr(s3, limit, single_request_bytes)
+    store, sha256 = open_store(f"s3://{minio.new_bucket()}/some prefix"), hashlib.sha256(b"good").hexdigest()
+    (tmp_path / "up").write_bytes(b"good")
+    store.upload(tmp_path / "up", "blob é", sha256)
+    assert store.copy("blob é", "copy", sha256) and store.read("copy") == b"good"
+    store.write("blob é", b"evil")
+    assert not store.copy("blob é", "other", sha256) and not store.copy("missing", "other", sha256)
+    assert store.stat("other") is None
