@@ -1,12 +1,12 @@
 """A graph on disk: a folder with `model.onnx`, and `model.onnx.data` when it is large."""
 
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path, PurePath
-from typing import BinaryIO
-from weakref import WeakSet
+from typing import BinaryIO, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
@@ -25,7 +25,14 @@ MAX_INLINE_BYTES = 1 << 30
 _WEIGHT_BYTES = 1024
 _ALIGNMENT = 4096
 _EXPORT_AGAIN = "Export or upload the model again."
-_mappings: WeakSet[mmap.mmap] = WeakSet()
+_mappings: WeakKeyDictionary[mmap.mmap, Path] = WeakKeyDictionary()
+
+
+class Place(NamedTuple):
+    """Where a tensor's bytes lie."""
+
+    file: PurePath
+    offset: int
 
 
 def load_graph(folder: Path, file_name: str = GRAPH_FILE) -> ir.Model:
@@ -46,11 +53,21 @@ def load_graph(folder: Path, file_name: str = GRAPH_FILE) -> ir.Model:
     return model
 
 
-def save_graph(model: ir.Model, folder: Path, max_inline_bytes: int = MAX_INLINE_BYTES) -> None:
-    """Write the graph one weight at a time. Equal graphs give equal bytes, and `model` is left as it was."""
+def save_graph(
+    model: ir.Model,
+    folder: Path,
+    max_inline_bytes: int = MAX_INLINE_BYTES,
+    elsewhere: Mapping[str, Place] | None = None,
+) -> None:
+    """Write the graph one weight at a time. Equal graphs give equal bytes, and `model` is left as it was.
+
+    The weights named in `elsewhere` are not written: the graph points at those places under `folder`.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with _without_weights(model.graph) as weights:
         proto = ir.serde.serialize_model(model)
+    for name, place in (elsewhere or {}).items():
+        proto.graph.initializer.append(_external(name, weights.pop(name), place))
     if sum(tensor.nbytes for tensor in weights.values()) > max_inline_bytes:
         with _replacing(folder / DATA_FILE) as stream:
             proto.graph.initializer.extend(_write_external(stream, weights))
@@ -59,6 +76,25 @@ def save_graph(model: ir.Model, folder: Path, max_inline_bytes: int = MAX_INLINE
         (folder / DATA_FILE).unlink(missing_ok=True)
     with _replacing(folder / GRAPH_FILE) as stream:
         wire.write_model(stream, proto, weights)
+
+
+def weights_of(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
+    """The initializers that are large enough to be kept outside the protobuf."""
+    tensors = {name: value.const_value for name, value in graph.initializers.items()}
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _WEIGHT_BYTES
+    }
+
+
+def mapped_from(array: np.ndarray) -> Place | None:
+    """The place in a loaded graph's files of which this contiguous array is a view, if it is one."""
+    for mapping, file in _mappings.items():
+        offset = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+        if 0 <= offset < len(mapping):
+            return Place(file, offset)
+    return None
 
 
 def let_go_of_read_weights() -> None:
@@ -74,7 +110,7 @@ def _map(path: Path) -> memoryview:
         raise ModelError(f"{path} is empty", _EXPORT_AGAIN)
     with path.open("rb") as stream:
         mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    _mappings.add(mapping)
+    _mappings[mapping] = path
     return memoryview(mapping)
 
 
@@ -112,16 +148,12 @@ def _map_external_data(model: ir.Model, folder: Path) -> None:
 
 
 @contextmanager
-def _without_weights(graph: ir.Graph) -> Iterator[wire.Weights]:
+def _without_weights(graph: ir.Graph) -> Iterator[dict[str, ir.TensorProtocol]]:
     """Take the large initializers out of the graph for the length of the block."""
     initializers = list(graph.initializers.values())
-    weights = {}
-    for value in initializers:
-        tensor = value.const_value
-        if tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _WEIGHT_BYTES:
-            assert value.name is not None
-            weights[value.name] = tensor
-            graph.initializers.pop(value.name)
+    weights = weights_of(graph)
+    for name in weights:
+        graph.initializers.pop(name)
     try:
         yield weights
     finally:
@@ -133,11 +165,15 @@ def _without_weights(graph: ir.Graph) -> Iterator[wire.Weights]:
 def _write_external(stream: BinaryIO, weights: wire.Weights) -> Iterator[onnx.TensorProto]:
     for name, tensor in weights.items():
         stream.write(bytes(-stream.tell() % _ALIGNMENT))
-        shape = ir.Shape(tensor.shape.numpy())
-        yield ir.serde.serialize_tensor(
-            ir.ExternalTensor(DATA_FILE, stream.tell(), tensor.nbytes, tensor.dtype, shape=shape, name=name)
-        )
-        stream.write(tensor.tobytes())
+        yield _external(name, tensor, Place(PurePath(DATA_FILE), stream.tell()))
+        wire.write_tensor(stream, tensor)
+
+
+def _external(name: str, tensor: ir.TensorProtocol, place: Place) -> onnx.TensorProto:
+    location, shape = place.file.as_posix(), ir.Shape(tensor.shape.numpy())
+    return ir.serde.serialize_tensor(
+        ir.ExternalTensor(location, place.offset, tensor.nbytes, tensor.dtype, shape=shape, name=name)
+    )
 
 
 @contextmanager

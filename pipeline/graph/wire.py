@@ -7,6 +7,7 @@ Here it sees everything except the large `raw_data` fields, which are mapped or 
 from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -48,7 +49,17 @@ def write_model(stream: BinaryIO, model: onnx.ModelProto, weights: Weights) -> N
     stream.write(model.SerializeToString(deterministic=True) + _field_header(_GRAPH, graph_bytes) + graph)
     for header, tensor in zip(headers, weights.values(), strict=True):
         stream.write(header)
-        stream.write(tensor.tobytes())
+        write_tensor(stream, tensor)
+
+
+def write_tensor(stream: BinaryIO, tensor: ir.TensorProtocol) -> None:
+    """`tobytes` would copy it first."""
+    stream.write(tensor.tobytes() if tensor.dtype.bitwidth < 8 else bytes_of(tensor).data)
+
+
+def bytes_of(tensor: ir.TensorProtocol) -> np.ndarray:
+    """For a type of whole bytes: a view if the tensor is contiguous, and else a copy."""
+    return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
 
 
 def _initializer_header(name: str, tensor: ir.TensorProtocol) -> bytes:

@@ -9,7 +9,7 @@ from pipeline.models.source import CONFIG_FILE, HUB_WEIGHTS, INDEX_SUFFIX, Loadi
 from pipeline.planning.sampling import sample
 from pipeline.planning.steps import Prepared, Steps
 from pipeline.stages.describe import Describe
-from pipeline.stages.export import Bind, Export, ExportTemplate
+from pipeline.stages.export import CHECKPOINT_FOLDER, Bind, Export, ExportTemplate
 from pipeline.stages.reference import BATCH_FOLDERS, Reference
 from pipeline.stages.rewrite import Rewrite
 from pipeline.stages.unpack import ListParts, Unpack
@@ -30,7 +30,7 @@ async def prepare(steps: Steps, model: Model) -> Prepared:
         batches |= samples.artifact.subfolder(folder).under(folder)
 
     async def graphs() -> tuple[Result, Result]:
-        exported = await _export(steps, model, opening, described)
+        exported = _reading_from(opening["source"], await _export(steps, model, opening, described))
         return exported, await steps.run(Rewrite(exported.artifact, model.skip_passes))
 
     truth = Reference(
@@ -64,6 +64,13 @@ async def _export(steps: Steps, model: Model, opening: dict[str, Any], described
     if "declined" not in result.info:
         result = await steps.run(Bind(**fields, template=result.artifact))
     return await steps.run(Export(**fields), part="with weights") if "declined" in result.info else result
+
+
+def _reading_from(source: Artifact, exported: Result) -> Result:
+    """A cached graph may have been made from another copy of the checkpoint, which need not be there now."""
+    own = source.under(CHECKPOINT_FOLDER).files
+    files = {path: own.get(path, blob) for path, blob in exported.artifact.files.items()}
+    return Result(replace(exported.artifact, files=files), exported.info)
 
 
 def _is_hub_folder(source: Artifact) -> bool:

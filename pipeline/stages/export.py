@@ -14,6 +14,8 @@ from pipeline.tensors.signature import Signature
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+CHECKPOINT_FOLDER = "checkpoint"  # in an exported graph: the source's files that it reads its weights from
+
 
 @dataclass(frozen=True, kw_only=True)
 class _GraphStage(ModelStage):
@@ -30,6 +32,22 @@ class _GraphStage(ModelStage):
     def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
         raise NotImplementedError
 
+    def save(self, model: "ir.Model", source: Source, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.graph.files import save_graph
+        from pipeline.models.weight_places import find_weights
+
+        places = find_weights(model, source.folder)
+        for file in sorted({place.file.as_posix() for place in places.values()}):
+            workspace.include(f"{CHECKPOINT_FOLDER}/{file}", self.source.files[file])
+        elsewhere = {
+            name: place._replace(file=CHECKPOINT_FOLDER / place.file) for name, place in places.items()
+        }
+        save_graph(model, workspace.out, elsewhere=elsewhere)
+        return {
+            "outputs": [value.name for value in model.graph.outputs],
+            "quantized": any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()),
+        }
+
 
 @dataclass(frozen=True, kw_only=True)
 class Export(_GraphStage):
@@ -42,7 +60,7 @@ class Export(_GraphStage):
         from pipeline.models.kinds import Kind, kind_of
 
         if kind_of(source) is Kind.ONNX:
-            return _saved(onnx_file.load(source, signature, self.outputs), workspace)
+            return self.save(onnx_file.load(source, signature, self.outputs), source, workspace)
 
         from pipeline.models.loading import load_network, torch_threads
         from pipeline.models.tracing import trace
@@ -50,7 +68,7 @@ class Export(_GraphStage):
         with torch_threads(workspace.threads):
             network = load_network(source, signature, self.outputs)
             model = trace(network, signature, workspace.scratch, partial(open_graph, workspace=workspace))
-        return _saved(model, workspace)
+        return self.save(model, source, workspace)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,17 +112,7 @@ class Bind(_GraphStage):
                 model = bind(template, load_network(source, signature, self.outputs), signature, opener)
         except (NoTemplateError, ModelError) as reason:
             return _declined(reason)
-        return _saved(model, workspace)
-
-
-def _saved(model: "ir.Model", workspace: Workspace) -> dict[str, Any]:
-    from pipeline.graph.files import save_graph
-
-    save_graph(model, workspace.out)
-    return {
-        "outputs": [value.name for value in model.graph.outputs],
-        "quantized": any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()),
-    }
+        return self.save(model, source, workspace)
 
 
 def _declined(reason: Exception) -> dict[str, Any]:
