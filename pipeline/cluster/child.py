@@ -25,6 +25,8 @@ from pipeline.zoo.schema import Bucket
 STACK_SIGNAL = signal.SIGUSR1
 _PR_SET_PDEATHSIG = 1
 _GARBAGE_BYTES = 256 << 20
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting is a third of importing PyTorch
+_MANY_MODULES = 100
 
 
 @dataclass(frozen=True)
@@ -71,26 +73,29 @@ def _serve(request: Request, threads: int) -> Result | Failure:
 
 
 def _free_memory() -> None:
-    gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory otherwise
         trim(0)
 
 
-def main() -> None:
+def main(connection_fd: str, threads: str) -> None:
     die_with_parent()
-    connection, threads = Connection(int(sys.argv[1])), int(sys.argv[2])
+    connection = Connection(int(connection_fd))
     os.set_inheritable(connection.fileno(), False)
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
-    process, settled = psutil.Process(), 0
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    process, settled, frozen_modules = psutil.Process(), 0, 0
     while True:
         try:
             request = connection.recv()
         except EOFError:
             return
-        answer = _serve(request, threads)
+        answer = _serve(request, int(threads))
         ctypes.CDLL(None).fflush(None)  # what native code printed belongs to this stage's log
-        # Modules and graphs are cyclic, so a stage's weights outlive it until a (slow) full collection.
+        gc.collect()  # modules and graphs are cyclic, so a stage's weights would outlive it
+        if len(sys.modules) > frozen_modules + _MANY_MODULES:
+            gc.freeze()  # libraries stay, so later collections need not look at them
+            frozen_modules = len(sys.modules)
         if process.memory_info().rss > settled + _GARBAGE_BYTES:
             _free_memory()
             settled = process.memory_info().rss

@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -21,17 +22,18 @@ class Connection:
         self._is_callers = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         self._address = address or os.environ.get("RAY_ADDRESS") or "local"
         self._undo = ExitStack()
+        self.node_cache: Path | None = None  # a private Ray's, once it runs
 
     @property
     def is_private(self) -> bool:
         return self._address == "local" and not self._is_callers
 
-    def open(self) -> list[Node]:
+    def open(self, preloaded: Sequence[str] = ()) -> list[Node]:
         """Blocks for seconds. Off the main thread, it also keeps Ray from taking over SIGTERM."""
         # Read when Ray is imported. Under `uv run`, Ray would give each worker a new, empty environment.
         self._set_environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"})
         if self.is_private:
-            self._open_private()
+            self._open_private(preloaded)
         elif not self._is_callers:
             self._join()
         return live_nodes()
@@ -39,9 +41,10 @@ class Connection:
     def close(self) -> None:
         self._undo.close()
 
-    def _open_private(self) -> None:
-        head = PrivateRay()
+    def _open_private(self, preloaded: Sequence[str]) -> None:
+        head = PrivateRay(preloaded)
         self._undo.callback(head.stop)
+        self.node_cache = head.node_cache
         self._set_environment(driver_settings())
         import ray  # noqa: F401 - while the head starts
 

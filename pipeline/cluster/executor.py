@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING
 from pipeline.cluster.child import Request, versions_in_key
 from pipeline.cluster.connection import Connection
 from pipeline.cluster.nodes import Need
+from pipeline.cluster.preloading import modules_for
 from pipeline.cluster.private_ray import has_locally, local_gpu, usable_cpus
 from pipeline.errors import FleetError
 from pipeline.planning.jobs import Job, Pin
+from pipeline.stages.base import Stage
 from pipeline.stages.execution import Failure, Outcome, execute, failure_of
 from pipeline.stages.fetch import Fetch
+from pipeline.stages.publish import Publish
 from pipeline.store import is_local
 from pipeline.store.cache import Cache
 from pipeline.store.node_cache import NodeCache
@@ -65,6 +68,9 @@ class RayExecutor:
         if isinstance(stage, Fetch) and stage.is_local:  # only the driver is sure to see these files
             copy = stage.copy_local_files or not self._connection.is_private
             return await asyncio.to_thread(self._run_here, replace(stage, copy_local_files=copy), job.key)
+        if isinstance(stage, Publish) and self._connection.is_private:  # it mostly waits for a disk or S3
+            on_start()
+            return await asyncio.to_thread(self._run_here, stage, job.key, self._connection.node_cache)
         if job.pin and self._connection.is_private and not has_locally(job.pin):
             seen = f"this machine, with {local_gpu() or 'no GPU'}"
             remedy = "Run on a cluster that has one, with --address or `ray job submit`."
@@ -73,7 +79,7 @@ class RayExecutor:
                 attempts=0,
             )
         try:
-            pool = await self._connected()
+            pool = await self._connected(modules_for(stage))
         except FleetError as error:
             return Outcome(failure_of(error), attempts=0)
         from pipeline.cluster.dispatch import dispatch
@@ -83,16 +89,17 @@ class RayExecutor:
         )
         return await dispatch(pool, job, request, on_start)
 
-    def _run_here(self, stage: Fetch, key: str) -> Outcome:
+    def _run_here(self, stage: Stage, key: str, node_cache: Path | None = None) -> Outcome:
         started_at, cpu_before = time.time(), time.thread_time()
         with tempfile.TemporaryDirectory() as scratch:
-            result = execute(stage, key, self._cache, NodeCache(Path(scratch), 0), threads=1)
+            files = NodeCache.from_environment(node_cache) if node_cache else NodeCache(Path(scratch), 0)
+            result = execute(stage, key, self._cache, files, threads=1)
         cpu_s = time.thread_time() - cpu_before
         return Outcome(result, "driver", started_at=started_at, wall_s=time.time() - started_at, cpu_s=cpu_s)
 
-    async def _connected(self) -> "Pool":
+    async def _connected(self, preloaded: Sequence[str] = ()) -> "Pool":
         async def connect() -> "Pool":
-            nodes = await asyncio.to_thread(self._connection.open)
+            nodes = await asyncio.to_thread(self._connection.open, preloaded)
             from pipeline.cluster.pool import Pool
 
             self._pool = Pool(nodes, can_grow=not self._connection.is_private)

@@ -6,35 +6,21 @@ import secrets
 import shutil
 import site
 import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 import psutil
 
 from pipeline import hardware
+from pipeline.cluster.launching import command_for
 from pipeline.cluster.supervisor import kill_tree
 from pipeline.errors import UnschedulableError, UsageError
 from pipeline.planning.jobs import Pin
 
 _MAX_SCRATCH_ROOT = 20  # Ray's socket paths below it must fit in 107 bytes
-_HEAD = """
-import json, shutil, sys
-import psutil, ray
-try:
-    context = ray.init(**json.loads(sys.argv[2]))
-    print("address", context.address_info["gcs_address"], flush=True)
-    sys.stdin.read()  # until the driver is gone
-finally:
-    for process in psutil.Process().children(recursive=True):
-        try:
-            process.kill()
-        except psutil.Error:
-            pass
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
-"""
 
 
 @cache
@@ -73,7 +59,7 @@ def usable_cpus() -> int:
 
 
 class PrivateRay:
-    def __init__(self) -> None:
+    def __init__(self, preloaded: Sequence[str] = ()) -> None:
         root = tempfile.gettempdir()
         self.folder = Path(
             tempfile.mkdtemp(prefix="cf-", dir=root if len(root) <= _MAX_SCRATCH_ROOT else "/tmp")
@@ -103,7 +89,9 @@ class PrivateRay:
         }
         with (self.folder / "head.log").open("wb") as log:
             self._head = psutil.Popen(
-                [sys.executable, "-P", "-c", _HEAD, str(self.folder), json.dumps(options)],
+                command_for(
+                    "pipeline.cluster.private_head", str(self.folder), json.dumps(options), *preloaded
+                ),
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -111,6 +99,7 @@ class PrivateRay:
                 text=True,
                 start_new_session=True,  # Ctrl-C is the driver's to handle
             )
+        self.node_cache = Path(environment["CONVERT_FLEET_NODE_CACHE"])
         self._log = (self.folder / "head.log").open(errors="replace")
 
     def address(self) -> str:

@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -15,21 +14,17 @@ from pathlib import Path
 
 import psutil
 
-import pipeline
 from pipeline.cluster.child import STACK_SIGNAL, Request
+from pipeline.cluster.fork_server import ForkedChild
+from pipeline.cluster.launching import FORK_SERVER_VARIABLE, command_for, stage_settings
 from pipeline.stages.execution import Failure, Outcome
 from pipeline.store.artifact import Result
 
 _POLL_S = 0.1
 _MAX_LOG_BYTES = 256 << 10
 _SECRET_NAME = re.compile(r"SECRET|TOKEN|PASSWORD|ACCESS_KEY|API_KEY")
-_QUIET_AND_OFFLINE = {
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "ORT_DISABLE_TELEMETRY": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "PYTHONUNBUFFERED": "1",
-}
+
+_Child = psutil.Popen | ForkedChild
 
 
 class Supervisor:
@@ -39,7 +34,7 @@ class Supervisor:
         self._threads = threads
         self._uses_gpu = uses_gpu
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the worker
-        self._child: psutil.Popen | None = None
+        self._child: _Child | None = None
 
     def run(self, request: Request, timeout: float, memory_limit: int) -> Outcome:
         self._log.truncate(0)
@@ -61,7 +56,7 @@ class Supervisor:
 
     def _wait(
         self,
-        child: psutil.Popen,
+        child: _Child,
         request: Request,
         outcome: Outcome,
         deadline: float,
@@ -73,14 +68,16 @@ class Supervisor:
             polls = itertools.count()
             while child.poll() is None:
                 answered = self._connection.poll(_POLL_S)
-                outcome.cpu_s = _cpu_seconds(child)
-                outcome.peak_rss_bytes = max(outcome.peak_rss_bytes or 0, _peak_memory(child))
+                poll = next(polls)
+                if answered or poll % 5 == 0:  # a child that dies can no longer be asked
+                    outcome.cpu_s = _cpu_seconds(child)
+                    outcome.peak_rss_bytes = max(outcome.peak_rss_bytes or 0, _peak_memory(child))
                 if answered:
                     answer, is_tainted = self._connection.recv()
                     if is_tainted:
                         self._stop()
                     return answer
-                if _private_memory(child, with_children=next(polls) % 10 == 9) > memory_limit:
+                if _private_memory(child, with_children=poll % 10 == 9) > memory_limit:
                     cause = f"It passed its memory limit of {memory_limit / 2**30:.1f} GiB"
                     return Failure("error", f"{cause}. Raise resources.memory, or lower its max dims.")
                 if time.monotonic() > deadline:
@@ -94,33 +91,26 @@ class Supervisor:
             child.wait(5)
         return _death(child.returncode)
 
-    def _start(self) -> psutil.Popen:
+    def _start(self) -> _Child:
         ours, theirs = socket.socketpair()
-        package_root = str(Path(pipeline.__file__).parents[1])
-        threads = dict.fromkeys(
-            ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(self._threads)
-        )
-        environment = {**_QUIET_AND_OFFLINE, **os.environ, **threads}
-        if home := environment.get("CONVERT_FLEET_WORKER_HOME"):  # a private Ray runs under another
-            environment["HOME"] = home
-        if not self._uses_gpu:
-            environment["CUDA_VISIBLE_DEVICES"] = ""  # Ray lets a CPU task see its node's GPUs
-        # -P keeps the working directory off the import path: a file there could hide a library.
-        start = (
-            "import sys; sys.path.insert(0, sys.argv.pop()); import pipeline; del sys.path[0];"
-            "from pipeline.cluster.child import main; main()"
-        )
         with theirs:
-            self._child = psutil.Popen(
-                [sys.executable, "-P", "-c", start, str(theirs.fileno()), str(self._threads), package_root],
+            self._child = self._forked(theirs) or psutil.Popen(
+                command_for("pipeline.cluster.child", str(theirs.fileno()), str(self._threads)),
                 pass_fds=[theirs.fileno()],
-                env=environment,
+                env=os.environ | stage_settings(self._threads, uses_gpu=self._uses_gpu),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
             )
         self._connection = Connection(ours.detach())
         return self._child
+
+    def _forked(self, connection: socket.socket) -> ForkedChild | None:
+        """The server's libraries were set up for one thread and no GPU."""
+        if (address := os.environ.get(FORK_SERVER_VARIABLE)) and self._threads == 1 and not self._uses_gpu:
+            with suppress(OSError, psutil.Error):
+                return ForkedChild(address, connection, self._log)
+        return None
 
     def _stop(self) -> None:
         if self._child:

@@ -1,0 +1,40 @@
+"""The command and the environment of a process that runs stages."""
+
+import os
+import sys
+from pathlib import Path
+
+import pipeline
+
+FORK_SERVER_VARIABLE = "CONVERT_FLEET_FORK_SERVER"
+_QUIET_AND_OFFLINE = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONUNBUFFERED": "1",
+}
+# Tensors come and go by the megabyte. By default glibc gives each back, and takes it again page by page.
+_MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20, "top_pad": 16 << 20}
+_TUNABLES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
+
+
+def command_for(module: str, *arguments: str) -> list[str]:
+    """Calls the module's `main` with the arguments, in this very copy of the package."""
+    start = (
+        "import sys; sys.path.insert(0, sys.argv.pop()); import pipeline; del sys.path[0];"
+        f"from {module} import main; main(*sys.argv[1:])"
+    )
+    # -P keeps the working directory off the import path: a file there could hide a library.
+    return [sys.executable, "-P", "-c", start, *arguments, str(Path(pipeline.__file__).parents[1])]
+
+
+def stage_settings(threads: int, *, uses_gpu: bool) -> dict[str, str]:
+    """What to add to this process's environment."""
+    settings = {name: os.environ.get(name, value) for name, value in (_QUIET_AND_OFFLINE | _TUNABLES).items()}
+    settings |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+    if home := os.environ.get("CONVERT_FLEET_WORKER_HOME"):  # a private Ray runs under another
+        settings["HOME"] = home
+    if not uses_gpu:
+        settings["CUDA_VISIBLE_DEVICES"] = ""  # Ray lets a CPU task see its node's GPUs
+    return settings

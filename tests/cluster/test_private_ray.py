@@ -1,0 +1,51 @@
+"""What a private Ray leaves out, and the children that it forks."""
+
+import sys
+
+import pytest
+
+from pipeline.cluster.preloading import modules_for
+from pipeline.stages.describe import Describe
+from pipeline.store.artifact import Artifact, Blob
+from tests.support.fleet import statuses
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="children are forked only on Linux")
+def test_forked_children_fail_like_any_other_and_the_server_may_die(fleet):
+    for name in ("segfault", "hard_exit", "kill_the_worker"):
+        fleet.troubled_model(name, name)
+    fleet.onnx_model("innocent")
+    report = fleet.run()
+    errors = {row.model: row.error for row in report.variants}
+    assert "crashed with SIGSEGV" in errors["segfault"] and "exited with status 3" in errors["hard_exit"]
+    assert "3 attempts" in errors["kill_the_worker"] and statuses(report)["innocent/cpu/fp32"] == "validated"
+    assert "in segfault" in (fleet.out / errors["segfault"].rpartition("Log: ")[2]).read_text()
+
+    fleet.models.clear()
+    gate = fleet.held_model("held")
+    driver = fleet.start()
+    try:
+        stage = gate.waiting()
+        assert "fork_server" in " ".join(stage.cmdline()) and "pipeline.graph.cleanup" in stage.cmdline()
+        running = str([process.as_dict(["cmdline"]) for process in driver.children(recursive=True)])
+        assert "raylet" in running and "monitor.py" not in running and "dashboard.py" not in running
+        stage.parent().parent().kill()
+        stage.kill()
+        assert "fork_server" not in " ".join(gate.waiting(2).cmdline())
+    finally:
+        gate.open()
+    assert driver.wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("files", "libraries"),
+    [
+        (["model.onnx"], []),
+        (["model.pt"], ["loading"]),
+        (["config.json"], ["loading", "timm"]),
+        (["config.json", "tokenizer.json"], ["loading", "transformers"]),
+    ],
+)
+def test_only_the_libraries_that_a_source_needs_are_imported_ahead(files, libraries):
+    modules = " ".join(modules_for(Describe(source=Artifact(dict.fromkeys(files, Blob("", 0))))))
+    assert [name for name in ("loading", "timm", "transformers") if name in modules] == libraries
