@@ -23,13 +23,19 @@ class Session:
     """A loaded graph. `model` is an ONNX file, a folder that holds `model.onnx`, or a serialized model.
 
     With `optimize=False` the nodes run as they are written: no fusions, and Q/DQ in float arithmetic.
+    With `quantized_kernels=False` Q/DQ stays in float arithmetic, and the rest is optimized.
     With `arena=False` it holds no working memory between calls, which suits many sessions open at once.
     """
 
     runs_on = f"onnxruntime {onnxruntime.__version__} on CPU"
 
     def __init__(
-        self, model: Path | bytes, threads: int = 1, optimize: bool = True, arena: bool = True
+        self,
+        model: Path | bytes,
+        threads: int = 1,
+        optimize: bool = True,
+        arena: bool = True,
+        quantized_kernels: bool = True,
     ) -> None:
         if isinstance(model, Path) and model.is_dir():
             model = model / GRAPH_FILE
@@ -38,6 +44,9 @@ class Session:
         options.log_severity_level = _FATAL_ONLY
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # nodes are shared
         options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
+        if not quantized_kernels:
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+            options.add_session_config_entry("session.disable_double_qdq_remover", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             # Otherwise it widens every narrow weight before the first layer runs, and keeps them all.

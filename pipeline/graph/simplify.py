@@ -1,5 +1,8 @@
 """Removing work that changes nothing."""
 
+import copy
+from typing import Any
+
 import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import rewriter
@@ -27,19 +30,37 @@ from pipeline.graph.edit import (
     producer,
 )
 
+
+def _tried_only_on_its_operator(rule: rewriter.RewriteRule) -> rewriter.RewriteRule:
+    """onnxscript sets up a match for every rule at every node, which would be most of a clean-up's time."""
+    root = rule._target_pattern.output_nodes[0].op_identifier()
+    if root is None:
+        return rule
+
+    def try_rewrite(model: ir.Model, graph: ir.Graph, node: ir.Node, **options: Any) -> Any:
+        return rule.try_rewrite(model, graph, node, **options) if node.op_type == root[1] else None
+
+    filtered = copy.copy(rule)
+    filtered.try_rewrite = try_rewrite
+    return filtered
+
+
 # onnxscript's defaults, less those that can change results. Its `x + 0` also matches an epsilon such as
 # 1e-12. It drops the Reshapes around a MatMul without looking at what they do, takes a ScatterND that adds
 # for one that assigns, and merges clips whose ranges do not meet.
 _RULES = rewriter.RewriteRuleSet(
     [
-        *_cast_constant_of_shape.rules,
-        *_collapse_slices.rules,
-        *_materialize_reshape_shape.rules,
-        *_min_max_to_clip.rules,
-        *_basic_rules.basic_optimization_rules(),
-        _redundant_scatter_nd.no_op_dynamic_scatter_nd_rule,
-        *_fuse_pad_into_conv.rules,
-        *_remove_optional_bias.rules,
+        _tried_only_on_its_operator(rule)
+        for rule in (
+            *_cast_constant_of_shape.rules,
+            *_collapse_slices.rules,
+            *_materialize_reshape_shape.rules,
+            *_min_max_to_clip.rules,
+            *_basic_rules.basic_optimization_rules(),
+            _redundant_scatter_nd.no_op_dynamic_scatter_nd_rule,
+            *_fuse_pad_into_conv.rules,
+            *_remove_optional_bias.rules,
+        )
     ]
 )
 # The operand that leaves the other as it is, and the positions where it may stand.

@@ -56,7 +56,7 @@ def _make(source: Source, signature: Signature, outputs: Sequence[str | int], wi
     if source.factory:
         module, options["unsaved"] = factory.build(source.factory)
     elif kind is Kind.TIMM:
-        module = timm_folder.build(source)
+        module = timm_folder.build(source, random_start=not with_weights)
         options["default_output"] = UNNAMED if path else timm_folder.output_name(module)
     elif kind is Kind.TRANSFORMERS:
         make = transformers_folder.load if with_weights else transformers_folder.build

@@ -10,7 +10,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from onnxscript.function_libs.torch_lib.ops import core as translations
 
 _OPTIONS = "bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, bool batch_first"
 
@@ -18,10 +17,14 @@ _library = torch.library.Library("convert_fleet", "FRAGMENT")
 _library.define(f"lstm(Tensor input, Tensor[] hx, Tensor[] params, {_OPTIONS}) -> (Tensor, Tensor, Tensor)")
 _library.define(f"gru(Tensor input, Tensor hx, Tensor[] params, {_OPTIONS}) -> (Tensor, Tensor)")
 
-TRANSLATIONS = {
-    torch.ops.convert_fleet.lstm.default: translations.aten_lstm,
-    torch.ops.convert_fleet.gru.default: translations.aten_gru,
-}
+
+def translations() -> dict[Any, Any]:
+    from onnxscript.function_libs.torch_lib.ops import core  # slow to import, and only an export needs it
+
+    return {
+        torch.ops.convert_fleet.lstm.default: core.aten_lstm,
+        torch.ops.convert_fleet.gru.default: core.aten_gru,
+    }
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """timm folders: a config.json that names one of timm's architectures, beside its weights."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from pipeline.errors import ModelError, import_extra
@@ -8,6 +10,8 @@ from pipeline.models.description import BATCH, Description, Overrides
 from pipeline.models.files import read_json
 from pipeline.models.source import CONFIG_FILE, Source
 from pipeline.tensors.signature import TensorSpec
+
+_DRAWS = ("uniform_", "normal_", "kaiming_uniform_")
 
 
 def describe(source: Source, overrides: Overrides) -> Description:
@@ -37,7 +41,7 @@ def describe(source: Source, overrides: Overrides) -> Description:
     )
 
 
-def build(source: Source) -> Any:
+def build(source: Source, random_start: bool = True) -> Any:
     """The architecture, without its weights."""
     import_extra("timm", "hub", "A timm model")
     import timm
@@ -50,7 +54,24 @@ def build(source: Source) -> Any:
             "Upgrade timm, or set `architecture:` and `inputs:`.",
         )
     # Without weights to load, timm would keep the architecture's own number of classes.
-    return timm.create_model(f"local-dir:{source.folder}", num_classes=config.get("num_classes"))
+    with nullcontext() if random_start else _without_random_start():
+        return timm.create_model(f"local-dir:{source.folder}", num_classes=config.get("num_classes"))
+
+
+@contextmanager
+def _without_random_start() -> Iterator[None]:
+    """For parameters that a checkpoint is about to fill: drawing their values takes longer than loading."""
+    import torch
+
+    class SkipDraws(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            filled = args[0] if args else (kwargs or {}).get("tensor")
+            if getattr(function, "__name__", "") in _DRAWS and isinstance(filled, torch.nn.Parameter):
+                return filled.detach().zero_()
+            return function(*args, **(kwargs or {}))
+
+    with SkipDraws():
+        yield
 
 
 def output_name(module: Any) -> str:

@@ -119,7 +119,7 @@ def _export(network: Network, signature: Signature) -> Any:
             _example(signature),
             dynamic_shapes=(dynamic,),
             opset_version=OPSET,
-            custom_translation_table=recurrent.TRANSLATIONS,
+            custom_translation_table=recurrent.translations(),
             dynamo=True,
             optimize=False,
             verbose=False,

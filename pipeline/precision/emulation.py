@@ -2,14 +2,17 @@
 
 ONNX Runtime runs most fp16 nodes in fp32 and drops the casts between them, which hides overflow. It lacks
 kernels for bf16, and its int8 kernels may saturate. So here each node runs in fp32, and is then rounded.
+The optimizer keeps such rounding, and fuses nothing across it.
 """
 
+from contextlib import suppress
 from pathlib import Path
 
 import onnx_ir as ir
 
 from pipeline.backends.onnxruntime import Session
-from pipeline.graph.files import load_graph, save_graph
+from pipeline.errors import ModelError
+from pipeline.graph.files import load_graph, save_graph, weights_of
 from pipeline.precision.editing import Editor
 from pipeline.precision.narrowing import NARROW_TYPES
 from pipeline.precision.operators import MOVERS, has_subgraphs, is_standard
@@ -18,16 +21,21 @@ FLOAT = ir.DataType.FLOAT
 _NARROW = tuple(NARROW_TYPES.values())
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _EXACT = MOVERS | {"Where", "Neg", "Abs", "Max", "Min", "Clip"}
+# Optimizing widens every weight once and keeps it. A larger graph widens one at a time, on each call.
+_MOST_WEIGHTS_KEPT_WIDE = 1 << 27
 
 
 def faithful_session(graph: Path, scratch: Path, threads: int = 1) -> Session:
     model = load_graph(graph)
-    if any(value.dtype in _NARROW for node in model.graph for value in node.outputs):
-        _round_explicitly(model)
-        save_graph(model, scratch / "emulated")
-        return Session(scratch / "emulated", threads, optimize=False)
-    is_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
-    return Session(graph, threads, optimize=not is_quantized)
+    if not any(value.dtype in _NARROW for node in model.graph for value in node.outputs):
+        is_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
+        return Session(graph, threads, optimize=not is_quantized)
+    _round_explicitly(model)
+    save_graph(model, scratch / "emulated")
+    if sum(weight.size for weight in weights_of(model.graph).values()) <= _MOST_WEIGHTS_KEPT_WIDE:
+        with suppress(ModelError):  # a fault of the optimizer's is none of the graph's
+            return Session(scratch / "emulated", threads, quantized_kernels=False)
+    return Session(scratch / "emulated", threads, optimize=False)
 
 
 def _round_explicitly(model: ir.Model) -> None:

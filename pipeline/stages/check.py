@@ -43,6 +43,7 @@ class Check(Stage):
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
         from pipeline.precision.emulation import faithful_session
+        from pipeline.tensors.batches import remembering_first
 
         session = faithful_session(workspace.open(self.graph), workspace.scratch, workspace.threads)
-        return {"metrics": self.evidence.measure(workspace, session)}
+        return {"metrics": self.evidence.measure(workspace, remembering_first(session))}

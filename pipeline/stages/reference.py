@@ -32,11 +32,12 @@ class Reference(ModelStage):
     def run(self, workspace: Workspace) -> dict[str, Any]:
         import numpy as np
 
-        from pipeline.tensors.batches import read_batches, write_batches
+        from pipeline.tensors.batches import read_batches, remembering_first, write_batches
 
         samples = workspace.open(self.samples)
         folders = [folder for folder in BATCH_FOLDERS if (samples / folder).is_dir()]
-        with self._model(workspace) as (run, own_logits):
+        with self._model(workspace) as (model, own_logits):
+            run = remembering_first(model)
             for folder in folders:
                 batches = read_batches(samples / folder)
                 write_batches(workspace.out / folder, (replace(b, arrays=run(b.arrays)) for b in batches))
@@ -73,4 +74,8 @@ class Reference(ModelStage):
                 from pipeline.models.loading import load_network, torch_threads
 
                 with torch_threads(workspace.threads):
-                    yield load_network(source, signature, self.outputs).run, kind in FOLDER_KINDS
+                    network = load_network(source, signature, self.outputs)
+                    yield (
+                        network.run_channels_last if kind is Kind.TIMM else network.run,
+                        kind in FOLDER_KINDS,
+                    )

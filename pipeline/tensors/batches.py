@@ -1,7 +1,7 @@
 """Batches of named arrays on disk: how samples and reference outputs travel between stages."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,6 +45,20 @@ def read_batches(folder: Path, which: slice = slice(None)) -> Iterator[Batch]:
         arrays = load_file(_batch_file(folder, position))
         ordered = {name: arrays[name] for name in entry["arrays"]}
         yield Batch(entry["name"], ordered, entry["count"], entry["size"])
+
+
+def remembering_first(run: Callable[[Arrays], Arrays]) -> Callable[[Arrays], Arrays]:
+    """`run`, which is not called again on its first inputs: the `opt` case is often that very batch."""
+    first: list[Arrays] = []
+
+    def run_unless_known(inputs: Arrays) -> Arrays:
+        if not first:
+            first.extend((inputs, run(inputs)))
+        elif not all(np.array_equal(array, first[0][name]) for name, array in inputs.items()):
+            return run(inputs)
+        return first[1]
+
+    return run_unless_known
 
 
 def count_samples(folder: Path) -> int:

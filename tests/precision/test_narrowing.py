@@ -213,3 +213,23 @@ def test_two_masks_do_not_add_up_to_infinity(stages):
     lowered = subject.lower("fp16")
     assert rows(lowered)["scores"]["dtype"] == "fp16"
     assert not subject.missed(lowered, "fp16")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "big = MatMul(h, wide)\n back = Mul(big, tiny)",
+        "big = MatMul(h, wide)\n back = Add(big, least)",
+        "big = Mul(h, factor)\n back = MatMul(big, narrow)",
+        "t = Transpose(h)\n big = MatMul(t, wide)\n back = Div(big, factor)",
+    ],
+)
+def test_the_check_fuses_nothing_across_an_overflow(tmp_path, body):
+    text = f"(float[1,1] x) => (float[1,1] y) {{ h = Cast<to=10>(x)\n {body}\n y = Cast<to=1>(back) }}"
+    model = parse(text)
+    values = {"wide": [[300]], "narrow": [[0.001]], "tiny": 0.001, "factor": 300, "least": [-60000]}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.array(value, np.float16), name) for name, value in values.items()
+    )
+    onnx.save(onnx.shape_inference.infer_shapes(model), tmp_path / "model.onnx")
+    assert faithful_session(tmp_path, tmp_path)({"x": np.array([[300]], np.float32)})["y"] == np.inf
