@@ -14,7 +14,8 @@ import psutil
 
 from pipeline import usercode
 from pipeline.errors import FleetError
-from pipeline.stages.base import Stage, installed_version
+from pipeline.installed import installed_version
+from pipeline.stages.base import Stage
 from pipeline.stages.code import Code
 from pipeline.stages.execution import Failure, execute
 from pipeline.store.artifact import Result, digest_of

@@ -12,10 +12,10 @@ from pipeline.cluster.connection import Connection
 from pipeline.cluster.nodes import Need, Node, hardware_seen
 from pipeline.cluster.private_ray import has_locally, local_gpu, usable_cpus
 from pipeline.errors import FleetError
+from pipeline.installed import installed_version
+from pipeline.planning.inputs import library_versions
 from pipeline.planning.jobs import Pin
-from pipeline.planning.release import library_versions
 from pipeline.planning.sources import list_matches, list_source
-from pipeline.stages.base import installed_version
 from pipeline.stages.probe import Probe
 from pipeline.store import open_store
 from pipeline.variants import BackendName

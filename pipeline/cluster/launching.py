@@ -15,7 +15,7 @@ _QUIET_AND_OFFLINE = {
     "PYTHONUNBUFFERED": "1",
 }
 # Tensors come and go by the megabyte. By default glibc gives each back, and takes it again page by page.
-_MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20, "top_pad": 16 << 20}
+_MALLOC = {"hugetlb": 1, "mmap_threshold": 128 << 20, "trim_threshold": 256 << 20, "top_pad": 16 << 20}
 _TUNABLES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
 
 

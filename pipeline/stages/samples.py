@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from pipeline.stages.base import NOT_IN_KEY, Stage, installed_version
+from pipeline.installed import installed_version
+from pipeline.stages.base import NOT_IN_KEY, Stage
 from pipeline.stages.code import Code
 from pipeline.stages.workspace import Workspace
 from pipeline.store.artifact import Artifact

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class Blob:
     sha256: str
     size: int
     origin: str | None = None  # a user's own file, read from where it is instead of copied to the cache
+    version: str | None = None  # a local origin's change marker: while it stands, so does the digest
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,10 @@ class Artifact:
         return Artifact({**self.files, **other.files}, pending)
 
     def to_json(self) -> dict[str, Any]:
-        return {path: asdict(blob) for path, blob in self.files.items()}
+        return {
+            path: {name: value for name, value in vars(blob).items() if name != "version" or value}
+            for path, blob in self.files.items()
+        }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Artifact":

@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.errors import NotFoundError, StaleInputError
 from pipeline.store import Buckets, is_local, open_source, open_store
 from pipeline.store.artifact import Artifact, Blob, digest_of, file_sha256
+from pipeline.store.folder import copy_version
 
 CACHE_FORMAT = 1
 BLOBS = "cache/blobs"
@@ -64,6 +65,8 @@ class Cache:
         return Artifact(blobs)
 
     def download(self, blob: Blob, file: Path) -> None:
+        if blob.origin and blob.version and copy_version(Path(blob.origin), blob.version, file):
+            return
         location = blob.origin or self.store.uri(blob_path(blob.sha256))
         try:
             sha256 = open_source(location, self.buckets).download("", file)

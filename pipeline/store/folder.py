@@ -39,6 +39,18 @@ def version_of(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
+def copy_version(source: Path, version: str, file: Path) -> bool:
+    """Copy a file without reading it here. False unless it had that version throughout."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if version_of(source.stat()) != version:
+            return False
+        shutil.copyfile(source, file)
+        return version_of(source.stat()) == version
+    except OSError:
+        return False
+
+
 class FolderStore(Store):
     def __init__(self, root: Path) -> None:
         self.root = root

@@ -1,6 +1,9 @@
 import pytest
 
 from pipeline.errors import StaleInputError
+from pipeline.planning.sources import list_source
+from pipeline.stages import fetch
+from pipeline.store.base import copy_and_hash
 from pipeline.store.cache import Cache, blob_path
 from pipeline.store.node_cache import NodeCache
 
@@ -64,3 +67,19 @@ def test_artifacts_share_a_large_file_unless_it_was_written_to(cache, tmp_path):
             assert (folder / name / "weights").read_bytes() == b"w" * 100_000
     NodeCache(tmp_path / "node", 0).trim()
     assert not [path for path in (tmp_path / "node").rglob("*") if not path.is_dir()]
+
+
+@pytest.mark.parametrize("has_settled", [True, False])
+def test_a_local_file_is_hashed_again_only_if_it_may_have_changed(stages, tmp_path, monkeypatch, has_settled):
+    file, hashed = tmp_path / "weights", []
+    file.write_bytes(b"old")
+    monkeypatch.setattr(fetch, "_SETTLED_S", -1 if has_settled else 3600)
+    monkeypatch.setattr(
+        "pipeline.store.folder.copy_and_hash", lambda *files: hashed.append(1) or copy_and_hash(*files)
+    )
+    (blob,) = stages.call(list_source(str(file), {})).artifact.files.values()
+    stages.cache.download(blob, tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == b"old" and bool(hashed) != has_settled
+    file.write_bytes(b"newer")
+    with pytest.raises(StaleInputError):
+        stages.cache.download(blob, tmp_path / "copy")
