@@ -6,19 +6,16 @@ side skips a build. Linux only. Run it on an idle machine.
 """
 
 import argparse
-import ctypes
 import json
+import math
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-import psutil
+from fleet_chart import write_chart
 from fleet_models import (
     ARCHITECTURES,
     COMPUTE_CAPABILITIES,
@@ -28,6 +25,7 @@ from fleet_models import (
     write_data,
     write_fine_tune,
 )
+from turns import Contender, race
 
 import pipeline
 
@@ -35,8 +33,7 @@ PARTS = ("cold", "changed", "architectures", "cores")
 # The stages that run the exporter, a model or the builder. All other CPU time is our overhead.
 ESSENTIAL_STAGES = ("export", "reference", "calibrate", "check", "validate", "build")
 
-_POLL_S = 0.2
-_PR_SET_CHILD_SUBREAPER = 36
+_TURN_S = 2.0  # a Ray that is stopped for much longer takes its own node for dead
 _OPEN_GATE = {
     "search": False,
     "min_cosine": 0.0,
@@ -44,35 +41,6 @@ _OPEN_GATE = {
     "min_decisive_agreement": 0.0,
     "min_quantized_share": 0.0,
 }
-
-
-class Cost(NamedTuple):
-    wall_s: float
-    cpu_s: float
-
-
-def measure(command: list[str | Path], cores: list[int], log: Path) -> Cost:
-    """The CPU time of every descendant, by polling: Ray reaps its workers without accounting for them."""
-    seconds: dict[psutil.Process, float] = {}
-    start = time.perf_counter()
-    with log.open("w") as stream:
-        process = subprocess.Popen(
-            command, stdout=stream, stderr=stream, preexec_fn=lambda: os.sched_setaffinity(0, cores)
-        )
-        while process.returncode is None:
-            for descendant in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error):
-                    seconds[descendant] = sum(descendant.cpu_times()[:2])
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_POLL_S)
-    cost = Cost(time.perf_counter() - start, sum(seconds.values()))
-    for orphan in psutil.Process().children():
-        orphan.kill()
-        orphan.wait()
-    if process.returncode:
-        sys.exit(f"{command} failed:\n{log.read_text()[-4000:]}")
-    print(f"{log.parent.name}, {log.stem}: {cost.wall_s:.1f} s wall, {cost.cpu_s:.1f} s CPU", file=sys.stderr)
-    return cost
 
 
 class Fleet:
@@ -102,15 +70,15 @@ class Fleet:
         }
         (folder / "zoo.yaml").write_text(json.dumps(zoo))
 
-    def ours(self, cores: list[int], label: str, output: str = "out") -> Cost:
+    def ours(self, cores: list[int], turn_s: float, output: str = "out") -> Contender:
         program = Path(sys.executable).with_name("convert-fleet")
         command = [program, "run", self.folder / "zoo.yaml", "--output", self.folder / output]
-        return measure(command, cores, self.folder / f"ours-{label}.log")
+        return Contender(command, cores, self.folder / f"{output}.log", turn_s)
 
-    def script(self, cores: list[int]) -> Cost:
+    def script(self, cores: list[int], turn_s: float) -> Contender:
         program = Path(__file__).with_name("fleet_script.py")
         command = [sys.executable, program, self.folder / "models", self.data, self.folder / "script"]
-        return measure(command, cores, self.folder / "script.log")
+        return Contender(command, cores, self.folder / "script.log", turn_s)
 
     def cpu_by_stage(self) -> Counter[str]:
         seconds: Counter[str] = Counter()
@@ -124,27 +92,34 @@ def row(work: str, ours: float, other: float, target: float) -> str:
     return f"| {work} | {ours:.1f} s | {other:.1f} s | {other / ours:.2f}× | {target:g}×, {verdict} |"
 
 
-def fine_tunes(fleet: Fleet, parts: list[str], cores: list[int], first: str) -> list[str]:
-    ours, script = fleet.ours(cores, "cold"), fleet.script(cores)
+def fine_tunes(fleet: Fleet, options: argparse.Namespace, cores: list[int]) -> Iterator[str]:
+    """Turns are in proportion to the time that each is expected to take, so that all end together."""
+    ours, script = fleet.ours(cores, _TURN_S), fleet.script(cores, 2 * _TURN_S)
+    alone = fleet.ours(cores[:1], 2 * _TURN_S, output="out-one-core")
+    race([ours, script, alone] if "cores" in options.parts else [ours, script])
     stages = fleet.cpu_by_stage()
     overhead = 1 - sum(stages[name] for name in ESSENTIAL_STAGES) / ours.cpu_s
-    stages["outside any stage"] = ours.cpu_s - stages.total()
+    stages["Ray, driver, imports"] = ours.cpu_s - stages.total()
     print("CPU seconds of our cold run:", json.dumps({k: round(v, 1) for k, v in stages.most_common()}))
-    rows = [
-        row("Fine-tunes, cold: CPU", ours.cpu_s, script.cpu_s, 2),
-        row("Fine-tunes, cold: wall", ours.wall_s, script.wall_s, 2),
-        f"| Our overhead, of CPU | | | {overhead:.0%} | under 20%, {'met' if overhead < 0.2 else 'missed'} |",
-    ]
-    if "cores" in parts:
-        alone = fleet.ours(cores[:1], "one-core", output="out-one-core")
-        rows.append(row(f"{len(cores)} cores, against ours on one: wall", ours.wall_s, alone.wall_s, 1.7))
-    if "changed" in parts:
-        write_fine_tune(fleet.folder / "models" / f"{first}-0", first, seed=2**31)
+    if options.chart:
+        write_chart(options.chart, stages, ESSENTIAL_STAGES)
+    yield row("Fine-tunes, cold: CPU", ours.cpu_s, script.cpu_s, 2)
+    yield row("Fine-tunes, cold: wall", ours.wall_s, script.wall_s, 2)
+    verdict = "met" if overhead < 0.2 else "missed"
+    yield f"| Our overhead, of CPU | | | {overhead:.1%} | under 20%, {verdict} |"
+    if "cores" in options.parts:
+        yield row(f"{len(cores)} cores, against ours on one: wall", ours.wall_s, alone.wall_s, 1.7)
+    for name in options.tuned if "changed" in options.parts else ():
+        write_fine_tune(fleet.folder / "models" / f"{name}-0", name, seed=2**31)
+        race([again := fleet.ours(cores, math.inf)])
         # The script keeps nothing, so it takes as long as it did when cold.
-        rows.append(
-            row("One checkpoint changed: wall", fleet.ours(cores, "changed").wall_s, script.wall_s, 20)
-        )
-    return rows
+        yield row(f"One {name} checkpoint changed: wall", again.wall_s, script.wall_s, 20)
+
+
+def architectures(fleet: Fleet, count: int, cores: list[int]) -> str:
+    ours, script = fleet.ours(cores, _TURN_S), fleet.script(cores, _TURN_S)
+    race([ours, script])
+    return row(f"{count} architectures, cold: wall", ours.wall_s, script.wall_s, 1)
 
 
 def main() -> None:
@@ -160,23 +135,22 @@ def main() -> None:
     )
     add("--samples", type=int, default=64, help="for calibration, and as many for validation")
     add("--cores", type=int, default=2, help="for both sides")
+    add("--chart", type=Path, help="an SVG file to draw the cold run's CPU time in")
     add("--keep", type=Path, help="a new folder to work in, which is then kept with its logs")
     options = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))[: options.cores]
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that orphans stay our descendants
-    rows = []
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+    rows: list[str] = []
     with tempfile.TemporaryDirectory() as scratch:
         work = (options.keep or Path(scratch)).resolve()
         data = work / "data"
         write_data(data, options.samples)
         if set(options.parts) - {"architectures"}:
             fleet = Fleet(work / "fine-tunes", options.tuned, options.fine_tunes, data, options.samples)
-            rows += fine_tunes(fleet, options.parts, cores, options.tuned[0])
+            rows += fine_tunes(fleet, options, cores)
         if "architectures" in options.parts:
             fleet = Fleet(work / "architectures", options.different, 1, data, options.samples)
-            ours, script = fleet.ours(cores, "cold"), fleet.script(cores)
-            label = f"{len(options.different)} architectures, cold: wall"
-            rows.append(row(label, ours.wall_s, script.wall_s, 1))
+            rows.append(architectures(fleet, len(options.different), cores))
     print("| Work | Ours | The script | Ratio | Target |\n|---|---|---|---|---|", *rows, sep="\n")
 
 
