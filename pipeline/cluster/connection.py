@@ -22,7 +22,8 @@ class Connection:
         self._is_callers = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         self._address = address or os.environ.get("RAY_ADDRESS") or "local"
         self._undo = ExitStack()
-        self.node_cache: Path | None = None  # a private Ray's, once it runs
+        chosen = os.environ.get("CONVERT_FLEET_NODE_CACHE")
+        self.node_cache = Path(chosen) if chosen else None  # else a private Ray's own, once it runs
 
     @property
     def is_private(self) -> bool:

@@ -53,6 +53,7 @@ class ForkedChild(psutil.Process):
 
 
 def main(listener_fd: str, *modules: str) -> None:
+    child.die_with_parent()
     listener = socket.socket(fileno=int(listener_fd))
     _preload(modules)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a keeper
@@ -82,6 +83,7 @@ def _keep(listener: socket.socket, supervisor: socket.socket) -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log, stream.fileno())
         os.close(log)
+        _reseed()
         child.main(str(connection), "1")
 
     def end_with_supervisor() -> None:
@@ -94,6 +96,14 @@ def _keep(listener: socket.socket, supervisor: socket.socket) -> None:
     _send(supervisor, pid)
     threading.Thread(target=end_with_supervisor, daemon=True).start()
     _send(supervisor, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def _reseed() -> None:
+    """If all children drew alike, a model that depends on chance would agree with its own export."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
 
 
 def _fork(work: Callable[[], None]) -> int:

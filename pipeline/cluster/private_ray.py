@@ -4,11 +4,13 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import site
 import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -113,6 +115,8 @@ class PrivateRay:
 
     def stop(self) -> None:
         processes = kill_tree(self._head)
+        with suppress(OSError):  # if the head was killed, what it started is no longer under it
+            os.killpg(self._head.pid, signal.SIGKILL)
         self._head.communicate()
         deadline = time.monotonic() + 1
         while time.monotonic() < deadline and any(is_alive(process) for process in processes):

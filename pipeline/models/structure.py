@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.holdings import held_by
+from pipeline.models.holdings import held_by, shared_data
 from pipeline.models.network import Network
 from pipeline.models.user_errors import is_users
 
@@ -70,7 +70,8 @@ def structure_of(network: Network) -> dict[str, str]:
         attributes = _described(vars(layer), known, _MAX_DEPTH) if layer is not network else None
         text = repr((type(layer).__qualname__, list(layer._modules), weights, attributes))
         digests[path] = hashlib.sha256(text.encode()).hexdigest()
-    return digests
+    shared = _described(shared_data(map(type, network.modules())), known, _MAX_DEPTH)
+    return digests | {"a global or class attribute": hashlib.sha256(repr(shared).encode()).hexdigest()}
 
 
 def _described(value: Any, known: Mapping[int, str], depth: int) -> Any:

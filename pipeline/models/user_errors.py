@@ -16,7 +16,7 @@ _NOT_THE_USERS = (
 
 
 def is_users(file: str) -> bool:
-    return not file.startswith(_NOT_THE_USERS)
+    return not file.startswith(_NOT_THE_USERS) and "/site-packages/" not in file
 
 
 def place(file: str, line: int | None) -> str:

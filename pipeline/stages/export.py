@@ -79,6 +79,7 @@ class ExportTemplate(_GraphStage):
     """
 
     name: ClassVar[str] = "export"
+    version: ClassVar[int] = 2
 
     is_template: bool = True  # keeps its key apart from an Export's
 

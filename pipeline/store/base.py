@@ -57,7 +57,7 @@ class Store(Readable):
         """With the file's `sha256`, a store that checks what arrives need not hash the file again."""
 
     def copy(self, source: str, path: str, sha256: str) -> bool:
-        """Copy within the store, without sending the file. False unless it was uploaded with `sha256`."""
+        """Copy within the store, without sending the file. False unless the store vouches for `sha256`."""
         return False
 
     @abstractmethod

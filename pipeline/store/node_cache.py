@@ -52,7 +52,7 @@ class NodeCache:
 
     @contextmanager
     def checkout(self, artifact: Artifact, cache: Cache) -> Iterator[Path]:
-        """A folder with the artifact's files, each checked against its SHA-256 when it came to this node."""
+        """A folder with the artifact's files, each known to have its SHA-256 when it came to this node."""
         entry = self._entry(artifact)
         with _locked(entry, fcntl.LOCK_SH) as present:
             if present and all(_is_sealed(entry / path, blob) for path, blob in artifact.files.items()):

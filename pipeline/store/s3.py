@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 
 PATIENCE_S = 90.0  # how long S3 may be away before an operation fails
 _SINGLE_PUT_BYTES = 64 << 20
-_SINGLE_COPY_BYTES = 1 << 30
+# Only of an object sent in one request does S3 keep the SHA-256, without which it cannot be copied unread.
+_DIGESTED_PUT_BYTES = 1 << 30
 _PAGE = 1000
 _PASSING_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "IncompleteBody", "XAmzContentChecksumMismatch"}
@@ -134,36 +135,24 @@ class S3Store(Store):
         def put(client: Any) -> None:
             # AWS_REQUEST_CHECKSUM_CALCULATION=when_required is for servers that refuse checksum headers.
             is_checked = client.meta.config.request_checksum_calculation != "when_required"
-            is_one_request = file.stat().st_size <= _SINGLE_PUT_BYTES
-            extras: dict[str, Any] = {"Metadata": {"sha256": sha256}} if sha256 else {}
-            if is_checked and sha256 and is_one_request:
-                extras["ChecksumSHA256"] = base64.b64encode(bytes.fromhex(sha256)).decode()
-            elif is_checked:
-                extras["ChecksumAlgorithm"] = "CRC32"
-            if not is_one_request:
-                client.upload_file(str(file), self.bucket, self._key(path), ExtraArgs=extras)
+            checksum, limit = {"ChecksumAlgorithm": "CRC32"} if is_checked else {}, _SINGLE_PUT_BYTES
+            if is_checked and sha256 and file.stat().st_size <= _DIGESTED_PUT_BYTES:
+                checksum, limit = {"ChecksumSHA256": _in_base64(sha256)}, _DIGESTED_PUT_BYTES
+            if file.stat().st_size > limit:
+                client.upload_file(str(file), self.bucket, self._key(path), ExtraArgs=checksum)
                 return
             with file.open("rb") as body:
-                client.put_object(Bucket=self.bucket, Key=self._key(path), Body=body, **extras)
+                client.put_object(Bucket=self.bucket, Key=self._key(path), Body=body, **checksum)
 
         self._patiently(path, put)
 
     def copy(self, source: str, path: str, sha256: str) -> bool:
-        """Whatever overwrites an object drops its metadata, so the digest there is that of its content."""
-        original = {"Bucket": self.bucket, "Key": self._key(source)}
-
-        def copy_that_version(client: Any) -> None:
-            condition = {"CopySourceIfMatch": head["ETag"]}
-            if head["ContentLength"] > _SINGLE_COPY_BYTES:
-                client.copy(original, self.bucket, self._key(path), ExtraArgs=condition)
-            else:
-                client.copy_object(CopySource=original, Bucket=self.bucket, Key=self._key(path), **condition)
-
         try:
-            head = self._request("head_object", source)
-            if head["Metadata"].get("sha256") != sha256:
+            head = self._request("head_object", source, ChecksumMode="ENABLED")
+            if head.get("ChecksumSHA256") != _in_base64(sha256):
                 return False
-            self._patiently(path, copy_that_version)
+            original = {"Bucket": self.bucket, "Key": self._key(source)}
+            self._request("copy_object", path, CopySource=original, CopySourceIfMatch=head["ETag"])
         except StoreError:  # it is gone, or the server does not copy. An upload will say if more is wrong
             return False
         return True
@@ -236,6 +225,10 @@ class S3Store(Store):
             remedy = "Provide AWS credentials through the environment, a profile or the node's role."
             return StoreError(f"{uri}: {error}", remedy)
         return StoreError(f"{uri}: {_brief(error)}", "Check the path and the S3 settings.")
+
+
+def _in_base64(sha256: str) -> str:
+    return base64.b64encode(bytes.fromhex(sha256)).decode()
 
 
 def _status_and_code(error: BaseException) -> tuple[int, str]:

@@ -1,13 +1,27 @@
 """What a private Ray leaves out, and the children that it forks."""
 
+import os
+import socket
 import sys
+from pathlib import Path
+from subprocess import PIPE
 
+import psutil
 import pytest
 
+import pipeline
+from pipeline.cluster.fork_server import ForkedChild
 from pipeline.cluster.preloading import modules_for
+from pipeline.cluster.private_ray import is_alive
 from pipeline.stages.describe import Describe
 from pipeline.store.artifact import Artifact, Blob
-from tests.support.fleet import statuses
+from tests.support.fleet import statuses, wait_until
+
+DRAWING = """
+import random, numpy.random, torch
+from pipeline.cluster import child
+child.main = lambda *_: print(random.random(), numpy.random.rand(), torch.rand((), dtype=float).item())
+"""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="children are forked only on Linux")
@@ -35,6 +49,24 @@ def test_forked_children_fail_like_any_other_and_the_server_may_die(fleet):
     finally:
         gate.open()
     assert driver.wait() == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="children are forked only on Linux")
+def test_children_draw_their_own_numbers_and_the_server_ends_with_its_parent(tmp_path):
+    (tmp_path / "drawing.py").write_text(DRAWING)
+    address = str(tmp_path / "fork")
+    start = "import sys; from pipeline.cluster.private_head import _start_fork_server as start;"
+    start += f"start({address!r}, ('drawing',)); print(flush=True); sys.stdin.read()"
+    path = os.pathsep.join([str(tmp_path), str(Path(pipeline.__file__).parents[1])])
+    with psutil.Popen(
+        [sys.executable, "-c", start], env=os.environ | {"PYTHONPATH": path}, stdin=PIPE, stdout=PIPE
+    ) as head:
+        head.stdout.readline()
+        (server,) = head.children()
+        with (tmp_path / "draws").open("ab") as log, socket.socket() as unused:
+            assert [ForkedChild(address, unused, log).wait() for _ in range(2)] == [0, 0]
+    wait_until(lambda: not is_alive(server), timeout=30)
+    assert len(set((tmp_path / "draws").read_text().split())) == 6
 
 
 @pytest.mark.parametrize(

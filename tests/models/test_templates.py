@@ -7,6 +7,7 @@ from pipeline.models.loading import build_network
 from pipeline.models.source import Source
 from pipeline.models.templates import NoTemplateError, bind, write_template
 from pipeline.planning.prepare import prepare
+from pipeline.usercode import imported
 from tests.support.models import (
     NET_SIGNATURE,
     assert_graph_matches,
@@ -87,6 +88,39 @@ def test_a_closure_over_a_value_read_from_a_weight_misses_the_template(tmp_path)
     torch.save(trained(Folding).state_dict(), tmp_path / "model.pt")
     with pytest.raises(NoTemplateError):
         bind(tmp_path, loaded(tmp_path, Folding), NET_SIGNATURE, None)
+
+
+@pytest.mark.parametrize("place", ["SCALES['k']", "type(self).k", "self.helper.k"])
+def test_a_value_kept_outside_the_module_misses_the_template(tmp_path, place):
+    code = f"""
+        SCALES = {{}}
+
+        class Helper:
+            __slots__ = ("k",)
+
+        class Net(nn.Linear):
+            def __init__(self):
+                super().__init__(4, 4)
+                self.register_buffer("gain", torch.ones(()))
+                self.helper = Helper()
+
+            def train(self, mode=True):
+                {place} = float(self.gain)
+                return super().train(mode)
+
+            def forward(self, x):
+                return super().forward(x) * {place}
+    """
+    (tmp_path / "code").mkdir()
+    write_code(tmp_path / "code/nets.py", code)
+    with imported(tmp_path / "code", "nets:Net") as factory:
+        write_template(build_network(Source(tmp_path, factory), NET_SIGNATURE), NET_SIGNATURE, tmp_path)
+        state = factory().state_dict()
+        torch.save(state, tmp_path / "model.pt")
+        assert bind(tmp_path, loaded(tmp_path, factory), NET_SIGNATURE, None)
+        torch.save({**state, "gain": torch.tensor(1.005)}, tmp_path / "model.pt")
+        with pytest.raises(NoTemplateError):
+            bind(tmp_path, loaded(tmp_path, factory), NET_SIGNATURE, None)
 
 
 def test_a_module_that_reads_its_checkpoint_gets_an_export_of_its_own(stages, tmp_path):

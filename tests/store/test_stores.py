@@ -63,16 +63,15 @@ def test_a_full_disk_is_named(store):
         store.download("file", Path("/dev/full"))
 
 
-@pytest.mark.parametrize("single_request_bytes", [0, 1 << 20])
-def test_a_bucket_copies_only_what_was_uploaded_with_the_digest(
-    minio, tmp_path, monkeypatch, single_request_bytes
-):
-    for limit in ("_SINGLE_PUT_BYTES", "_SINGLE_COPY_BYTES"):
-        monkeypatch.setattr(s3, limit, single_request_bytes)
-    store, sha256 = open_store(f"s3://{minio.new_bucket()}/some prefix"), hashlib.sha256(b"good").hexdigest()
+def test_a_bucket_copies_only_what_the_server_knows_to_have_the_digest(minio, tmp_path, monkeypatch):
+    store, sha256 = open_store(f"s3://{minio.new_bucket()}/prefix"), hashlib.sha256(b"good").hexdigest()
     (tmp_path / "up").write_bytes(b"good")
     store.upload(tmp_path / "up", "blob é", sha256)
     assert store.copy("blob é", "copy", sha256) and store.read("copy") == b"good"
-    store.write("blob é", b"evil")
-    assert not store.copy("blob é", "other", sha256) and not store.copy("missing", "other", sha256)
-    assert store.stat("other") is None
+    metadata = minio.client.head_object(Bucket=store.bucket, Key="prefix/blob é")["Metadata"]
+    minio.client.put_object(Bucket=store.bucket, Key="prefix/blob é", Body=b"evil", Metadata=metadata)
+    for limit in ("_SINGLE_PUT_BYTES", "_DIGESTED_PUT_BYTES"):
+        monkeypatch.setattr(s3, limit, 0)
+    store.upload(tmp_path / "up", "large", sha256)
+    assert not any(store.copy(source, "other", sha256) for source in ("blob é", "missing", "large"))
+    assert store.stat("other") is None and store.read("large") == b"good"
