@@ -17,6 +17,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 _FATAL_ONLY = 4  # every error also arrives as an exception
+# These drop a ReLU or Clip before a QuantizeLinear, even one to fp8, which then keeps the negative values.
+_LEFT_TO_QUANTIZE = {"ReluQuantRewrite", "ClipQuantRewrite"}
 
 
 class Session:
@@ -55,7 +57,11 @@ class Session:
         onnxruntime.disable_telemetry_events()
         try:
             self._session = onnxruntime.InferenceSession(
-                model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+                model,
+                options,
+                providers=["CPUExecutionProvider"],
+                enable_fallback=False,
+                disabled_optimizers=set() if quantized_kernels else _LEFT_TO_QUANTIZE,
             )
         except Exception as error:  # its exceptions have no base class of their own
             raise ModelError(f"ONNX Runtime cannot load the graph: {error}") from error
