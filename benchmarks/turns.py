@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 _POLL_S = 0.5
+_FIRST_TURN = 7  # times the others: a Ray that is stopped while it starts gives up
 
 
 class Contender:
@@ -29,9 +30,10 @@ class Contender:
     def take_turn(self) -> bool:
         """Whether it needs another."""
         start = time.perf_counter()
+        turn_s = self._turn_s * (1 if self._process else _FIRST_TURN)
         self._process = self._process or self._start()
         self._each("resume")
-        while self._process.poll() is None and time.perf_counter() - start < self._turn_s:
+        while self._process.poll() is None and time.perf_counter() - start < turn_s:
             self._poll()
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_POLL_S)
