@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -79,7 +79,7 @@ class RayExecutor:
                 attempts=0,
             )
         try:
-            pool = await self._connected(modules_for(stage))
+            pool = await self._connected(stage)
         except FleetError as error:
             return Outcome(failure_of(error), attempts=0)
         from pipeline.cluster.dispatch import dispatch
@@ -97,9 +97,9 @@ class RayExecutor:
         cpu_s = time.thread_time() - cpu_before
         return Outcome(result, "driver", started_at=started_at, wall_s=time.time() - started_at, cpu_s=cpu_s)
 
-    async def _connected(self, preloaded: Sequence[str] = ()) -> "Pool":
+    async def _connected(self, first: Stage | None = None) -> "Pool":
         async def connect() -> "Pool":
-            nodes = await asyncio.to_thread(self._connection.open, preloaded)
+            nodes = await asyncio.to_thread(self._connection.open, modules_for(first) if first else ())
             from pipeline.cluster.pool import Pool
 
             self._pool = Pool(nodes, can_grow=not self._connection.is_private)

@@ -3,15 +3,13 @@
 It runs no stage and no user's code itself, so every child starts clean.
 """
 
-import gc
-import importlib
 import os
 import signal
 import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import IO
@@ -19,6 +17,7 @@ from typing import IO
 import psutil
 
 from pipeline.cluster import child
+from pipeline.cluster.launching import preload
 
 _NUMBER_BYTES = 4
 
@@ -55,21 +54,12 @@ class ForkedChild(psutil.Process):
 def main(listener_fd: str, *modules: str) -> None:
     child.die_with_parent()
     listener = socket.socket(fileno=int(listener_fd))
-    _preload(modules)
+    preload(modules)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a keeper
     while True:
         supervisor, _ = listener.accept()
         with supervisor:
             _fork(partial(_keep, listener, supervisor))
-
-
-def _preload(modules: Iterable[str]) -> None:
-    gc.disable()  # imports make many objects and no garbage
-    for module in modules:
-        with suppress(Exception):  # the stage that needs it will say what is wrong
-            importlib.import_module(module)
-    gc.freeze()
-    gc.enable()
 
 
 def _keep(listener: socket.socket, supervisor: socket.socket) -> None:

@@ -1,7 +1,11 @@
-"""The command and the environment of a process that runs stages."""
+"""The command, the environment and the first imports of the processes that we start."""
 
+import gc
+import importlib
 import os
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import pipeline
@@ -27,6 +31,15 @@ def command_for(module: str, *arguments: str) -> list[str]:
     )
     # -P keeps the working directory off the import path: a file there could hide a library.
     return [sys.executable, "-P", "-c", start, *arguments, str(Path(pipeline.__file__).parents[1])]
+
+
+def preload(modules: Iterable[str]) -> None:
+    gc.disable()  # imports make many objects and no garbage
+    for module in modules:
+        with suppress(Exception):  # the import that needs it will say what is wrong
+            importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
 
 
 def stage_settings(threads: int, *, uses_gpu: bool) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """The program that is a private Ray's head: it ends, with all that it started, when its stdin does."""
 
-import gc
 import json
 import os
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.cluster.launching import FORK_SERVER_VARIABLE, command_for, stage_settings
+from pipeline.cluster.launching import FORK_SERVER_VARIABLE, command_for, preload, stage_settings
 
 # Leaving helpers out goes through Ray's private API, so any other release starts them all.
 LEAN_RELEASE = "2.61."
@@ -45,11 +44,9 @@ def main(scratch: str, options: str, *preloaded: str) -> None:
     try:
         if sys.platform == "linux":  # elsewhere, system libraries do not survive a fork
             _start_fork_server(Path(scratch, "fork"), preloaded)
-        gc.disable()  # imports make many objects and no garbage
+        preload(["ray"])
         import ray
 
-        gc.freeze()
-        gc.enable()
         if ray.__version__.startswith(LEAN_RELEASE):
             _leave_out_helpers()
         context = ray.init(**json.loads(options))

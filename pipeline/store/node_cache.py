@@ -71,6 +71,8 @@ class NodeCache:
 
     def link(self, blob: Blob, file: Path) -> bool:
         """Make `file` another name for this node's copy of the blob, if it has one."""
+        if blob.size < _WORTH_SHARING:
+            return False
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.hardlink_to((self._index / blob.sha256).resolve(strict=True))
