@@ -4,6 +4,7 @@ A process on each core takes one model at a time: load, export, fp16 and tuned i
 a comparison with PyTorch on held-out data and at three shapes, and an engine for each GPU.
 """
 
+import inspect
 import json
 import multiprocessing
 import os
@@ -62,7 +63,8 @@ def decode(module: Any, folder: Path, kind: str, path: Path) -> list[Batch]:
         tokenize = partial(AutoTokenizer.from_pretrained(folder), return_tensors="np", **options)
         texts = path.read_text().splitlines()
         batches = [tokenize(texts[start : start + size]) for start in range(0, len(texts), size)]
-        names = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in batches[0]]
+        taken = inspect.signature(module.model.forward).parameters
+        names = [name for name in taken if name in batches[0]]
         return [{name: batch[name] for name in names} for batch in batches]
     from PIL import Image
 
