@@ -3,9 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 from pipeline.errors import FleetError
+from pipeline.planning.calibration import calibrate
 from pipeline.planning.expansion import Listed
 from pipeline.planning.history import History
 from pipeline.planning.inputs import describe_inputs
@@ -18,7 +21,7 @@ from pipeline.planning.steps import Prepared
 from pipeline.planning.variant import RejectedError, VariantRecipe
 from pipeline.reports.rows import LayerRow, VariantRow
 from pipeline.stages.execution import failure_of
-from pipeline.store.artifact import Artifact
+from pipeline.store.artifact import Artifact, Result
 from pipeline.variants import Variant
 from pipeline.zoo.schema import Model
 
@@ -113,7 +116,9 @@ class _ModelConversion:
 
     async def _attempt(self, recipe: VariantRecipe, standing: Standing | None) -> None:
         recipe.refuse_the_impossible()
-        self._preparing = self._preparing or asyncio.create_task(prepare(recipe.steps, self.listed.model))
+        self._preparing = self._preparing or asyncio.create_task(
+            prepare(recipe.steps, self.listed.model, partial(_calibrate_early, recipe.steps))
+        )
         try:
             prepared = await asyncio.shield(self._preparing)
         finally:
@@ -133,6 +138,12 @@ class _ModelConversion:
         row.failed_stage, row.error = error.stage, str(error)
         if error.log:
             row.error += f"\nLog: runs/{self.run.id}/{error.log}"
+
+
+async def _calibrate_early(steps: ModelSteps, graph: Artifact, signature: Artifact, samples: Result) -> None:
+    if steps.resolver.executor and set(steps.model.precisions) != {"fp32"}:
+        with suppress(StageFailedError):  # it fails only the variants that go on to ask for it
+            await calibrate(steps, steps.model, graph, signature, samples)
 
 
 def _holds(standing: Standing, judged: Artifact) -> bool:

@@ -1,12 +1,10 @@
 """From a prepared model to its graph in one precision."""
 
-import asyncio
-import math
 from dataclasses import replace
 
 from pipeline.errors import ModelError
+from pipeline.planning.calibration import calibrate, has_calibration_data
 from pipeline.planning.steps import Prepared, Steps
-from pipeline.stages.calibrate import Calibrate, MeasureRanges, MergeStatistics
 from pipeline.stages.check import Evidence
 from pipeline.stages.diagnose import Diagnose
 from pipeline.stages.lower import Lower
@@ -14,9 +12,6 @@ from pipeline.stages.quantize import Quantize, Rehearsal
 from pipeline.store.artifact import Result
 from pipeline.variants import QUANTIZED_PRECISIONS, Dialect, Precision
 from pipeline.zoo.schema import Model, Target
-
-_SAMPLES_IN_A_SHARD = 512
-_MOST_SHARDS = 32
 
 
 async def lower(
@@ -31,7 +26,7 @@ async def lower(
             "Set precisions: [int8] for it.",
         )
     needs_scheme = precision in QUANTIZED_PRECISIONS and not is_quantized
-    has_data = _has_calibration_data(model, prepared)
+    has_data = has_calibration_data(model, prepared.samples)
     if needs_scheme and not has_data and not prepared.exported.pending:
         raise ModelError(
             f"{precision} needs calibration data, and {model.name} has none",
@@ -40,7 +35,7 @@ async def lower(
     info: dict = {"calibration_samples": 0}
     ranges = scheme = rehearsal = None
     if precision != "fp32":
-        statistics = await _statistics(steps, model, prepared)
+        statistics = await calibrate(steps, model, graph, prepared.signature, prepared.samples)
         ranges = statistics.artifact.subfolder("ranges")
         if has_data and not is_quantized:
             info["calibration_samples"] = statistics.info.get("samples", 0)
@@ -109,26 +104,6 @@ async def diagnose(
         model.skip_passes,
     )
     return (await steps.run(stage, precision=precision, part=dialect)).info.get("diagnosis", "")
-
-
-def _has_calibration_data(model: Model, prepared: Prepared) -> bool:
-    """A lone sample is taken for validation, which leaves none."""
-    return model.data.calibration is not None and prepared.samples.info.get("calibration_samples") != 0
-
-
-async def _statistics(steps: Steps, model: Model, prepared: Prepared) -> Result:
-    graph, samples = prepared.rewritten.artifact, prepared.samples
-    if not _has_calibration_data(model, prepared):
-        return await steps.run(
-            MeasureRanges(graph, prepared.signature, samples.artifact.subfolder("validation"))
-        )
-    batches = samples.artifact.subfolder("calibration")
-    count = min(math.ceil(samples.info.get("calibration_samples", 0) / _SAMPLES_IN_A_SHARD), _MOST_SHARDS)
-    if count <= 1:
-        return await steps.run(Calibrate(graph, prepared.signature, batches))
-    stages = [Calibrate(graph, prepared.signature, batches, shard, count) for shard in range(count)]
-    shards = await asyncio.gather(*(steps.run(stage, part=f"shard {stage.shard + 1}") for stage in stages))
-    return await steps.run(MergeStatistics(tuple(shard.artifact for shard in shards)))
 
 
 async def _rehearsal(steps: Steps, model: Model, prepared: Prepared, precision: Precision) -> Rehearsal:

@@ -2,6 +2,7 @@
 
 import asyncio
 import posixpath
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +19,12 @@ from pipeline.zoo.schema import Model
 
 _ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 
+# Takes the rewritten graph, the signature and the samples.
+Meanwhile = Callable[[Artifact, Artifact, Result], Awaitable[None]]
 
-async def prepare(steps: Steps, model: Model) -> Prepared:
+
+async def prepare(steps: Steps, model: Model, meanwhile: Meanwhile | None = None) -> Prepared:
+    """`meanwhile` is work to get on with if the graph is ready before the reference outputs."""
     source, opening = await _open(steps, model)
     described = await _describe(steps, model, Describe(**opening))
     signature = described.artifact.subfolder("signature")
@@ -29,15 +34,20 @@ async def prepare(steps: Steps, model: Model) -> Prepared:
     for folder in BATCH_FOLDERS:
         batches |= samples.artifact.subfolder(folder).under(folder)
 
-    async def graphs() -> tuple[Result, Result]:
-        exported = _reading_from(opening["source"], await _export(steps, model, opening, described))
-        return exported, await steps.run(Rewrite(exported.artifact, model.skip_passes))
-
     truth = Reference(
         **opening, signature=signature, samples=batches, outputs=model.outputs, logits=model.logits
     )
+
+    async def graphs() -> tuple[Result, Result]:
+        exported = _reading_from(opening["source"], await _export(steps, model, opening, described))
+        rewritten = await steps.run(Rewrite(exported.artifact, model.skip_passes))
+        if meanwhile and not referencing.done():
+            await meanwhile(rewritten.artifact, signature, samples)
+        return exported, rewritten
+
+    making, referencing = asyncio.create_task(graphs()), asyncio.create_task(steps.run(truth))
     # Both finish, so that a model that fails in both is reported with the same error every time.
-    both, reference = await asyncio.gather(graphs(), steps.run(truth), return_exceptions=True)
+    both, reference = await asyncio.gather(making, referencing, return_exceptions=True)
     if isinstance(both, BaseException):
         raise both
     if isinstance(reference, BaseException):

@@ -5,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.errors import ModelError
-from pipeline.planning import lowering
 from pipeline.precision.calibration import calibrate
 from pipeline.precision.choosing import Options, choose_scheme
 from pipeline.precision.clipping import METHODS, clip_value
@@ -73,7 +72,7 @@ def test_ragged_samples_count_once_each_with_the_batch_on_any_axis():
 def test_a_large_set_is_split_and_merges_to_the_same_graph(stages, monkeypatch):
     subject = Subject(stages, mlp(), {"h0": normal(100, 32)}, {"h0": normal(20, 32)})
     whole = subject.lower("int8")
-    monkeypatch.setattr(lowering, "_SAMPLES_IN_A_SHARD", 30)
+    monkeypatch.setattr("pipeline.planning.calibration._SAMPLES_IN_A_SHARD", 30)
     split = subject.lower("int8")
     assert [stage.shards for stage in stages.ran if stage.name == "calibrate"] == [1, 4, 4, 4, 4]
     assert split.artifact.digest == whole.artifact.digest
