@@ -22,8 +22,7 @@ class Connection:
         self._is_callers = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         self._address = address or os.environ.get("RAY_ADDRESS") or "local"
         self._undo = ExitStack()
-        chosen = os.environ.get("CONVERT_FLEET_NODE_CACHE")
-        self.node_cache = Path(chosen) if chosen else None  # else a private Ray's own, once it runs
+        self.node_cache: Path | None = None  # a private Ray's own, once it runs
 
     @property
     def is_private(self) -> bool:

@@ -70,7 +70,7 @@ class RayExecutor:
             return await asyncio.to_thread(self._run_here, replace(stage, copy_local_files=copy), job.key)
         if isinstance(stage, Publish) and self._connection.is_private:  # it mostly waits for a disk or S3
             on_start()
-            return await asyncio.to_thread(self._run_here, stage, job.key, self._connection.node_cache)
+            return await asyncio.to_thread(self._run_here, stage, job.key)
         if job.pin and self._connection.is_private and not has_locally(job.pin):
             seen = f"this machine, with {local_gpu() or 'no GPU'}"
             remedy = "Run on a cluster that has one, with --address or `ray job submit`."
@@ -89,10 +89,13 @@ class RayExecutor:
         )
         return await dispatch(pool, job, request, on_start)
 
-    def _run_here(self, stage: Stage, key: str, node_cache: Path | None = None) -> Outcome:
+    def _run_here(self, stage: Stage, key: str) -> Outcome:
         started_at, cpu_before = time.time(), time.thread_time()
         with tempfile.TemporaryDirectory() as scratch:
-            files = NodeCache.from_environment(node_cache) if node_cache else NodeCache(Path(scratch), 0)
+            if isinstance(stage, Publish):
+                files = NodeCache.from_environment(self._connection.node_cache or Path(scratch))
+            else:
+                files = NodeCache(Path(scratch), 0)
             result = execute(stage, key, self._cache, files, threads=1)
         cpu_s = time.thread_time() - cpu_before
         return Outcome(result, "driver", started_at=started_at, wall_s=time.time() - started_at, cpu_s=cpu_s)

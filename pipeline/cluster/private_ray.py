@@ -21,6 +21,7 @@ from pipeline.cluster.launching import command_for
 from pipeline.cluster.supervisor import kill_tree
 from pipeline.errors import UnschedulableError, UsageError
 from pipeline.planning.jobs import Pin
+from pipeline.store.node_cache import FOLDER_VARIABLE
 
 _MAX_SCRATCH_ROOT = 20  # Ray's socket paths below it must fit in 107 bytes
 
@@ -66,6 +67,7 @@ class PrivateRay:
         self.folder = Path(
             tempfile.mkdtemp(prefix="cf-", dir=root if len(root) <= _MAX_SCRATCH_ROOT else "/tmp")
         )
+        self.node_cache = self.folder / "node"  # unless the user has chosen one
         device = local_gpu()
         options = {
             "address": "local",
@@ -79,7 +81,7 @@ class PrivateRay:
         if usable_cpus() < (os.cpu_count() or 1):  # Ray honours a container's quota, but not taskset
             options["num_cpus"] = usable_cpus()
         environment = {
-            "CONVERT_FLEET_NODE_CACHE": str(self.folder / "node"),
+            FOLDER_VARIABLE: str(self.node_cache),
             **os.environ,
             **driver_settings(),
             "CONVERT_FLEET_WORKER_HOME": str(Path.home()),
@@ -101,7 +103,6 @@ class PrivateRay:
                 text=True,
                 start_new_session=True,  # Ctrl-C is the driver's to handle
             )
-        self.node_cache = Path(environment["CONVERT_FLEET_NODE_CACHE"])
         self._log = (self.folder / "head.log").open(errors="replace")
 
     def address(self) -> str:

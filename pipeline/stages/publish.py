@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.errors import StaleInputError
 from pipeline.stages.base import Stage
 from pipeline.stages.workspace import Workspace
-from pipeline.store.artifact import Artifact, file_sha256
+from pipeline.store.artifact import Artifact
 from pipeline.store.cache import CHEAPER_TO_SEND, blob_path
 
 MANIFEST_FILE = "manifest.json"
@@ -33,9 +32,7 @@ class Publish(Stage):
                     to_send[path] = blob
             local = workspace.open(Artifact(to_send))
             for path, blob in to_send.items():
-                if file_sha256(local / path) != blob.sha256:  # the last check before it is deployed
-                    workspace.discard(local / path, blob)
-                    raise StaleInputError(f"The worker's copy of {path} is corrupt", digest=blob.sha256)
+                workspace.require_intact(local / path, blob)
                 store.upload(local / path, folder + path, blob.sha256)
         store.write(f"{self.folder}/{MANIFEST_FILE}", self.manifest.encode())
         return {}

@@ -3,7 +3,8 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from pipeline.store.artifact import Artifact, Blob
+from pipeline.errors import StaleInputError
+from pipeline.store.artifact import Artifact, Blob, file_sha256
 from pipeline.store.cache import Cache
 from pipeline.store.node_cache import NodeCache
 
@@ -35,10 +36,12 @@ class Workspace:
         """Put a file that already has a digest and a home in the result, without storing it again."""
         self._known[path] = blob
 
-    def discard(self, file: Path, blob: Blob) -> None:
-        """Have an opened file fetched again the next time that it is needed."""
-        file.unlink()
-        self._node_cache.forget(blob)
+    def require_intact(self, file: Path, blob: Blob) -> None:
+        """An opened file may have lain on this node for weeks. If this run has hashed it, that stands."""
+        if (self._node_cache.outlives_run or blob.origin) and file_sha256(file) != blob.sha256:
+            file.unlink()  # so that it is fetched again
+            self._node_cache.forget(blob)
+            raise StaleInputError(f"The worker's copy of {file.name} is corrupt", digest=blob.sha256)
 
     def in_users_terms(self, message: str) -> str:
         for folder, shown_as in self._shown_as.items():

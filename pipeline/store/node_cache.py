@@ -18,6 +18,7 @@ from pipeline.store.artifact import Artifact, Blob
 from pipeline.store.cache import Cache
 from pipeline.store.folder import explained
 
+FOLDER_VARIABLE = "CONVERT_FLEET_NODE_CACHE"
 DEFAULT_LIMIT_GB = 20
 _MAX_ENTRIES = 1000
 _WORTH_SHARING = 64 << 10  # bytes
@@ -25,7 +26,8 @@ _SEALED_NS = 10**18  # every cached file's modification time, so that a later wr
 
 
 class NodeCache:
-    def __init__(self, root: Path, limit_bytes: int) -> None:
+    def __init__(self, root: Path, limit_bytes: int, *, outlives_run: bool = True) -> None:
+        self.outlives_run = outlives_run  # if not, this run has hashed all that is in it
         self._entries = root / "artifacts"
         self._temporary = root / "temporary"
         self._index = root / "index"  # for each large file's digest, a link to the file in some entry
@@ -36,10 +38,13 @@ class NodeCache:
                 folder.mkdir(exist_ok=True)
 
     @classmethod
-    def from_environment(cls, root: Path | None = None) -> "NodeCache":
+    def from_environment(cls, scratch: Path | None = None) -> "NodeCache":
+        """`scratch` is a folder of this run's own, which is used unless the user has chosen one."""
+        limit_bytes = int(float(os.environ.get(f"{FOLDER_VARIABLE}_GB", DEFAULT_LIMIT_GB)) * 2**30)
+        if scratch and FOLDER_VARIABLE not in os.environ:
+            return cls(scratch, limit_bytes, outlives_run=False)
         default = Path(tempfile.gettempdir()) / f"convert-fleet-{os.getuid()}"
-        limit_gb = float(os.environ.get("CONVERT_FLEET_NODE_CACHE_GB", DEFAULT_LIMIT_GB))
-        return cls(root or Path(os.environ.get("CONVERT_FLEET_NODE_CACHE", default)), int(limit_gb * 2**30))
+        return cls(Path(os.environ.get(FOLDER_VARIABLE, default)), limit_bytes)
 
     @contextmanager
     def temporary_folder(self) -> Iterator[Path]:
