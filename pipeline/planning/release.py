@@ -66,9 +66,10 @@ class Release:
 
     def _is_held(self, standing: Standing) -> bool:
         """A change that gives the very artifact that was withdrawn is no reason to bring it back."""
-        unchanged = standing.current.inputs == self.inputs
-        same_artifact = self._artifact_in(standing.withdrawn) == self._artifact_in(self.files) != {}
-        return standing.current.rolled_back and (unchanged or same_artifact)
+        return standing.current.rolled_back and (
+            standing.current.inputs == self.inputs
+            or self._artifact_in(standing.withdrawn) == self._artifact_in(self.files) != {}
+        )
 
     def _artifact_in(self, files: Files) -> Files:
         return {path: file for path, file in files.items() if path.startswith(self.recipe.traits.artifact)}

@@ -13,7 +13,7 @@ from pipeline.store import Buckets, is_local, open_source, open_store
 from pipeline.store.artifact import Artifact, Blob, digest_of, file_sha256
 from pipeline.store.folder import copy_version
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 BLOBS = "cache/blobs"
 RESULTS = "cache/results"
 HISTORIES = "cache/models"
@@ -29,6 +29,11 @@ def result_path(key: str) -> str:
     return f"{RESULTS}/{key[:2]}/{key}.json"
 
 
+def _as_record(value: bytes) -> bytes:
+    sha256 = hashlib.sha256(value).hexdigest().encode()
+    return b'{"format":%d,"sha256":"%s","value":%s}' % (CACHE_FORMAT, sha256, value)
+
+
 class Cache:
     def __init__(self, output: str, buckets: Buckets | None = None) -> None:
         self.store = open_store(output, buckets)
@@ -37,16 +42,17 @@ class Cache:
     def read_record(self, path: str) -> Any | None:
         """None for a record that is missing, damaged or in another format: each only costs the work again."""
         try:
-            record = json.loads(self.store.read(path))
-            whole = record["format"] == CACHE_FORMAT and record["sha256"] == digest_of(record["value"])
+            record = json.loads(text := self.store.read(path))
+            if record["format"] == 1:  # its digest is of the canonical form, which is slow to write out
+                whole = record["sha256"] == digest_of(record["value"])
+            else:
+                whole = text == _as_record(text.partition(b'"value":')[2][:-1])
         except (NotFoundError, ValueError, KeyError, TypeError):
             return None
         return record["value"] if whole else None
 
     def write_record(self, path: str, value: Any) -> None:
-        value = json.loads(json.dumps(value))  # the digest must be that of what a reader gets
-        record = {"format": CACHE_FORMAT, "sha256": digest_of(value), "value": value}
-        self.store.write(path, json.dumps(record, separators=(",", ":")).encode())
+        self.store.write(path, _as_record(json.dumps(value, separators=(",", ":")).encode()))
 
     def add_file(self, file: Path) -> Blob:
         blob = Blob(file_sha256(file), file.stat().st_size)
