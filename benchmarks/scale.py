@@ -10,12 +10,15 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import mean
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import pipeline
 from tests.support.flaky_proxy import FlakyProxy
 from tests.support.fleet import COMMAND, Fleet
 from tests.support.minio import Minio
+
+_TURNS = 7  # of each side, so that a machine whose speed drifts slows them alike
 
 
 def upload_zoo(folder: Path, minio: Minio, count: int) -> Fleet:
@@ -92,8 +95,9 @@ def main() -> None:
             )
         print(f"time per model at {large} against {large // 10}: {per_model[1] / per_model[0]:.2f}x")
 
-        requests, quiet_s = requests_in_a_run(fleet, minio), min(timed_run(fleet)[0] for _ in range(2))
-        heads_s = head_seconds(fleet, minio, requests)
+        requests = requests_in_a_run(fleet, minio)
+        turns = [(timed_run(fleet)[0], head_seconds(fleet, minio, requests)) for _ in range(_TURNS)]
+        quiet_s, heads_s = map(mean, zip(*turns, strict=True))
         print(f"nothing changed: {requests / large:.2f} requests a model, {quiet_s:.1f} s")
         print(f"  against as many HEAD requests in a row ({heads_s:.1f} s): {quiet_s / heads_s:.2f}x")
 

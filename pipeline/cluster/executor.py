@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 
 
 class RayExecutor:
-    def __init__(self, zoo: Zoo, cache: Cache, address: str | None, marker: str) -> None:
+    def __init__(
+        self, zoo: Zoo, cache: Cache, address: str | None, marker: str, before_work: Callable[[], None]
+    ) -> None:
+        self._before_work = before_work
         self._zoo = zoo
         self._cache = cache
         self._marker = cache.store.uri(marker) if is_local(zoo.output) else None
@@ -64,6 +67,7 @@ class RayExecutor:
         return any(Need(0, 0, pin).allows(node) for node in pool.nodes)
 
     async def execute(self, job: Job, on_start: Callable[[], None]) -> Outcome:
+        self._before_work()
         stage = job.stage
         if isinstance(stage, Fetch) and stage.is_local:  # only the driver is sure to see these files
             copy = stage.copy_local_files or not self._connection.is_private

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from pipeline.cluster.executor import RayExecutor
+from pipeline.cluster.one_core import OneCore
 from pipeline.cluster.recorder import Recorder
 from pipeline.errors import StoreError, UsageError
 from pipeline.planning.driver import drive
@@ -28,6 +29,7 @@ from pipeline.zoo.schema import Zoo
 
 _MODELS_PER_CPU = 4
 _MIN_WINDOW = 16
+_WORTH_ONE_CORE = 100  # models
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -59,7 +61,8 @@ class _Run:
         self.cache = Cache(zoo.output, zoo.buckets)
         self.report = RunReport(new_run_id(), time.time(), time.time(), only=only)
         self._marker = marker_path(self.report.run_id)
-        self._executor = RayExecutor(zoo, self.cache, address, self._marker)
+        self._one_core = OneCore()
+        self._executor = RayExecutor(zoo, self.cache, address, self._marker, self._one_core.close)
         self._resolver = Resolver(zoo, self.cache, self._executor, force=force)
         self._variants: list[Variant] = []
 
@@ -97,10 +100,12 @@ class _Run:
         run_id = self.report.run_id
         overlaps = await asyncio.to_thread(overlaps_an_earlier_run, self.cache.store, run_id)
         cpus = await self._executor.start()
-        with Progress(len(self._variants)) as progress:
+        with Progress(len(self._variants)) as progress, self._one_core:
             for warning in self._resolver.zoo.warnings:
                 progress.note(f"warning: {warning}")
             recorder = Recorder(self.report, self.cache.store, progress)
+            if len(models) >= _WORTH_ONE_CORE:
+                self._one_core.hold()
             window = max(_MIN_WINDOW, _MODELS_PER_CPU * cpus)
             await convert_all(models, self._resolver, recorder, ThisRun(run_id, overlaps), window)
 
