@@ -6,14 +6,17 @@ side skips a build. Linux only. Run it on an idle machine.
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
+import shutil
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import mean
 
 from fleet_chart import write_chart
 from fleet_models import (
@@ -34,6 +37,7 @@ PARTS = ("cold", "changed", "architectures", "cores")
 ESSENTIAL_STAGES = ("export", "reference", "calibrate", "check", "validate", "build")
 
 _TURN_S = 2.0  # a Ray that is stopped for much longer takes its own node for dead
+_LONG_TURN_S = 100.0
 _OPEN_GATE = {
     "search": False,
     "min_cosine": 0.0,
@@ -100,7 +104,7 @@ def fine_tunes(fleet: Fleet, options: argparse.Namespace, cores: list[int]) -> I
     stages = fleet.cpu_by_stage()
     overhead = 1 - sum(stages[name] for name in ESSENTIAL_STAGES) / ours.cpu_s
     stages["Ray, driver, imports"] = ours.cpu_s - stages.total()
-    print("CPU seconds of our cold run:", json.dumps({k: round(v, 1) for k, v in stages.most_common()}))
+    print("Our CPU seconds:", {name: round(s, 1) for name, s in stages.most_common()}, file=sys.stderr)
     if options.chart:
         write_chart(options.chart, stages, ESSENTIAL_STAGES)
     yield row("Fine-tunes, cold: CPU", ours.cpu_s, script.cpu_s, 2)
@@ -109,17 +113,46 @@ def fine_tunes(fleet: Fleet, options: argparse.Namespace, cores: list[int]) -> I
     yield f"| Our overhead, of CPU | | | {overhead:.1%} | under 20%, {verdict} |"
     if "cores" in options.parts:
         yield row(f"{len(cores)} cores, against ours on one: wall", ours.wall_s, alone.wall_s, 1.7)
-    for name in options.tuned if "changed" in options.parts else ():
-        write_fine_tune(fleet.folder / "models" / f"{name}-0", name, seed=2**31)
-        race([again := fleet.ours(cores, math.inf)])
-        # The script keeps nothing, so it takes as long as it did when cold.
-        yield row(f"One {name} checkpoint changed: wall", again.wall_s, script.wall_s, 20)
+        shutil.rmtree(fleet.folder / "out-one-core")
+
+
+def changed(fleet: Fleet, names: list[str], cores: list[int]) -> Iterator[str]:
+    """The script keeps nothing and does it all again. Between its turns come whole runs of ours."""
+    script, seeds = fleet.script(cores, _LONG_TURN_S), itertools.count(2**31)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    try:
+        is_running = True
+        while is_running:
+            is_running = script.take_turn()
+            for name in names:
+                write_fine_tune(fleet.folder / "models" / f"{name}-0", name, next(seeds))
+                race([ours := fleet.ours(cores, math.inf)])
+                seconds[name].append(ours.wall_s)
+    finally:
+        script.kill()
+    for name, runs in seconds.items():
+        yield row(f"One {name} checkpoint changed: wall, mean of {len(runs)}", mean(runs), script.wall_s, 20)
 
 
 def architectures(fleet: Fleet, count: int, cores: list[int]) -> str:
     ours, script = fleet.ours(cores, _TURN_S), fleet.script(cores, _TURN_S)
     race([ours, script])
     return row(f"{count} architectures, cold: wall", ours.wall_s, script.wall_s, 1)
+
+
+def measure(work: Path, options: argparse.Namespace, cores: list[int]) -> Iterator[str]:
+    data = work / "data"
+    write_data(data, options.samples)
+    if set(options.parts) - {"architectures"}:
+        fleet = Fleet(work / "fine-tunes", options.tuned, options.fine_tunes, data, options.samples)
+        yield from fine_tunes(fleet, options, cores)
+        if "changed" in options.parts:
+            yield from changed(fleet, options.tuned, cores)
+        if not options.keep:
+            shutil.rmtree(fleet.folder)
+    if "architectures" in options.parts:
+        fleet = Fleet(work / "architectures", options.different, 1, data, options.samples)
+        yield architectures(fleet, len(options.different), cores)
 
 
 def main() -> None:
@@ -140,18 +173,10 @@ def main() -> None:
     options = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))[: options.cores]
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-    rows: list[str] = []
+    print("| Work | Ours | The script | Ratio | Target |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        work = (options.keep or Path(scratch)).resolve()
-        data = work / "data"
-        write_data(data, options.samples)
-        if set(options.parts) - {"architectures"}:
-            fleet = Fleet(work / "fine-tunes", options.tuned, options.fine_tunes, data, options.samples)
-            rows += fine_tunes(fleet, options, cores)
-        if "architectures" in options.parts:
-            fleet = Fleet(work / "architectures", options.different, 1, data, options.samples)
-            rows.append(architectures(fleet, len(options.different), cores))
-    print("| Work | Ours | The script | Ratio | Target |\n|---|---|---|---|---|", *rows, sep="\n")
+        for line in measure((options.keep or Path(scratch)).resolve(), options, cores):
+            print(line, flush=True)  # a later part that fails loses nothing
 
 
 if __name__ == "__main__":

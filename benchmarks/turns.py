@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 _POLL_S = 0.5
-_FIRST_TURN = 7  # times the others: a Ray that is stopped while it starts gives up
+_FIRST_TURN_CORE_S = 28.0  # a Ray that is stopped while it starts gives up
 
 
 class Contender:
@@ -30,7 +30,7 @@ class Contender:
     def take_turn(self) -> bool:
         """Whether it needs another."""
         start = time.perf_counter()
-        turn_s = self._turn_s * (1 if self._process else _FIRST_TURN)
+        turn_s = max(self._turn_s, 0 if self._process else _FIRST_TURN_CORE_S / len(self._cores))
         self._process = self._process or self._start()
         self._each("resume")
         while self._process.poll() is None and time.perf_counter() - start < turn_s:
