@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-_ROW, _LEFT, _LONGEST = 22, 130, 400
+_ROW, _LEFT, _LONGEST = 22, 160, 370
 _ESSENTIAL, _OVERHEAD = "#2b6cb0", "#dd6b20"
 
 
