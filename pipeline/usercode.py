@@ -14,6 +14,7 @@ from pipeline.library_patches import LibraryWatch
 
 # Whose code has patched a library. A process with any must not serve another model.
 patchers: list[str] = []
+_folders: list[Path] = []  # those that are imported from now
 
 
 @contextmanager
@@ -25,15 +26,24 @@ def imported(folder: Path, entry: str) -> Iterator[Callable[..., Any]]:
     sys.path.insert(0, str(folder))
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     importlib.invalidate_caches()
+    _folders.append(folder)
     try:
         yield _find(entry)
     finally:
+        _folders.remove(folder)
         if watch.was_patched(folder):
             patchers.append(entry)
         sys.dont_write_bytecode = wrote_bytecode
         sys.path.remove(str(folder))
         _unload(local_names)
         sys.modules.update(hidden)
+
+
+def without_code_folders(text: str) -> str:
+    """What code derives from `__file__` differs between nodes and runs, though the code is the same."""
+    for folder in _folders:
+        text = text.replace(str(folder.resolve()), "<code>").replace(str(folder), "<code>")
+    return text
 
 
 def _unload(top_level_names: set[str]) -> dict[str, ModuleType]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from pipeline.models.holdings import held_by, shared_data
 from pipeline.models.network import Network
 from pipeline.models.user_errors import is_users
+from pipeline.usercode import without_code_folders
 
 _MAX_DEPTH = 8
 _LOAD_METHODS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
@@ -68,10 +69,13 @@ def structure_of(network: Network) -> dict[str, str]:
             if weight is not None
         ]
         attributes = _described(vars(layer), known, _MAX_DEPTH) if layer is not network else None
-        text = repr((type(layer).__qualname__, list(layer._modules), weights, attributes))
-        digests[path] = hashlib.sha256(text.encode()).hexdigest()
+        digests[path] = _text_digest((type(layer).__qualname__, list(layer._modules), weights, attributes))
     shared = _described(shared_data(map(type, network.modules())), known, _MAX_DEPTH)
-    return digests | {"a global or class attribute": hashlib.sha256(repr(shared).encode()).hexdigest()}
+    return digests | {"a global or class attribute": _text_digest(shared)}
+
+
+def _text_digest(description: Any) -> str:
+    return hashlib.sha256(without_code_folders(repr(description)).encode()).hexdigest()
 
 
 def _described(value: Any, known: Mapping[int, str], depth: int) -> Any:

@@ -79,7 +79,7 @@ class ExportTemplate(_GraphStage):
     """
 
     name: ClassVar[str] = "export"
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
 
     is_template: bool = True  # keeps its key apart from an Export's
 

@@ -132,3 +132,14 @@ assert pipeline.run({str(fleet.save())!r}).ok
 print(sorted({{"torch", "ray", "onnx", "onnxruntime"}} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_code_that_knows_its_own_folder_is_not_exported_again_on_another_node(fleet, in_process):
+    with (fleet.folder / "nets.py").open("a") as code:
+        code.write("import os, pathlib\nHERE = os.path.dirname(__file__), pathlib.Path(__file__).resolve()\n")
+    fleet.torch_model("net")
+    assert ran(fleet.run())["export"] == 1
+    fleet.torch_model("net", seed=1)
+    in_process.folder /= "elsewhere"
+    stages = ran(fleet.run())
+    assert (stages["export"], stages["bind"]) == (0, 1)
