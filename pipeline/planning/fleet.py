@@ -8,7 +8,7 @@ from functools import partial
 from typing import Protocol
 
 from pipeline.errors import FleetError
-from pipeline.planning.calibration import calibrate
+from pipeline.planning.calibration import calibrate, has_calibration_data
 from pipeline.planning.expansion import Listed
 from pipeline.planning.history import History
 from pipeline.planning.inputs import describe_inputs
@@ -117,13 +117,24 @@ class _ModelConversion:
     async def _attempt(self, recipe: VariantRecipe, standing: Standing | None) -> None:
         recipe.refuse_the_impossible()
         self._preparing = self._preparing or asyncio.create_task(
-            prepare(recipe.steps, self.listed.model, partial(_calibrate_early, recipe.steps))
+            prepare(recipe.steps, self.listed.model, partial(self._calibrate_early, recipe.steps))
         )
         try:
             prepared = await asyncio.shield(self._preparing)
         finally:
             recipe.row.inputs = describe_inputs(recipe)
         await Release(recipe, await recipe.make(prepared), standing, self.run).settle()
+
+    async def _calibrate_early(
+        self, steps: ModelSteps, graph: Artifact, signature: Artifact, samples: Result
+    ) -> None:
+        """Only where a variant is sure to ask for it."""
+        narrow = (variant for variant in self.variants if variant.precision != "fp32")
+        recipes = (VariantRecipe(steps, v, self.resolver.zoo.targets[v.target]) for v in narrow)
+        is_needed = has_calibration_data(steps.model, samples) and any(not r.refusal for r in recipes)
+        if is_needed and self.resolver.executor:
+            with suppress(StageFailedError):  # it fails only the variants that go on to ask for it
+                await calibrate(steps, steps.model, graph, signature, samples)
 
     def _record(self, recipe: VariantRecipe, error: Exception) -> None:
         row = recipe.row
@@ -138,12 +149,6 @@ class _ModelConversion:
         row.failed_stage, row.error = error.stage, str(error)
         if error.log:
             row.error += f"\nLog: runs/{self.run.id}/{error.log}"
-
-
-async def _calibrate_early(steps: ModelSteps, graph: Artifact, signature: Artifact, samples: Result) -> None:
-    if steps.resolver.executor and set(steps.model.precisions) != {"fp32"}:
-        with suppress(StageFailedError):  # it fails only the variants that go on to ask for it
-            await calibrate(steps, steps.model, graph, signature, samples)
 
 
 def _holds(standing: Standing, judged: Artifact) -> bool:

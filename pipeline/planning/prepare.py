@@ -24,7 +24,7 @@ Meanwhile = Callable[[Artifact, Artifact, Result], Awaitable[None]]
 
 
 async def prepare(steps: Steps, model: Model, meanwhile: Meanwhile | None = None) -> Prepared:
-    """`meanwhile` is work to get on with if the graph is ready before the reference outputs."""
+    """`meanwhile` is work to get on with if a float graph is ready before the reference outputs."""
     source, opening = await _open(steps, model)
     described = await _describe(steps, model, Describe(**opening))
     signature = described.artifact.subfolder("signature")
@@ -41,7 +41,7 @@ async def prepare(steps: Steps, model: Model, meanwhile: Meanwhile | None = None
     async def graphs() -> tuple[Result, Result]:
         exported = _reading_from(opening["source"], await _export(steps, model, opening, described))
         rewritten = await steps.run(Rewrite(exported.artifact, model.skip_passes))
-        if meanwhile and not referencing.done():
+        if meanwhile and not referencing.done() and not exported.info.get("quantized"):
             await meanwhile(rewritten.artifact, signature, samples)
         return exported, rewritten
 

@@ -58,9 +58,13 @@ class VariantRecipe:
         self._pin = Pin.of(target)
         self._needs_hardware = self.traits.gpu != "optional" or target.require == "validated"
 
+    @property
+    def refusal(self) -> str | None:
+        return self.traits.refusal(self.variant.precision, self.compute_capability)
+
     def refuse_the_impossible(self) -> None:
         """Before any export, which would be wasted."""
-        if refusal := self.traits.refusal(self.variant.precision, self.compute_capability):
+        if refusal := self.refusal:
             raise StageFailedError("lower", Failure("error", refusal))
 
     async def make(self, prepared: Prepared) -> Candidate:

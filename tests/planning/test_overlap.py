@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from pipeline.stages.execution import Failure, Outcome
-from tests.support.fleet import ran, statuses
+from tests.support.fleet import ran, rtx, statuses
 
 
 @pytest.fixture
@@ -43,3 +43,11 @@ def test_an_early_calibration_does_not_change_which_stage_is_blamed(fleet, faili
     report = fleet.run()
     assert list(statuses(report)) == ["net/cpu/fp32", "net/cpu/int8"]
     assert [row.failed_stage for row in report.variants] == blamed
+
+
+@pytest.mark.parametrize("keys", [{"precisions": ["fp32", "fp8"]}, {"precisions": ["int8"], "data": {}}])
+def test_a_variant_that_is_refused_is_not_calibrated_for(fleet, in_process, keys):
+    fleet.zoo["targets"] = {"ampere": rtx("sm86")}
+    fleet.onnx_model("net", **keys)
+    assert not ran(fleet.run()).keys() & {"calibrate", "ranges"}
+    assert not ran(fleet.run())
