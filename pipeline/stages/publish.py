@@ -11,6 +11,11 @@ from pipeline.store.cache import CHEAPER_TO_SEND, blob_path
 MANIFEST_FILE = "manifest.json"
 
 
+def _is_made_here(path: str) -> bool:
+    """The graph and the engine are at a release's top. Assets and plugins, in folders, are a user's files."""
+    return "/" not in path
+
+
 @dataclass(frozen=True)
 class Publish(Stage):
     """The manifest goes last, so that a folder that has one is whole."""
@@ -32,7 +37,7 @@ class Publish(Stage):
                     to_send[path] = blob
             local = workspace.open(Artifact(to_send))
             for path, blob in to_send.items():
-                workspace.require_intact(local / path, blob)
+                workspace.require_intact(local / path, blob, may_be_users=not _is_made_here(prefix + path))
                 store.upload(local / path, folder + path, blob.sha256)
         store.write(f"{self.folder}/{MANIFEST_FILE}", self.manifest.encode())
         return {}

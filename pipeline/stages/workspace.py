@@ -36,9 +36,12 @@ class Workspace:
         """Put a file that already has a digest and a home in the result, without storing it again."""
         self._known[path] = blob
 
-    def require_intact(self, file: Path, blob: Blob) -> None:
-        """An opened file may have lain on this node for weeks. If this run has hashed it, that stands."""
-        if (self._node_cache.outlives_run or blob.origin) and file_sha256(file) != blob.sha256:
+    def require_intact(self, file: Path, blob: Blob, *, may_be_users: bool) -> None:
+        """This run's own hash of an opened file stands.
+
+        A lasting cache may have had the file for weeks, and a user's file may have been copied unread.
+        """
+        if (self._node_cache.outlives_run or may_be_users) and file_sha256(file) != blob.sha256:
             file.unlink()  # so that it is fetched again
             self._node_cache.forget(blob)
             raise StaleInputError(f"The worker's copy of {file.name} is corrupt", digest=blob.sha256)

@@ -22,11 +22,11 @@ def publish(tmp_path, monkeypatch):
     (tmp_path / "built/model.plan").write_bytes(ENGINE)
     artifact = cache.add_folder(tmp_path / "built")
 
-    def run(spoil=lambda file: None):
+    def run(spoil=lambda file: None, prefix=""):
         node = NodeCache.from_environment(tmp_path / "scratch")
         with node.checkout(artifact, cache) as folder:
             spoil(folder / "model.plan")
-        outcome = execute(Publish("release", (("", artifact),), "{}"), "key", cache, node, 1)
+        outcome = execute(Publish("release", ((prefix, artifact),), "{}"), "key", cache, node, 1)
         return outcome, published.read_bytes() if published.exists() else None
 
     return run
@@ -47,6 +47,10 @@ def test_a_copy_that_rotted_on_a_node_is_refused_and_then_fetched_again(publish,
     failure, published = publish(rot)
     assert failure.kind == "stale" and published is None
     assert publish()[1] == ENGINE
+
+
+def test_a_users_file_is_always_hashed(publish):
+    assert publish(rot, prefix="assets/")[0].kind == "stale"
 
 
 def test_a_runs_own_copy_is_not_hashed_twice_but_a_write_to_it_shows(publish, monkeypatch):
