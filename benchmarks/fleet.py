@@ -33,8 +33,6 @@ from turns import Contender, race
 import pipeline
 
 PARTS = ("cold", "changed", "architectures", "cores")
-# The stages that run the exporter, a model or the builder. All other CPU time is our overhead.
-ESSENTIAL_STAGES = ("export", "reference", "calibrate", "check", "validate", "build")
 
 _TURN_S = 2.0  # a Ray that is stopped for much longer takes its own node for dead
 _LONG_TURN_S = 100.0
@@ -77,7 +75,12 @@ class Fleet:
     def ours(self, cores: list[int], turn_s: float, output: str = "out") -> Contender:
         program = Path(sys.executable).with_name("convert-fleet")
         command = [program, "run", self.folder / "zoo.yaml", "--output", self.folder / output]
-        return Contender(command, cores, self.folder / f"{output}.log", turn_s)
+        path = [str(Path(__file__).resolve().with_name("stopwatch")), os.environ.get("PYTHONPATH")]
+        settings = {
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+            "STOPWATCH_LOG": str(self.folder / f"{output}.times"),
+        }
+        return Contender(command, cores, self.folder / f"{output}.log", turn_s, settings)
 
     def script(self, cores: list[int], turn_s: float) -> Contender:
         program = Path(__file__).with_name("fleet_script.py")
@@ -88,6 +91,13 @@ class Fleet:
         seconds: Counter[str] = Counter()
         for row in pipeline.read_report(self.folder / "out", table="stages").to_pylist():
             seconds[row["stage"]] += row["cpu_s"]
+        return seconds
+
+    def essential_by_stage(self) -> Counter[str]:
+        """CPU seconds in the exporter, a model or the builder. All the rest is our overhead."""
+        seconds: Counter[str] = Counter()
+        for stage, spent in map(str.split, (self.folder / "out.times").read_text().splitlines()):
+            seconds[stage] += float(spent)
         return seconds
 
 
@@ -101,12 +111,13 @@ def fine_tunes(fleet: Fleet, options: argparse.Namespace, cores: list[int]) -> I
     ours, script = fleet.ours(cores, _TURN_S), fleet.script(cores, 2 * _TURN_S)
     alone = fleet.ours(cores[:1], 2 * _TURN_S, output="out-one-core")
     race([ours, script, alone] if "cores" in options.parts else [ours, script])
-    stages = fleet.cpu_by_stage()
-    overhead = 1 - sum(stages[name] for name in ESSENTIAL_STAGES) / ours.cpu_s
+    stages, essential = fleet.cpu_by_stage(), fleet.essential_by_stage()
+    overhead = 1 - essential.total() / ours.cpu_s
     stages["Ray, driver, imports"] = ours.cpu_s - stages.total()
-    print("Our CPU seconds:", {name: round(s, 1) for name, s in stages.most_common()}, file=sys.stderr)
+    for name, spent in stages.most_common():
+        print(f"{name}: {spent:.1f} CPU s, {essential[name]:.1f} of them essential", file=sys.stderr)
     if options.chart:
-        write_chart(options.chart, stages, ESSENTIAL_STAGES)
+        write_chart(options.chart, stages, essential)
     yield row("Fine-tunes, cold: CPU", ours.cpu_s, script.cpu_s, 2)
     yield row("Fine-tunes, cold: wall", ours.wall_s, script.wall_s, 2)
     verdict = "met" if overhead < 0.2 else "missed"

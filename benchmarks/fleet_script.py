@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 import numpy as np
 from fleet_models import ARCHITECTURES, COMPUTE_CAPABILITIES, DIMS, SPLITS, TEXT_KINDS, data_path
@@ -22,6 +22,18 @@ from fleet_models import ARCHITECTURES, COMPUTE_CAPABILITIES, DIMS, SPLITS, TEXT
 Batch = dict[str, np.ndarray]
 
 _decoded: dict[str, list[list[Batch]]] = {}  # each worker decodes the data once for an architecture
+
+
+def use_one_thread() -> None:
+    """The pool fills the cores already, and ONNX Runtime's calibrator takes no options."""
+    import onnxruntime
+
+    class OneThread(onnxruntime.SessionOptions):
+        def __init__(self) -> None:
+            super().__init__()
+            self.intra_op_num_threads = 1
+
+    onnxruntime.SessionOptions = OneThread
 
 
 def load(folder: Path, kind: str) -> Any:
@@ -113,9 +125,7 @@ def quantize(graph: Path, out: Path, batches: list[Batch], is_transformer: bool)
 def worst_cosine(graph: Path, batches: list[Batch], expected: list[list[np.ndarray]]) -> float:
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(graph, options)
+    session = onnxruntime.InferenceSession(graph, onnxruntime.SessionOptions())
     cosines = []
     for batch, outputs in zip(batches, expected, strict=True):
         for got, wanted in zip(session.run(None, batch), outputs, strict=True):
@@ -196,5 +206,6 @@ def convert(folder: Path, data: Path, out: Path) -> None:
 
 if __name__ == "__main__":
     models, data, out = map(Path, sys.argv[1:])
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")) as pool:
+    cores, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(cores, context, use_one_thread) as pool:
         list(pool.map(partial(convert, data=data, out=out), sorted(models.iterdir())))

@@ -17,7 +17,15 @@ _FIRST_TURN_CORE_S = 28.0  # a Ray that is stopped while it starts gives up
 class Contender:
     """A command with all its descendants, which are stopped outside its turns."""
 
-    def __init__(self, command: list[str | Path], cores: list[int], log: Path, turn_s: float) -> None:
+    def __init__(
+        self,
+        command: list[str | Path],
+        cores: list[int],
+        log: Path,
+        turn_s: float,
+        settings: dict[str, str] | None = None,
+    ) -> None:
+        self._environment = os.environ | (settings or {})
         self._command, self._cores, self._log, self._turn_s = command, cores, log, turn_s
         self._process: subprocess.Popen | None = None
         self._seconds: dict[psutil.Process, float] = {}  # by polling: Ray reaps without accounting
@@ -53,6 +61,7 @@ class Contender:
         with self._log.open("w") as stream:
             return subprocess.Popen(
                 self._command,
+                env=self._environment,
                 stdout=stream,
                 stderr=stream,
                 preexec_fn=lambda: os.sched_setaffinity(0, self._cores),
