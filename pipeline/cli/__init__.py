@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from pipeline.cli import convert, releases, reports, upkeep, zoo
+from pipeline.cli import convert, reports, rollback, triton, upkeep, verify, zoo
 from pipeline.errors import FleetError
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # rich would take longer to import than the rest of --help
 )
-for module in (zoo, convert, reports, releases, upkeep):
+for module in (zoo, convert, reports, verify, triton, rollback, upkeep):
     for command in module.COMMANDS:
         app.command()(command)
 

@@ -1,0 +1,29 @@
+"""The command that ships releases to Triton."""
+
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from pipeline.cli.findings import PrecisionOption, Target, finish, say
+from pipeline.cli.reports import Output
+
+
+def triton(
+    output: Output,
+    target: Target,
+    precision: PrecisionOption,
+    to: Annotated[str, typer.Option(metavar="URI", help="The model repository: a folder or s3:// prefix.")],
+) -> None:
+    """Write the current releases of one target and precision into a Triton model repository."""
+    from pipeline.releases.triton import write_repository
+    from pipeline.store import open_store
+
+    counts: Counter[str] = Counter()
+    for export in write_repository(open_store(output), target, precision, open_store(to)):
+        counts[export.outcome] += 1
+        say(export.outcome, export.model, export.text)
+    finish(counts, failed=bool(counts["failed"]))
+
+
+COMMANDS = [triton]

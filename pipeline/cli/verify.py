@@ -1,0 +1,31 @@
+"""The command that proves releases on this machine."""
+
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from pipeline.cli.findings import finish, say
+
+
+def verify(
+    path: Annotated[
+        str, typer.Argument(help="An output, a folder under its models/, or one release; local or s3://.")
+    ],
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 1 unless each artifact itself passed.")
+    ] = False,
+) -> None:
+    """Check every digest, then replay the golden cases on this machine. Exit 1 if anything is wrong."""
+    from pipeline.releases import verify as verifying
+    from pipeline.store import open_store
+
+    counts: Counter[str] = Counter()
+    for finding in verifying.verify(open_store(path)):
+        counts[finding.kind] += finding.kind != "note"
+        say(finding.kind, finding.subject, finding.text)
+    unproven = counts["graph only"] + counts["inconclusive"]
+    finish(counts, failed=bool(counts["failed"] or (strict and unproven)))
+
+
+COMMANDS = [verify]
