@@ -23,6 +23,7 @@ class VariantRow:
     validated_on: str | None = None
     cosine: float | None = None
     relative_error: float | None = None
+    signal_error: float | None = None
     top1_agreement: float | None = None
     quantized_share: float | None = None
     calibration_samples: int | None = None

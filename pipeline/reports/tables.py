@@ -33,6 +33,7 @@ SCHEMAS: dict[TableName, pa.Schema] = {
         validated_on=_TEXT,
         cosine=_FLOAT,
         relative_error=_FLOAT,
+        signal_error=_FLOAT,
         top1_agreement=_FLOAT,
         quantized_share=_FLOAT,
         calibration_samples=_INTEGER,

@@ -71,6 +71,7 @@ DESCRIPTIONS = {
     "Tolerance": {
         "min_cosine": "The lowest mean cosine similarity, on the worst output.",
         "max_relative_error": "The highest relative L2 error, on the worst output.",
+        "max_signal_error": "The highest error of any column or channel, over how much that part varies.",
         "min_decisive_agreement": "The lowest share of clear-cut samples whose top class agrees.",
         "min_top1_agreement": "The lowest share of all samples whose top class agrees.",
         "search": "Fall back to float layers until the tolerance is met.",

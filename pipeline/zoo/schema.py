@@ -126,6 +126,7 @@ class Metric(Section):
 class Tolerance(Section):
     min_cosine: Annotated[v.Number, Field(ge=-1, le=1)]
     max_relative_error: Annotated[v.Number, Field(ge=0)]
+    max_signal_error: Annotated[v.Number, Field(ge=0)] | None = None
     min_decisive_agreement: v.Share
     min_top1_agreement: v.Share | None = None
     search: bool = True
