@@ -37,6 +37,7 @@ def write_sets(
         )
     if calibration:
         write_batches(out / "calibration", batches(calibration, layout, padding))
+        write_batches(out / "calibration-shapes", corner_batches(calibration, layout, padding))
     checked = batches(validation, layout, padding) if validation else _random_batches(layout, limits[1])
     validation_samples = write_batches(out / "validation", checked)
     write_batches(out / "shapes", corner_batches(validation, layout, padding))

@@ -28,7 +28,10 @@ class DataEntry:
 
 @dataclass(frozen=True)
 class Samples(Stage):
-    """Writes the batch folders `calibration/`, `validation/` and `shapes/`."""
+    """Writes the batch folders `validation/` and `calibration/`, and the profiles' corners made from each.
+
+    Those are `shapes/` and `calibration-shapes/`. Without calibration samples, their two folders are absent.
+    """
 
     name = "samples"
     libraries = ("numpy",)

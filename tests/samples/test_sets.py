@@ -161,3 +161,12 @@ def test_every_sample_arrives_once_in_a_batch_within_one_profile(tmp_path_factor
 def test_a_bad_factory_is_named(tmp_path, body, message):
     with pytest.raises(ModelError, match=message):
         Sampled(tmp_path, FEATURES, {"validation": factory(tmp_path, body)})
+
+
+def test_the_search_gets_corners_made_of_calibration_samples_alone(tmp_path):
+    np.save(tmp_path / "x.npy", features(40))
+    sampled = Sampled(tmp_path, FEATURES, {"calibration": tmp_path / "x.npy"})
+    corners = sampled.batches("calibration-shapes")
+    assert [(batch.name, batch.size) for batch in corners] == [("opt", 4), ("min", 1), ("max", 8)]
+    calibrated = {row.tobytes() for row in sampled.rows("x", "calibration")}
+    assert {row.tobytes() for row in sampled.rows("x", "calibration-shapes")} <= calibrated
