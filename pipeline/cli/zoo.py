@@ -22,13 +22,13 @@ def init(
 
 def check(zoo: Annotated[Path, typer.Argument(help="The zoo file.")]) -> None:
     """Validate a zoo and print it, resolved, as JSON. Touches neither Ray nor the store."""
-    from pipeline.zoo.reader import load_zoo
+    from pipeline.zoo.reader import read_zoo
     from pipeline.zoo.shown import without_secrets
 
-    resolved = load_zoo(zoo)
+    resolved, written = read_zoo(zoo)
     for warning in resolved.warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    print(json.dumps(without_secrets(resolved), indent=2))
+    print(json.dumps(without_secrets(resolved, written), indent=2))
 
 
 def schema() -> None:

@@ -1,13 +1,15 @@
 """What can be wrong between keys that are each right, and what is allowed but probably not meant."""
 
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
 from pipeline import hardware
 from pipeline.variants import QUANTIZED_PRECISIONS
 from pipeline.zoo.names import MATCH
 from pipeline.zoo.schema import Builder, Factory, Model, Target
-from pipeline.zoo.tree import suggestion
+from pipeline.zoo.tree import Entries, suggestion
 
 Problem = tuple[str, str]  # the key whose line to name, and the message
 
@@ -62,28 +64,39 @@ def _dim_problems(model: Model) -> Iterator[Problem]:
                 yield "dims" if model.dims else "inputs", f"the axis '{dim}' has no range. Add {example}."
 
 
-def model_warnings(model: Model) -> Iterator[str]:
+def model_warnings(model: Model, written: Entries) -> Iterator[str]:
+    name = _template(written, "name") or model.name
     quantized = [precision for precision in model.precisions if precision in QUANTIZED_PRECISIONS]
     if quantized and model.data.calibration is None:
         yield (
-            f"{model.name} has no calibration data, so {' and '.join(quantized)} will fail unless its source "
+            f"{name} has no calibration data, so {' and '.join(quantized)} will fail unless its source "
             "is already quantized. Add data: {calibration: ...}."
         )
     if model.data.calibration is not None and model.data.calibration == model.data.validation:
         yield (
-            f"{model.name} is validated on its calibration data, which flatters it. "
+            f"{name} is validated on its calibration data, which flatters it. "
             "Leave validation out, and some samples are held out for it."
         )
-    for name, value in model.architecture.args.items() if model.architecture else ():
+    for key, value in model.architecture.args.items() if model.architecture else ():
         if isinstance(value, str) and (meant := _LOOK_FALSE.get(value)):
+            shown = _template(written, "architecture", "args", key) or value
             yield (
-                f"{model.name} gives its factory {name}: {value} as text, which Python takes for true. "
+                f"{name} gives its factory {key}: {shown} as text, which Python takes for true. "
                 f"If no text is meant, write {meant}."
             )
-    for named in (model.source, model.architecture, model.data.calibration, model.data.validation):
+    for keys in (("source",), ("architecture",), ("data", "calibration"), ("data", "validation")):
+        named: Any = reduce(getattr, keys, model)
         path = named.factory.rpartition(":")[0] if isinstance(named, Factory) else named
         if path and path.startswith("/") and "*" not in path and not _exists(path):
-            yield f"{model.name} needs {path}, which does not exist on this machine."
+            shown = _template(written, *keys, "factory") or path
+            yield f"{name} needs {shown}, which does not exist on this machine."
+
+
+def _template(written: Any, *keys: str) -> str | None:
+    """How the value under the keys was written, if it holds a variable's. A shorthand leaves keys out."""
+    for key in keys:
+        written = written.get(key) if isinstance(written, dict) else written
+    return getattr(written, "template", None)
 
 
 def _exists(path: str) -> bool:

@@ -31,3 +31,8 @@ def substitute(text: str, place: Place, problems: Problems) -> str:
         return reference[0]
 
     return _REFERENCE.sub(value_of, text)
+
+
+def reads_a_variable(text: str) -> bool:
+    """False if every reference fell back to its default, which the file itself holds."""
+    return any(os.environ.get(found["name"]) for found in _REFERENCE.finditer(text) if found["name"])

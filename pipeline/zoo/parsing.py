@@ -9,7 +9,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from pipeline.zoo.environment import substitute
+from pipeline.zoo.environment import reads_a_variable, substitute
 from pipeline.zoo.tree import Entries, Items, Place, Problems, Text, weight
 
 MAX_FILE_BYTES = 2 * 2**20
@@ -161,8 +161,12 @@ class _Builder:
     def _scalar(self, event: Any) -> Text | None:
         place = self._place(event)
         quoted = bool(event.style) or event.tag == _STRING_TAG
-        text = substitute(event.value, place, self._problems) if "${" in event.value else event.value
-        return None if text in _NULLS and not quoted else Text.at(place, text, quoted)
+        scalar = Text.at(place, event.value, quoted)
+        if "${" in event.value:
+            template = event.value if reads_a_variable(event.value) else None
+            scalar = Text.at(place, substitute(event.value, place, self._problems), quoted, template)
+            self._problems.may_quote(place, scalar)
+        return None if scalar in _NULLS and not quoted else scalar
 
     def _mapping(self, start: Any, depth: int) -> Entries:
         own, inherited = Entries(self._place(start)), []
@@ -182,6 +186,7 @@ class _Builder:
                 )
             else:
                 own[key] = value
+                self._problems.may_quote(key.place, value)
         return _merged(own, inherited)
 
 

@@ -18,14 +18,19 @@ MAX_INHERITED_VALUES = 5_000_000
 
 def load_zoo(path: str | os.PathLike[str]) -> Zoo:
     """Read a zoo and the files it includes. Raises ZooError, with a `file:line:` for each problem."""
+    return read_zoo(path)[0]
+
+
+def read_zoo(path: str | os.PathLike[str]) -> tuple[Zoo, dict[str, Any]]:
+    """The zoo, and the written values that it was made from, under the same keys."""
     file = Path(spellings.local_path(os.fspath(path), None))
     problems = Problems()
     parts = read_parts(file, problems)
     main = parts[0].entries
     own_settings = Entries(main.place, (item for item in main.items() if item[0] in Settings.model_fields))
     settings = validated(Settings, own_settings, main.place, problems)
-    targets = _targets(parts, problems)
-    models = list(_models(parts, targets, problems))
+    targets, written_targets = _targets(parts, problems)
+    models = list(_models(parts, written_targets, problems))
     for key, example in (
         ("targets", "{cpu: {backend: onnxruntime}}"),
         ("models", "[{name: ..., source: ...}]"),
@@ -34,10 +39,14 @@ def load_zoo(path: str | os.PathLike[str]) -> Zoo:
             problems.add(main.place_of(key), f"the zoo has no {key}. Add {key}: {example}.")
     if problems or settings is None:
         raise problems.error()
-    warnings = spellings.unique(warning for model in models for warning in consistency.model_warnings(model))
-    return Zoo.model_construct(
-        **dict(settings), path=str(file), targets=targets, models=tuple(models), warnings=warnings
+    zoo = Zoo.model_construct(
+        **dict(settings),
+        path=str(file),
+        targets=targets,
+        models=tuple(model for model, _ in models),
+        warnings=spellings.unique(text for both in models for text in consistency.model_warnings(*both)),
     )
+    return zoo, {**own_settings, "targets": written_targets, "models": [written for _, written in models]}
 
 
 class _Names:
@@ -60,25 +69,28 @@ class _Names:
             self._taken[folded(name)] = place
 
 
-def _targets(parts: list[Part], problems: Problems) -> dict[str, Any]:
-    """A target with a problem is None, so that the models that name it are not blamed too."""
+def _targets(parts: list[Part], problems: Problems) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Resolved and as written. One with a problem is None, so that its models are not blamed too."""
     names = _Names("target", problems)
-    targets = {}
+    targets, all_written = {}, {}
     for part in parts:
         written = part.entries.get("targets") or Entries(part.entries.place)
         if not isinstance(written, Entries):
             message = "targets must be a mapping by name. Write it as {cpu: {backend: onnxruntime}}."
             problems.add(part.entries.place_of("targets"), message)
             continue
+        all_written.update(written)
         for name, entries in written.items():
             names.claim(name, name.place)
             targets[str(name)] = target = validated(Target, entries, name.place, problems, ("targets", name))
             if target:
                 _add(consistency.target_problems(target), entries, problems)
-    return targets
+    return targets, all_written
 
 
-def _models(parts: list[Part], targets: Collection[str], problems: Problems) -> Iterator[Model]:
+def _models(
+    parts: list[Part], targets: Collection[str], problems: Problems
+) -> Iterator[tuple[Model, Entries]]:
     names = _Names("model", problems)
     inherited = 0
     for part in parts:
@@ -96,7 +108,7 @@ def _models(parts: list[Part], targets: Collection[str], problems: Problems) -> 
             if isinstance(name := written.get("name"), Text):
                 names.claim(name, own.place_of("name"))
             if model := _model(written, own, targets, problems):
-                yield model
+                yield model, written
 
 
 def _listed_models(written: Any) -> list[Any]:

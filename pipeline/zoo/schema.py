@@ -14,7 +14,7 @@ class Factory(Section):
     shorthand = "factory"
 
     factory: v.CodeReference  # /absolute/file.py:callable or package.module:callable
-    args: v.Arguments = Field(default_factory=dict)
+    args: v.Arguments = Field(default_factory=dict, repr=False)  # may hold secrets
 
 
 class Input(Section):
@@ -110,7 +110,7 @@ class Validation(Section):
 
 class Metric(Section):
     function: v.CodeReference
-    args: v.Arguments = Field(default_factory=dict)
+    args: v.Arguments = Field(default_factory=dict, repr=False)
     min: v.Number | None = None
     max: v.Number | None = None
 

@@ -1,13 +1,16 @@
 """YAML values that remember where they were written, and the problems found in them."""
 
 import difflib
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from pipeline.errors import ZooError
 
 MAX_PROBLEMS = 100
+_LEAST_QUOTED, _MOST_QUOTED = 24, 2000  # characters of a long value, escapes included
 
 
 class Place(NamedTuple):
@@ -23,11 +26,12 @@ class Text(str):
 
     place: Place
     quoted: bool
+    template: str | None  # how it was written, if the environment gave any of it
 
     @classmethod
-    def at(cls, place: Place, text: str, quoted: bool = False) -> Self:
+    def at(cls, place: Place, text: str, quoted: bool = False, template: str | None = None) -> Self:
         scalar = cls(text)
-        scalar.place, scalar.quoted = place, quoted
+        scalar.place, scalar.quoted, scalar.template = place, quoted, template
         return scalar
 
 
@@ -58,15 +62,40 @@ def weight(value: Any) -> int:
     return 1 + (sum(map(weight, value)) if isinstance(value, list) else len(value or "") // 100)
 
 
+def from_environment(value: Any) -> Iterator[Text]:
+    """The keys and values in a tree that hold the value of a variable."""
+    if isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from from_environment(item)
+    elif isinstance(value, Text) and value.template:
+        yield value
+
+
+def _with_template(message: str, text: Text) -> str:
+    """Messages quote a value as it is, escaped or as a path, and cut a long one short."""
+    path = os.path.normpath(text.place.file.parent / os.path.expanduser(text))  # noqa: PTH111
+    for form in (path, repr(str(text))[1:-1], str(text)):
+        rest = "".join(f"{re.escape(character)}?" for character in form[_LEAST_QUOTED:_MOST_QUOTED])
+        whole = rf"(?<![\w{{]){re.escape(form)}(?!\w)"
+        pattern = f"{whole}|{re.escape(form[:_LEAST_QUOTED])}{rest}" if rest else whole
+        message = re.sub(pattern, lambda _: str(text.template), message)
+    return message
+
+
 class Problems:
     """Everything wrong with a zoo, so that one attempt shows it all."""
 
     def __init__(self) -> None:
         self._found: dict[tuple[Place, str], None] = {}
         self._explained: set[Place] = set()
+        self._written: dict[Place, list[Any]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._found)
+
+    def may_quote(self, place: Place, written: Any) -> None:
+        """A problem at this place is about these values, and must not show what the environment gave."""
+        self._written.setdefault(place, []).append(written)
 
     def add(self, place: Place, message: str) -> None:
         self._found[place, message] = None
@@ -84,10 +113,15 @@ class Problems:
 
     def error(self) -> ZooError:
         found = sorted(self._found, key=lambda problem: problem[0])
-        lines = [f"{place}: {message}" for place, message in found[:MAX_PROBLEMS]]
+        lines = [f"{place}: {self._as_written(place, message)}" for place, message in found[:MAX_PROBLEMS]]
         if len(found) > MAX_PROBLEMS:
             lines.append("There are more problems than these.")
         return ZooError("\n".join(lines))
+
+    def _as_written(self, place: Place, message: str) -> str:
+        for text in sorted(set(from_environment(self._written.get(place))), key=len, reverse=True):
+            message = _with_template(message, text)
+        return message
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
