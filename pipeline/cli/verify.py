@@ -13,10 +13,11 @@ def verify(
         str, typer.Argument(help="An output, a folder under its models/, or one release; local or s3://.")
     ],
     strict: Annotated[
-        bool, typer.Option("--strict", help="Exit 1 unless each artifact itself passed.")
-    ] = False,
+        bool,
+        typer.Option(help="With --no-strict, an artifact that could not be proven here is no failure."),
+    ] = True,
 ) -> None:
-    """Check every digest, then replay the golden cases on this machine. Exit 1 if anything is wrong."""
+    """Check every digest, then replay the golden cases on this machine. Exit 1 unless all is proven."""
     from pipeline.releases import verify as verifying
     from pipeline.store import open_store
 
@@ -25,6 +26,8 @@ def verify(
         counts[finding.kind] += finding.kind != "note"
         say(finding.kind, finding.subject, finding.text)
     unproven = counts["graph only"] + counts["inconclusive"]
+    if strict and unproven:
+        say("note", path, "Not every artifact was proven on this machine. --no-strict accepts that.")
     finish(counts, failed=bool(counts["failed"] or (strict and unproven)))
 
 

@@ -26,7 +26,8 @@ class LoadedRelease:
 
     def __init__(self, manifest: Manifest, runner: Runner, resources: ExitStack) -> None:
         self.manifest = manifest
-        self.inputs = Signature.from_json(manifest.signature).inputs
+        self._signature = Signature.from_json(manifest.signature)
+        self.inputs = self._signature.inputs
         self.runs_on = runner.runs_on
         self._runner = runner
         self.close = weakref.finalize(self, resources.close)
@@ -40,7 +41,9 @@ class LoadedRelease:
             raise ModelError(f"{self.manifest.variant} takes a dict of arrays", f"Its keys are {names}.")
         if missing := [spec.name for spec in self.inputs if spec.name not in inputs]:
             raise ModelError(f"No array was given for {', '.join(missing)}", f"The inputs are {names}.")
-        return self._runner({spec.name: _conformed(inputs[spec.name], spec) for spec in self.inputs})
+        arrays = {spec.name: _conformed(inputs[spec.name], spec) for spec in self.inputs}
+        _require_a_profile(arrays, self._signature)
+        return self._runner(arrays)
 
     def __enter__(self) -> Self:
         return self
@@ -89,3 +92,29 @@ def _conformed(value: ArrayLike, spec: TensorSpec) -> np.ndarray:
     if array.dtype.kind in "biu" and array.dtype != given.dtype and (array != given).any():
         raise ModelError(f"{spec.name} has values that its type, {spec.dtype}, cannot hold")
     return array
+
+
+def _require_a_profile(arrays: Arrays, signature: Signature) -> None:
+    """A graph would run other sizes too, but a model may branch on a size, and only these were validated."""
+    sizes: dict[str, int] = {}
+    seen_in: dict[str, str] = {}
+    for spec in signature.inputs:
+        for dim, size in zip(spec.shape, arrays[spec.name].shape, strict=True):
+            if isinstance(dim, str):
+                first = seen_in.setdefault(dim, spec.name)
+                if sizes.setdefault(dim, size) != size:
+                    raise ModelError(
+                        f"{dim} is {sizes[dim]} in {first} and {size} in {spec.name}", "Make them equal."
+                    )
+    profiles = signature.profiles
+    if not any(
+        all(each[dim].min <= size <= each[dim].max for dim, size in sizes.items()) for each in profiles
+    ):
+        given = ", ".join(f"{dim} {size}" for dim, size in sizes.items())
+        taken = "; or ".join(
+            ", ".join(f"{dim} {each[dim].min} to {each[dim].max}" for dim in sizes) for each in profiles
+        )
+        raise ModelError(
+            f"The release cannot take {given}. It was validated for {taken}",
+            "Split or pad the inputs, or widen `dims` and run again.",
+        )

@@ -6,6 +6,7 @@ import pytest
 import pipeline
 from pipeline.errors import ModelError, UnschedulableError, UsageError
 from pipeline.releases.sealed import DamagedError
+from pipeline.tensors.signature import DimRange
 from tests.support.backend_graphs import graph, normal
 from tests.support.gpu import stand_in
 from tests.support.releases import Publisher, flip, linear
@@ -44,6 +45,28 @@ def test_wrong_inputs_are_named(publish, out, inputs, said):
     release = publish(graph("g (int32[batch, 2] ids) => (int32[batch, 2] y) { y = Neg(ids) }"))
     with pytest.raises(ModelError, match=said):
         pipeline.load(out / release)(inputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*graph runs on the CPU")
+@pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt-rtx"])
+def test_a_call_must_fit_one_validated_profile(publish, out, monkeypatch, backend):
+    text = "g (float[batch, n] a, float[batch, n] b) => (float[batch, n] y) { y = Add(a, b) }"
+    many_short = {"batch": DimRange(1, 4, 8), "n": DimRange(2, 3, 4)}
+    few_long = {"batch": DimRange(1, 1, 2), "n": DimRange(5, 8, 16)}
+    release = publish(graph(text), backend=backend, profiles=(many_short, few_long))
+    stand_in(monkeypatch, "NVIDIA A100:80")  # not the engine's GPU, so its graph runs
+    model = pipeline.load(out / release)
+
+    def call(shape, other=None):
+        return model({"a": np.ones(shape), "b": np.ones(other or shape)})["y"]
+
+    for shape in ((1, 2), (8, 4), (2, 16)):
+        assert call(shape).tolist() == np.full(shape, 2).tolist()
+    for shape in ((9, 4), (0, 4), (1, 1), (1, 17), (8, 16)):
+        with pytest.raises(ModelError, match="for batch 1 to 8, n 2 to 4; or batch 1 to 2, n 5 to 16"):
+            call(shape)
+    with pytest.raises(ModelError, match="batch is 4 in a and 1 in b"):
+        call((4, 3), (1, 3))
 
 
 def test_nothing_unchecked_is_loaded(publish, out):

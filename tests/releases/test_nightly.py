@@ -84,3 +84,5 @@ def test_a_vulkan_release_verifies_and_loads(night, out):
     with pipeline.load(out / report.variants[0].release, strict=True) as model:
         assert model.runs_on == report.variants[0].validated_on
         np.testing.assert_allclose(model({"x": DATA[:3]})["y"], DATA[:3] @ WEIGHT, atol=1e-4)
+        with pytest.raises(pipeline.FleetError, match="validated for batch 1 to 8"):
+            model({"x": DATA[:9]})

@@ -35,10 +35,10 @@ def test_one_flipped_byte_in_any_file_is_exit_1_and_names_the_file(publish, out)
     assert {"current.json", "manifest.json", "model.plan", "min.tensor2.bin"} < {file.name for file in files}
     for file in files:
         flip(file)
-        result = command("verify", out)
+        result = command("verify", out, "--no-strict")
         assert result.exit_code == 1 and str(file) in result.stdout, file
         flip(file)
-    assert command("verify", out).exit_code == 0
+    assert command("verify", out, "--no-strict").exit_code == 0
 
 
 @pytest.mark.parametrize("name", ["current.json", "manifest.json"])
@@ -112,7 +112,7 @@ def test_a_made_up_case_carries_its_own_measure_and_proves_nothing_if_that_is_fa
     release = publish(model, precision="int8", truth=linear(), measured=linear(), synthetic=True)
     measured = json.loads((out / release / "golden/min.json").read_text())["measured"]
     assert measured["y"]["relative_error"] == pytest.approx(error)
-    verified = command("verify", out)
+    verified = command("verify", out, "--no-strict")
     assert verified.exit_code == 0 and verified.stdout.startswith(result)
     assert command("verify", out, "--strict").exit_code == strict_code
 
@@ -135,10 +135,14 @@ def test_an_engine_that_cannot_load_is_said_first_and_its_graph_is_replayed(publ
 
     publish(backend="tensorrt-rtx")
     monkeypatch.setattr(hardware, "probe_device", no_gpu)
-    first, second, _ = command("verify", out).stdout.splitlines()
+    first, second, *_ = command("verify", out).stdout.splitlines()
     assert "cannot load the artifact. There is no GPU" in first
     assert second.startswith("graph only") and "the artifact itself was not run" in second
-    assert [command("verify", out, *flag).exit_code for flag in ([], ["--strict"])] == [0, 1]
+    assert [command("verify", out, *flag).exit_code for flag in ([], ["--strict"], ["--no-strict"])] == [
+        1,
+        1,
+        0,
+    ]
 
     stand_in(monkeypatch, "NVIDIA A100:80")
     assert "built for sm89, and this machine has NVIDIA A100" in command("verify", out).stdout.splitlines()[0]
@@ -165,5 +169,6 @@ def test_verify_needs_neither_torch_nor_ray(publish, out):
     publish(backend="tensorrt-rtx", name="engine")
     absent = "import sys; sys.modules.update(dict.fromkeys(['torch', 'ray', 'transformers', 'timm']))"
     script = f"{absent}; from pipeline.cli import main; main()"
-    result = subprocess.run([sys.executable, "-c", script, "verify", out], capture_output=True, text=True)
+    words = [sys.executable, "-c", script, "verify", out, "--no-strict"]
+    result = subprocess.run(words, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
