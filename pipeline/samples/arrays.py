@@ -1,13 +1,14 @@
-"""Reading .npy, .npz and safetensors files one sample at a time."""
+"""Reading .npy, .npz and safetensors files by the row, wherever it lies."""
 
 import math
 import re
+import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import IO, Any, NamedTuple
 
 import ml_dtypes  # noqa: F401 - lets safetensors hand bfloat16 to numpy
@@ -19,9 +20,12 @@ from pipeline.samples.conforming import by_input, in_order, wrong_shape
 from pipeline.samples.layout import shown_shape
 from pipeline.samples.reading import MAX_SAMPLE_BYTES, Reading, blamed_on, too_large
 from pipeline.samples.records import DataFile, Record, SampleError
+from pipeline.samples.spread import Part
 from pipeline.tensors.signature import TensorSpec
 
 _PARSE_ERRORS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, SafetensorError, NotImplementedError)
+_LARGE_MEMBER_BYTES = 2**22
+_MEMBER_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field that follow
 
 
 class _Stored(NamedTuple):
@@ -29,47 +33,56 @@ class _Stored(NamedTuple):
 
     shape: tuple[int, ...]
     whole: Callable[[], np.ndarray]
-    rows: Callable[[], Iterator[np.ndarray]]
+    row: Callable[[int], np.ndarray]
 
 
 _Opener = Callable[[], _Stored]
 
 
-def read_named(file: DataFile, reading: Reading) -> Iterator[Record]:
-    with blamed_on(file, *_PARSE_ERRORS), ExitStack() as held:
-        if file.path.suffix.lower() == ".npz":
-            archive = held.enter_context(zipfile.ZipFile(file.path))
-            found = {
-                name.removesuffix(".npy"): partial(_from_npy, held.enter_context(archive.open(name)))
-                for name in archive.namelist()
-            }
-        else:
-            tensors = held.enter_context(safe_open(file.path, "numpy"))
-            found = {name: partial(_from_safetensors, tensors, name) for name in tensors.keys()}  # noqa: SIM118
-        yield from _records(file.shown, _for_inputs(found, reading), reading)
+def named_parts(files: list[DataFile], reading: Reading) -> list[Part]:
+    return [_part(file, partial(_open_named, file, reading), reading) for file in files]
 
 
-def read_npy(files: list[DataFile], reading: Reading) -> Iterator[Record]:
+def npy_parts(files: list[DataFile], reading: Reading) -> list[Part]:
     """Each file is the only input's, unless the files are named after the inputs."""
     signature = reading.layout.signature
     by_stem = {file.path.stem: file for file in files}
-    named = len(by_stem) == len(files) and all(spec.name in by_stem for spec in signature.inputs)
+    if len(by_stem) == len(files) and all(spec.name in by_stem for spec in signature.inputs):
+        chosen = by_input(by_stem, signature, reading.warnings)
+        shown = " and ".join(file.shown for file in chosen.values())
+        together = chosen[signature.inputs[0].name]._replace(shown=shown)
+        return [_part(together, partial(_open_npy, chosen), replace(reading, file_count=1))]
     are_shards = len({re.sub(r"\d+", "", stem) for stem in by_stem}) == 1
-    for group in [by_stem] if named else ({"": file} for file in files):
-        first = group[signature.inputs[0].name if named else ""]
-        with blamed_on(first), ExitStack() as held:
-            chosen = by_input(group, signature, reading.warnings) if named else in_order([first], signature)
-            stored = {}
-            for name, file in chosen.items():
-                with blamed_on(file, *_PARSE_ERRORS):
-                    stored[name] = _from_npy(held.enter_context(file.path.open("rb")))
-            spec = signature.inputs[0]
-            if not named and not are_shards and len(stored[spec.name].shape) >= len(spec.shape):
-                warning = f"Every .npy file of the data was read as {spec.name}, even one of labels."
-                reading.warnings[f"{warning} To read only one, name it {spec.name}.npy."] = None
-            where = " and ".join(file.shown for file in chosen.values())
-            with blamed_on(first._replace(shown=where), *_PARSE_ERRORS):
-                yield from _records(where, stored, replace(reading, file_count=1) if named else reading)
+
+    def open_one(file: DataFile, held: ExitStack) -> dict[str, _Stored]:
+        stored, spec = _open_npy(in_order([file], signature), held), signature.inputs[0]
+        if not are_shards and len(stored[spec.name].shape) >= len(spec.shape):
+            warning = f"Every .npy file of the data was read as {spec.name}, even one of labels."
+            reading.warnings[f"{warning} To read only one, name it {spec.name}.npy."] = None
+        return stored
+
+    return [_part(file, partial(open_one, file), reading) for file in files]
+
+
+def _open_npy(files: Mapping[str, DataFile], held: ExitStack) -> dict[str, _Stored]:
+    stored = {}
+    for name, file in files.items():
+        with blamed_on(file, *_PARSE_ERRORS):
+            stored[name] = _from_npy(held.enter_context(file.path.open("rb")))
+    return stored
+
+
+def _open_named(file: DataFile, reading: Reading, held: ExitStack) -> dict[str, _Stored]:
+    if file.path.suffix.lower() == ".npz":
+        archive = held.enter_context(zipfile.ZipFile(file.path))
+        found = {
+            member.filename.removesuffix(".npy"): partial(_from_member, file, archive, member, held)
+            for member in archive.infolist()
+        }
+    else:
+        tensors = held.enter_context(safe_open(file.path, "numpy"))
+        found = {name: partial(_from_safetensors, tensors, name) for name in tensors.keys()}  # noqa: SIM118
+    return _for_inputs(found, reading)
 
 
 def _for_inputs(found: Mapping[str, _Opener], reading: Reading) -> dict[str, _Stored]:
@@ -80,20 +93,27 @@ def _for_inputs(found: Mapping[str, _Opener], reading: Reading) -> dict[str, _St
     }
 
 
-def _records(where: str, stored: Mapping[str, _Stored], reading: Reading) -> Iterator[Record]:
-    specs = reading.layout.signature.inputs
-    varying = [spec.name for spec in specs if _has_samples(spec, stored[spec.name].shape, reading)]
-    constant = {name: array.whole() for name, array in stored.items() if name not in varying}
-    if not varying:
-        yield Record(where, constant)
-        return
-    if len({stored[name].shape[0] for name in varying}) > 1:
-        shapes = ", ".join(f"{name} {shown_shape(stored[name].shape)}" for name in varying)
-        raise SampleError(
-            f"its arrays differ on axis 0: {shapes}", "Give each input the same number of samples."
-        )
-    for number, row in enumerate(zip(*(stored[name].rows() for name in varying), strict=True)):
-        yield Record(f"{where}, sample {number}", constant | dict(zip(varying, row, strict=True)))
+def _part(file: DataFile, opener: Callable[[ExitStack], Mapping[str, _Stored]], reading: Reading) -> Part:
+    """Closed until it is read, since a set may have more files than a process can hold open."""
+    with blamed_on(file, *_PARSE_ERRORS), ExitStack() as held:
+        shapes = {name: array.shape for name, array in opener(held).items()}
+        specs = reading.layout.signature.inputs
+        varying = [spec.name for spec in specs if _has_samples(spec, shapes[spec.name], reading)]
+        if len({shapes[name][0] for name in varying}) > 1:
+            shown = ", ".join(f"{name} {shown_shape(shapes[name])}" for name in varying)
+            raise SampleError(
+                f"its arrays differ on axis 0: {shown}", "Give each input the same number of samples."
+            )
+
+    def read(positions: Sequence[int]) -> Iterator[Record]:
+        with blamed_on(file, *_PARSE_ERRORS), ExitStack() as held:
+            stored = opener(held)
+            constant = {name: array.whole() for name, array in stored.items() if name not in varying}
+            for number in positions:
+                where = f"{file.shown}, sample {number}" if varying else file.shown
+                yield Record(where, constant | {name: stored[name].row(number) for name in varying})
+
+    return Part(shapes[varying[0]][0] if varying else 1, read)
 
 
 def _has_samples(spec: TensorSpec, shape: tuple[int, ...], reading: Reading) -> bool:
@@ -114,28 +134,40 @@ def _has_samples(spec: TensorSpec, shape: tuple[int, ...], reading: Reading) -> 
     return True
 
 
+def _from_member(
+    file: DataFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo, held: ExitStack
+) -> _Stored:
+    """zipfile seeks by reading, which only a compressed member needs."""
+    if member.compress_type != zipfile.ZIP_STORED or member.file_size < _LARGE_MEMBER_BYTES:
+        return _from_npy(held.enter_context(archive.open(member)))
+    stream = held.enter_context(file.path.open("rb"))
+    stream.seek(member.header_offset)
+    stream.seek(sum(_MEMBER_HEADER.unpack(stream.read(_MEMBER_HEADER.size))), 1)
+    return _from_npy(stream)
+
+
 def _from_npy(stream: IO[bytes]) -> _Stored:
     """numpy can map a plain file but not a member of a zip, so the rows are read from the stream."""
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, by_column, dtype = read_header(stream)
+    start = stream.tell()
     if dtype.hasobject:
         raise SampleError(
             "it holds pickled Python objects, which are not safe to load",
             "Save plain arrays; samples of unequal shape can go in a file each.",
         )
 
-    def read(part: tuple[int, ...]) -> np.ndarray:
+    def read(part: tuple[int, ...], position: int = 0) -> np.ndarray:
         size = math.prod(part) * dtype.itemsize
         if size > MAX_SAMPLE_BYTES:
             raise too_large("an array in column order" if by_column else "a sample")
+        stream.seek(start + position * size)
         if len(content := stream.read(size)) != size:
             raise EOFError("it ends inside an array")
         return np.frombuffer(content, dtype).reshape(part, order="F" if by_column else "C")
 
-    def rows() -> Iterator[np.ndarray]:
-        return iter(read(shape)) if by_column else (read(shape[1:]) for _ in range(shape[0]))
-
-    return _Stored(shape, partial(read, shape), rows)
+    whole = cache(partial(read, shape))
+    return _Stored(shape, whole, (lambda row: whole()[row]) if by_column else partial(read, shape[1:]))
 
 
 def _from_safetensors(tensors: Any, name: str) -> _Stored:
@@ -147,5 +179,5 @@ def _from_safetensors(tensors: Any, name: str) -> _Stored:
     return _Stored(
         shape,
         lambda: widened(tensors.get_tensor(name)),
-        lambda: (widened(view[row : row + 1])[0] for row in range(shape[0])),
+        lambda row: widened(view[row : row + 1])[0],
     )

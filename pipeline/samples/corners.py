@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.samples.batching import Padding, stack
 from pipeline.samples.layout import Layout, Sample
 from pipeline.samples.spool import Parked
+from pipeline.samples.spread import spread
 from pipeline.tensors.batches import Arrays, Batch
 from pipeline.tensors.made_up import made_up_inputs
 
@@ -15,7 +16,7 @@ _SEED = 1000  # apart from the seeds of random validation batches
 
 
 def corner_batches(samples: Sequence[Parked], layout: Layout, padding: Padding) -> Iterator[Batch]:
-    """Made from the samples, cut or repeated to size; made up where there are none."""
+    """Made from samples from all over the set, cut or repeated to size; made up where there are none."""
     for seed, (name, sizes) in enumerate(layout.signature.cases(), _SEED):
         size = layout.batch_size(sizes)
         # A full row reaches the last position, and a short one shows that the mask works.
@@ -26,7 +27,8 @@ def corner_batches(samples: Sequence[Parked], layout: Layout, padding: Padding) 
                 arrays[padded][-1, _short(arrays[padded].shape[1]) :] = value
         elif samples[0].load().stackable:
             roles = [*["full", *["own"] * size][: size - 1], last]
-            pairs = zip(cycle(samples), roles, strict=False)
+            chosen = [samples[position] for position in spread(len(samples), size, seed)]
+            pairs = zip(cycle(chosen), roles, strict=False)
             arrays = stack(
                 [_row(parked.load(), role, sizes, layout, padding) for parked, role in pairs], layout
             )

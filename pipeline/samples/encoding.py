@@ -1,22 +1,29 @@
 """From a source's records to checked samples, through the model's preprocessing."""
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import ModelError
 from pipeline.samples.batching import Padding
 from pipeline.samples.conforming import Warnings, as_array, by_input, cast, in_order, samples_in
+from pipeline.samples.factories import factory_records
 from pipeline.samples.files import file_records
 from pipeline.samples.layout import Layout, Sample, shown_inputs
-from pipeline.samples.preprocessing import load_preprocessor
+from pipeline.samples.preprocessing import Preprocessor, load_preprocessor
 from pipeline.samples.reading import Reading
-from pipeline.samples.records import FactorySource, SampleError, Source, is_media
+from pipeline.samples.records import FactorySource, Record, SampleError, Source, is_media
+from pipeline.samples.reservoir import Reservoir
+from pipeline.samples.spool import Parked, Spool
 from pipeline.tensors.signature import Signature
 
 _MASK_NAMES = ("attention_mask", "input_mask", "mask")
+
+# How far a stream that may be endless is read, and how many times further if it seems sorted.
+_STREAM_SAMPLES = 100_000
+_STREAM_BYTES = 2**32
+_SORTED_STREAM_TIMES = 16
 
 
 class Encoder:
@@ -37,28 +44,53 @@ class Encoder:
             {spec.name: 0 for spec in masks if self.layout.batch_axis(spec) == 0 and len(spec.shape) == 2}
         )
 
-    def read(self, source: Source, limit: int) -> Iterator[Sample]:
-        """At most `limit` samples, and at least one. Nothing past them is read."""
-        sample = None
-        for sample in islice(self._samples(source, limit), limit):
-            yield sample
-        if sample is None:
-            raise ModelError(f"{source} holds no samples", "Fill it, or remove it from the model's data.")
-
-    def _samples(self, source: Source, limit: int) -> Iterator[Sample]:
+    def read(self, source: Source, limit: int, spool: Spool) -> list[Parked]:
+        """At most `limit` samples from all over the source, and at least one."""
         raw = self._preprocessor.takes if self._preprocessor else None
         reading = Reading(self.layout, raw, self._columns, limit, self.warnings)
         if isinstance(source, FactorySource):
-            records = reading.picked(source.records())
+            records, ends = factory_records(source, reading)
         else:
-            records = file_records(source, reading)
+            records, ends = file_records(source, reading), True
+        reservoir, count, times = Reservoir(limit, spool), 1, 1
         for where, value in records:
-            try:
-                yield from self._encode(value)
-            except SampleError as error:
-                raise error.at(where) from None
+            enough = max(min(_STREAM_SAMPLES, _STREAM_BYTES // reservoir.sample_bytes), 4 * limit)
+            if not ends and reservoir.seen >= enough * times:
+                if self._stops(source, reservoir, is_last_chance=times >= _SORTED_STREAM_TIMES):
+                    break
+                times *= 2
+            # A record that is passed over is taken to hold as many samples as the last.
+            if not reservoir.passes_over(count):
+                count = self._offer(Record(where, value), reservoir)
+        if not reservoir.seen:
+            raise ModelError(f"{source} holds no samples", "Fill it, or remove it from the model's data.")
+        return reservoir.samples()
 
-    def _encode(self, value: Any) -> Iterator[Sample]:
+    def _stops(self, source: Source, reservoir: Reservoir, is_last_chance: bool) -> bool:
+        """Whether the start of a stream can stand for the rest."""
+        remedy = "Return a list, a dataset or a DataLoader, or end the stream with itertools.islice."
+        if not reservoir.drifts():
+            taken = f"{source} may be endless, so only its first {reservoir.seen:,} samples were drawn from."
+            self.warnings[f"{taken} {remedy}"] = None
+            return True
+        if is_last_chance:
+            raise ModelError(
+                f"{source} seems sorted, and has not ended after {reservoir.seen:,} samples", remedy
+            )
+        return False
+
+    def _offer(self, record: Record, reservoir: Reservoir) -> int:
+        """Returns the number of samples in the record, or 1 if it has none."""
+        before = reservoir.seen
+        try:
+            for make in self._encode(record.value):
+                reservoir.offer(make)
+        except SampleError as error:
+            raise error.at(record.where) from None
+        return max(reservoir.seen - before, 1)
+
+    def _encode(self, value: Any) -> Iterator[Callable[[], Sample]]:
+        """Preprocessing is put off until a sample is known to be wanted."""
         signature = self.layout.signature
         if isinstance(value, Mapping):
             value = by_input(value, signature, self.warnings)
@@ -69,8 +101,7 @@ class Encoder:
             self._preprocessed = True
             is_batch_of_images = getattr(value, "ndim", 0) == 4
             for raw in value if is_batch_of_images else [value]:
-                # Its lengths are brought within a profile when it is batched.
-                yield Sample(self._cast(self._preprocessor.encode(raw)))
+                yield partial(self._from_raw, self._preprocessor, raw)
         elif isinstance(value, str) or is_media(value):
             takes = f"{self._preprocessor.takes} or " if self._preprocessor else ""
             raise SampleError(
@@ -79,7 +110,12 @@ class Encoder:
                 "Give arrays, or add preprocess: with image_size, tokenizer or sample_rate to the model.",
             )
         else:
-            yield from samples_in(self._cast(in_order(self._values(value), signature)), self.layout)
+            for sample in samples_in(self._cast(in_order(self._values(value), signature)), self.layout):
+                yield partial(Sample, *sample)
+
+    def _from_raw(self, preprocessor: Preprocessor, raw: Any) -> Sample:
+        """Its lengths are brought within a profile when it is batched."""
+        return Sample(self._cast(preprocessor.encode(raw)))
 
     def _values(self, value: Any) -> list[Any]:
         """A list is one value for each input, unless it is the numbers of the only one."""

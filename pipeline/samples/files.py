@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.errors import ModelError
-from pipeline.samples import arrays, tables, texts
+from pipeline.samples import arrays, csv_rows, tables, texts
 from pipeline.samples.reading import RawKind, Reading
 from pipeline.samples.records import DataFile, FileSource, Record
+from pipeline.samples.spread import Part, records_across
 
-Reader = Callable[[list[DataFile], Reading], Iterator[Record]]
+Reader = Callable[[list[DataFile], Reading], list[Part]]
 
 _MEDIA: dict[RawKind, tuple[str, ...]] = {
     "images": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"),
@@ -29,7 +30,7 @@ def file_records(source: FileSource, reading: Reading) -> Iterator[Record]:
         if chosen := [file for file in candidates if file.path.suffix.lower() in suffixes]:
             if strays := len(files) - len(chosen):
                 reading.warnings[f"{strays} file(s) among the data were skipped, as not of its kind."] = None
-            return reader(chosen, replace(reading, file_count=len(chosen)))
+            return records_across(reader(chosen, replace(reading, file_count=len(chosen))), reading.limit)
     raise _nothing_to_read(source, files, reading.raw)
 
 
@@ -41,30 +42,18 @@ def _is_paperwork(path: Path, reading: Reading) -> bool:
 
 def _kinds(raw: RawKind | None) -> list[tuple[tuple[str, ...], Reader]]:
     kinds: list[tuple[tuple[str, ...], Reader]] = [
-        ((".parquet", ".pq", ".arrow", ".feather", ".ipc"), _each(tables.read_table)),
-        ((".npz", ".safetensors"), _each(arrays.read_named)),
-        ((".npy",), arrays.read_npy),
-        ((".jsonl", ".ndjson", ".json"), _each(texts.read_json_lines)),
+        ((".parquet", ".pq", ".arrow", ".feather", ".ipc"), tables.table_parts),
+        ((".npz", ".safetensors"), arrays.named_parts),
+        ((".npy",), arrays.npy_parts),
+        ((".jsonl", ".ndjson", ".json"), texts.json_parts),
     ]
     if raw == "text":
-        return [
-            *kinds,
-            ((".csv", ".tsv"), _each(texts.read_csv)),
-            ((".txt", ".text"), _each(texts.read_lines)),
-        ]
+        return [*kinds, ((".csv", ".tsv"), csv_rows.csv_parts), ((".txt", ".text"), texts.line_parts)]
     return [(_MEDIA[raw], _media), *kinds] if raw else kinds
 
 
-def _each(read: Callable[[DataFile, Reading], Iterator[Record]]) -> Reader:
-    return lambda files, reading: (record for file in files for record in read(file, reading))
-
-
-def _media(files: list[DataFile], reading: Reading) -> Iterator[Record]:
-    """Spread evenly over the names, since the first files of a folder sorted by class are all alike."""
-    count = min(len(files), reading.limit)
-    for position in range(count):
-        file = files[position * len(files) // count]
-        yield Record(file.shown, file.path)
+def _media(files: list[DataFile], reading: Reading) -> list[Part]:
+    return [Part(len(files), lambda positions: (Record(files[n].shown, files[n].path) for n in positions))]
 
 
 def _nothing_to_read(source: FileSource, files: list[DataFile], raw: RawKind | None) -> ModelError:

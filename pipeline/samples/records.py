@@ -1,12 +1,11 @@
 """Where samples come from, and the forms in which they arrive."""
 
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipeline.errors import FleetError, ModelError
+from pipeline.errors import ModelError
 
 
 class Record(NamedTuple):
@@ -57,31 +56,6 @@ class FactorySource:
 
     def __str__(self) -> str:
         return self.name
-
-    def records(self) -> Iterator[Record]:
-        try:
-            for number, sample in enumerate(self._samples()):
-                yield Record(f"{self.name}, sample {number}", sample)
-        except (FleetError, MemoryError):
-            raise
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            own = [frame for frame in frames if frame.filename != __file__]
-            at = f" at {own[0].filename}:{own[0].lineno}" if own else ""
-            raise ModelError(
-                f"The data factory {self.name} raised {type(error).__name__}{at}: {error}",
-                "Correct it, or its args in the zoo.",
-            ) from error
-
-    def _samples(self) -> Any:
-        samples = self.factory()
-        is_sequence = isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
-        if not is_sequence or isinstance(samples, str | Mapping):
-            raise ModelError(
-                f"{self.name} returned a {type(samples).__name__}, not samples",
-                "Make it yield one sample at a time, or return a list or a dataset.",
-            )
-        return samples
 
 
 Source = FileSource | FactorySource

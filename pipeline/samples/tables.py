@@ -1,8 +1,11 @@
 """Reading Parquet and Arrow files: a row is a sample, and a column is an input or its raw data."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,45 +14,107 @@ import pyarrow.parquet as pq
 from pipeline.samples.conforming import as_array, by_input
 from pipeline.samples.reading import Reading, blamed_on
 from pipeline.samples.records import DataFile, Record, SampleError
+from pipeline.samples.spread import Part, spread
 from pipeline.tensors.signature import TensorSpec
 
-_ROWS_AT_ONCE = 16
+# Parquet is decoded from the start of a row group, so of a large set only some groups are sampled.
+_BYTES_TO_READ = 2**26
+_FEWEST_GROUPS = 32
+_BYTES_AT_ONCE = 2**22
+_MOST_ROWS_AT_ONCE = 1024
 
 _Row = Mapping[str, pa.Scalar]
 
 
-def read_table(file: DataFile, reading: Reading) -> Iterator[Record]:
-    with blamed_on(file, pa.ArrowException, OSError), pa.memory_map(str(file.path)) as stream:
-        schema, read_columns = _open(file, stream)
+class _Group(NamedTuple):
+    """A row group of Parquet, or all of an Arrow file."""
+
+    start: int  # the number of its first row in the file
+    size: int
+    batches: Callable[[list[str]], Iterable[pa.RecordBatch]]
+
+
+def table_parts(files: list[DataFile], reading: Reading) -> list[Part]:
+    total = sum(file.path.stat().st_size for file in files) or 1
+    return [_part(file, total, reading) for file in files]
+
+
+def _part(file: DataFile, total_bytes: int, reading: Reading) -> Part:
+    with _opened(file) as (schema, groups):
         columns, to_value = _plan(schema, reading)
-        rows = (
-            {name: batch.column(name)[row] for name in columns}
-            for batch in read_columns(columns)
-            for row in range(batch.num_rows)
-        )
-        for number, row in enumerate(rows):
-            where = f"{file.shown}, row {number}"
-            try:
-                value = to_value(row)
-            except SampleError as error:
-                raise error.at(where) from None
-            if value is not None:
-                yield Record(where, value)
+        fewest = _FEWEST_GROUPS * file.path.stat().st_size
+        chosen = spread(len(groups), math.ceil(max(len(groups) * _BYTES_TO_READ, fewest) / total_bytes))
+
+    def read(positions: Sequence[int]) -> Iterator[Record]:
+        with _opened(file) as (_, groups):
+            for number, row in _rows([groups[index] for index in chosen], columns, positions):
+                where = f"{file.shown}, row {number}"
+                try:
+                    value = to_value(row)
+                except SampleError as error:
+                    raise error.at(where) from None
+                if value is not None:
+                    yield Record(where, value)
+
+    return Part(sum(groups[index].size for index in chosen), read)
 
 
-def _open(file: DataFile, stream: pa.NativeFile) -> tuple[pa.Schema, Callable[[list[str]], Iterator]]:
-    if file.path.suffix.lower() in (".parquet", ".pq"):
-        parquet = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        return parquet.schema_arrow, lambda columns: parquet.iter_batches(
-            _ROWS_AT_ONCE, columns=columns, use_threads=False
-        )
-    is_file = stream.read(6) == b"ARROW1"
+def _rows(groups: list[_Group], columns: list[str], positions: Sequence[int]) -> Iterator[tuple[int, _Row]]:
+    """The rows at these positions among the groups' rows, each with its number in the file."""
+
+    def within(start: int, end: int) -> Sequence[int]:
+        return positions[bisect_left(positions, start) : bisect_left(positions, end)]
+
+    end = 0
+    for group in groups:
+        first = at = end
+        end += group.size
+        batches = iter(group.batches(columns))
+        while within(at, end):
+            batch = next(batches)
+            for position in within(at, at + batch.num_rows):
+                row = {name: batch.column(name)[position - at] for name in columns}
+                yield group.start + position - first, row
+            at += batch.num_rows
+
+
+@contextmanager
+def _opened(file: DataFile) -> Iterator[tuple[pa.Schema, list[_Group]]]:
+    with blamed_on(file, pa.ArrowException, OSError):
+        if file.path.suffix.lower() in (".parquet", ".pq"):
+            with pq.ParquetFile(file.path, buffer_size=2**20, pre_buffer=False) as parquet:
+                yield parquet.schema_arrow, list(_row_groups(parquet))
+        else:
+            with pa.memory_map(str(file.path)) as stream:
+                size = sum(batch.num_rows for batch in _arrow(stream)[1])
+                schema, batches = _arrow(stream)
+                yield schema, [_Group(0, size, lambda _: batches)]
+
+
+def _row_groups(parquet: pq.ParquetFile) -> Iterator[_Group]:
+    def batches(index: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        group = parquet.metadata.row_group(index)
+        values = sum(group.column(column).num_values for column in range(group.num_columns))
+        rows = _BYTES_AT_ONCE * group.num_rows // max(group.total_byte_size, 8 * values, 1)
+        at_once = min(max(rows, 1), _MOST_ROWS_AT_ONCE)
+        yield from parquet.iter_batches(at_once, [index], columns, use_threads=False)
+
+    start = 0
+    for index in range(parquet.num_row_groups):
+        size = parquet.metadata.row_group(index).num_rows
+        yield _Group(start, size, partial(batches, index))
+        start += size
+
+
+def _arrow(stream: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """The batches are views of the file, and cost nothing unless it is compressed."""
+    is_file = stream.read_at(6, 0) == b"ARROW1"
     stream.seek(0)
     if is_file:
         batches = pa.ipc.open_file(stream)
-        return batches.schema, lambda _: map(batches.get_batch, range(batches.num_record_batches))
+        return batches.schema, map(batches.get_batch, range(batches.num_record_batches))
     reader = pa.ipc.open_stream(stream)  # As Hugging Face's datasets writes it.
-    return reader.schema, lambda _: iter(reader)
+    return reader.schema, iter(reader)
 
 
 def _plan(schema: pa.Schema, reading: Reading) -> tuple[list[str], Callable[[_Row], Any]]:

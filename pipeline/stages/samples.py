@@ -64,7 +64,7 @@ class Samples(Stage):
                 if entry is None:
                     return []
                 with _opened(entry, workspace) as source:
-                    return [spool.add(sample) for sample in encoder.read(source, limit)]
+                    return encoder.read(source, limit, spool)
 
             calibration = read(self.calibration, self.calibration_samples + to_hold_out)
             validation = read(self.validation, self.validation_samples)

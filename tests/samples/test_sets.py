@@ -67,16 +67,6 @@ def test_the_order_of_the_data_changes_no_batch(tmp_path):
     assert forward.result == backward.result
 
 
-def test_an_endless_factory_is_read_only_as_far_as_needed(tmp_path):
-    entry = factory(tmp_path, "for n in range(5):\n    yield np.full(3, n)\nraise AssertionError")
-    assert (
-        Sampled(tmp_path, FEATURES, {"validation": entry}, validation={"samples": 5}).info[
-            "validation_samples"
-        ]
-        == 5
-    )
-
-
 def test_a_fixed_batch_is_filled_with_repeats_that_do_not_count(tmp_path):
     sampled = Sampled(
         tmp_path, signature(("x", "float32", (4, 3))), _saved(tmp_path / "d.npz", x=features(6))

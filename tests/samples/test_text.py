@@ -7,7 +7,7 @@ import pytest
 from transformers import BertTokenizer
 
 from pipeline.errors import ModelError
-from pipeline.samples import texts
+from pipeline.samples import lines
 from tests.support.samples import Sampled, factory, signature
 
 WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c", ",", "é"]
@@ -143,8 +143,8 @@ def test_bad_text_is_named(tmp_path, name, content, message):
 
 
 def test_a_line_has_a_size_limit(tmp_path):
-    (tmp_path / "d.txt").write_text("a" * (texts.MAX_LINE_CHARACTERS + 1))
-    with pytest.raises(ModelError, match="line 1: the line is larger than 16 MiB"):
+    (tmp_path / "d.txt").write_text("a" * (lines.MAX_LINE_CHARACTERS + 1))
+    with pytest.raises(ModelError, match="at byte 0: the line is larger than 16 MiB"):
         tokenized(tmp_path, tmp_path / "d.txt")
 
 
@@ -152,3 +152,64 @@ def test_a_misspelt_column_gets_a_suggestion(tmp_path):
     (tmp_path / "d.csv").write_text("id,review\n1,a\n")
     with pytest.raises(ModelError, match=r"no column 'reveiw', only id, review\. Did you mean 'review'"):
         tokenized(tmp_path, {"validation": tmp_path / "d.csv", "columns": "reveiw"})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("id,body,kind\n1,a,text\n2,b,image\n", "which column holds the text: it has id, body, kind"),
+        ("body,kind\n\na,text\n\nb,image\n", "which column holds the text: it has body, kind"),
+        ("1,a,text\n2,b,image\n", "whether line 1 is a header or a row"),
+        ("a,text\nb,text\n", "whether line 1 is a header or a row"),
+        ("review\na\ntext\nb\n", r"whether the header is line 1 \(review\) or line 3 \(text\)"),
+        ("Export\nid;review\n1;a\n", r"whether the header is line 1 \(Export\) or line 2 \(id, review\)"),
+    ],
+)
+def test_a_header_that_is_in_doubt_is_not_guessed(tmp_path, content, message):
+    (tmp_path / "d.csv").write_text(content)
+    with pytest.raises(ModelError, match=f"d.csv: it is not clear {message}"):
+        tokenized(tmp_path, tmp_path / "d.csv")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,body,kind\n1,a,text\n2,b,body\n",
+        "Export,,\nid,body,kind\n1,a,text\n2,b,text\n",
+        "Exported,2025\n\nid,body,kind\n1,a,text\n2,b,text\n",
+        "Export\nbody\na\nb\n",
+    ],
+)
+def test_naming_the_column_settles_the_header(tmp_path, content):
+    (tmp_path / "d.csv").write_text(content)
+    sampled = tokenized(tmp_path, {"validation": tmp_path / "d.csv", "columns": "body"})
+    assert ids(sampled) == [[CLS, A, SEP], [CLS, B, SEP]]
+
+
+SINGLES = [[CLS, word, SEP] for word in (A, B, C, A)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("list('abca'), 2", SINGLES),
+        ("list('abca'), 3", SINGLES),
+        ("list('abca'), 2, collate_fn=tuple", SINGLES),
+        ("[{'text': text, 'label': 1} for text in 'abca'], 2", SINGLES),
+        ("list('abca'), 2, collate_fn=lambda texts: {'text': texts}", SINGLES),
+        ("[('a', 'b'), ('c', 'a')], 2", [[CLS, A, SEP, B, SEP], [CLS, C, SEP, A, SEP]]),
+    ],
+)
+def test_a_loader_of_texts_gives_its_datasets_samples(tmp_path, arguments, expected):
+    entry = factory(tmp_path, f"from torch.utils.data import DataLoader\nreturn DataLoader({arguments})")
+    assert ids(tokenized(tmp_path, {"validation": entry})) == expected
+
+
+def test_two_texts_from_a_generator_are_a_pair_only_as_a_tuple(tmp_path):
+    assert ids(tokenized(tmp_path, {"validation": factory(tmp_path, "yield 'a', 'b'")})) == [
+        [CLS, A, SEP, B, SEP]
+    ]
+    with pytest.raises(
+        ModelError, match="sample 0: it is a list of two texts, which may be a pair or a batch"
+    ):
+        tokenized(tmp_path, {"validation": factory(tmp_path, "yield ['a', 'b']")})
