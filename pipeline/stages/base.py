@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import BaseModel
 
 from pipeline.installed import installed_version
+from pipeline.stages.implementation import implementation_digest
 from pipeline.store.artifact import Artifact, digest_of
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ class Stage:
     """A pure function of its fields. Subclasses are frozen dataclasses of artifacts and options."""
 
     name: ClassVar[str]
-    version: ClassVar[int] = 1  # raise it when the same inputs would give another result
     libraries: ClassVar[tuple[str, ...]] = ()  # distributions whose version can change the result
     cacheable: ClassVar[bool] = True  # false for a stage whose point is its effect on the output
 
@@ -41,18 +41,13 @@ class Stage:
             name: _scalar_digest(value) if type(value) in _SCALARS else digest_of(value)
             for name, value in _keyed_fields(self).items()
         }
-        parts["stage version"] = _version_digest(self.name, self.version)
+        parts["convert-fleet's code"] = implementation_digest(self.__class__)
         parts["library versions"] = _libraries_digest(*self.library_versions().items())
         return parts
 
 
 # Most parts are the same from stage to stage and model to model, and digests are much of a quiet run's work.
 _scalar_digest = lru_cache(maxsize=1024, typed=True)(digest_of)
-
-
-@cache
-def _version_digest(name: str, version: int) -> str:
-    return digest_of([name, version])
 
 
 @cache

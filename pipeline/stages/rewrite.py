@@ -11,7 +11,6 @@ from pipeline.store.artifact import Artifact
 @dataclass(frozen=True)
 class Rewrite(Stage):
     name = "rewrite"
-    version = 2
     libraries = ("onnx", "onnx-ir", "onnxscript")
 
     graph: Artifact
