@@ -74,7 +74,7 @@ DESCRIPTIONS = {
         "max_signal_error": "The highest error of any column or channel, over how much that part varies.",
         "min_decisive_agreement": "The lowest share of clear-cut samples whose top class agrees.",
         "min_top1_agreement": "The lowest share of all samples whose top class agrees.",
-        "search": "Fall back to float layers until the tolerance is met.",
+        "search": "Leave layers in a wider type until the tolerance is met.",
         "min_quantized_share": "The lowest share of multiply-accumulates that must stay quantized.",
         "metric": "A function of your own that must also pass.",
     },

@@ -126,7 +126,8 @@ class Metric(Section):
 class Tolerance(Section):
     min_cosine: Annotated[v.Number, Field(ge=-1, le=1)]
     max_relative_error: Annotated[v.Number, Field(ge=0)]
-    max_signal_error: Annotated[v.Number, Field(ge=0)] | None = None
+    # 1 is a constant answer. None only in a manifest that predates the key: the reader always fills it in.
+    max_signal_error: Annotated[v.Number, Field(ge=0, lt=1)] | None = None
     min_decisive_agreement: v.Share
     min_top1_agreement: v.Share | None = None
     search: bool = True
@@ -134,10 +135,11 @@ class Tolerance(Section):
     metric: Metric | None = None
 
 
-_NARROW_FLOAT = {"min_cosine": 0.999, "max_relative_error": 0.05, "min_decisive_agreement": 0.995}
-_QUANTIZED = {"min_cosine": 0.99, "max_relative_error": 0.15, "min_decisive_agreement": 0.98}
+_LIMITS = ("min_cosine", "max_relative_error", "max_signal_error", "min_decisive_agreement")
+_NARROW_FLOAT = dict(zip(_LIMITS, (0.999, 0.05, 0.15, 0.995), strict=True))
+_QUANTIZED = dict(zip(_LIMITS, (0.99, 0.15, 0.4, 0.98), strict=True))
 DEFAULT_TOLERANCES: dict[Precision, dict[str, Any]] = {
-    "fp32": {"min_cosine": 0.9999, "max_relative_error": 0.01, "min_decisive_agreement": 0.995},
+    "fp32": dict(zip(_LIMITS, (0.9999, 0.01, 0.03, 0.995), strict=True)),
     "fp16": _NARROW_FLOAT,
     "bf16": _NARROW_FLOAT,
     "int8": _QUANTIZED,

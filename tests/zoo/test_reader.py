@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.errors import ZooError
 from pipeline.zoo.reader import load_zoo
 from pipeline.zoo.schema import Dim, Factory
 from tests.support.zoos import HEAD, load_model, problems_of, write_zoo, zoo_text
@@ -182,3 +183,10 @@ def test_the_example_zoos_load(file):
     zoo = load_zoo(file)
     assert zoo.models
     assert [warning for warning in zoo.warnings if ".py, which does not exist" in warning] == []
+
+
+def test_the_signal_limit_cannot_be_cleared_or_admit_a_constant(tmp_path):
+    cleared = load_model(tmp_path, "tolerance: {int8: {max_signal_error: ~}}")
+    assert cleared.tolerance["int8"].max_signal_error == 0.4
+    with pytest.raises(ZooError, match="Give a value below 1"):
+        load_model(tmp_path, "tolerance: {int8: {max_signal_error: 1}}")
