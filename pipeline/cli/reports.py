@@ -70,6 +70,7 @@ def diff(
     ] = None,
     run_b: Annotated[str | None, typer.Argument(help="The later run. Default: the latest.")] = None,
     error: Annotated[float, _threshold("The share by which the relative error may grow.")] = Thresholds.error,
+    signal: Annotated[float, _threshold("The share by which the signal error may grow.")] = Thresholds.signal,
     size: Annotated[float, _threshold("The share by which the artifact may grow.")] = Thresholds.size,
     latency: Annotated[float, _threshold("The share by which latency may grow.")] = Thresholds.latency,
     cosine: Annotated[float, _threshold("How far the cosine may fall.")] = Thresholds.cosine,
@@ -94,7 +95,9 @@ def diff(
             "RUN_A is the earlier run. Name none to compare the last two.",
         )
     changes = compare(
-        earlier, later, Thresholds(error=error, size=size, latency=latency, cosine=cosine, top1=top1)
+        earlier,
+        later,
+        Thresholds(error=error, signal=signal, size=size, latency=latency, cosine=cosine, top1=top1),
     )
     show(diff_lines(changes))
     raise typer.Exit(1 if changes.regressions else 0)

@@ -6,15 +6,16 @@ from pipeline.reports.rows import RunReport
 from pipeline.variants import Variant
 
 # What to try besides the error's own remedy.
-NEXT_STEPS = {
+_NEXT_STEPS = {
     "failed": "Fix the cause and run again: finished stages are cached.",
     "rejected": "See its worst layers. Add calibration data, use keep_float, or choose a wider precision.",
+    "deployed": "Roll back to a release that passes, or mend the cause so that a new one replaces it.",
 }
 
 
 @dataclass
 class Concern:
-    kind: str  # a status, or "warning"
+    kind: str  # a status, "deployed" or "warning"
     stage: str | None
     text: str
     log: str | None = None  # the first variant's, relative to the output
@@ -22,7 +23,28 @@ class Concern:
 
     @property
     def title(self) -> str:
+        if self.kind == "deployed":
+            return "DEPLOYED AND NO LONGER PASSES"
+        if self._is_held_back:
+            return "held back"
         return f"{self.kind} in {self.stage}" if self.stage and self.kind == "failed" else self.kind
+
+    @property
+    def next_step(self) -> str | None:
+        return None if self._is_held_back else _NEXT_STEPS.get(self.kind)
+
+    @property
+    def _is_held_back(self) -> bool:
+        return (self.kind, self.stage) == ("rejected", "publish")
+
+
+def alarms(report: RunReport) -> list[Concern]:
+    """What is said before all else: current releases that no longer pass, and the run's own warnings."""
+    failing = [
+        Concern("deployed", None, row.deployed_error or "", variants=[row.variant])
+        for row in report.deployed_failing
+    ]
+    return [*failing, *(Concern("warning", None, text) for text in report.warnings)]
 
 
 def problems(report: RunReport) -> list[Concern]:

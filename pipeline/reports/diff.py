@@ -18,6 +18,7 @@ from pipeline.variants import Variant
 MAX_RUNS_BACK = 30
 # Below these, a difference is rounding or the clock's jitter, however large its ratio.
 ERROR_NOISE = 1e-4
+SIGNAL_NOISE = 0.01
 LATENCY_NOISE_MS = 0.1
 
 
@@ -135,6 +136,8 @@ def _change(old: VariantRow, new: VariantRow, thresholds: Thresholds) -> Change:
         if old.status != new.status:
             unproven = (old.status, new.status) == ("validated", "built")
             (change.regressions if unproven else change.notes).append(f"was {old.status}, now {new.status}")
+    if new.deployed_error and not old.deployed_error:
+        change.regressions.append(f"still deployed: {wording.first_line(new.deployed_error)}")
     if old.ok and new.ok:
         change.regressions += _worse_figures(old, new, thresholds)
         if old.release != new.release:
@@ -147,6 +150,8 @@ def _change(old: VariantRow, new: VariantRow, thresholds: Thresholds) -> Change:
 def _worse_figures(old: VariantRow, new: VariantRow, limits: Thresholds) -> Iterable[str]:
     if _grew(old.relative_error, new.relative_error, limits.error, ERROR_NOISE):
         yield f"relative error {old.relative_error:.3g} -> {new.relative_error:.3g}"
+    if _grew(old.signal_error, new.signal_error, limits.signal, SIGNAL_NOISE):
+        yield f"signal error {old.signal_error:.3g} -> {new.signal_error:.3g}"
     if _fell(old.cosine, new.cosine, limits.cosine):
         yield f"cosine {old.cosine:.5f} -> {new.cosine:.5f}"
     if _fell(old.top1_agreement, new.top1_agreement, limits.top1):

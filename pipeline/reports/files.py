@@ -18,6 +18,7 @@ from pipeline.store import Store, open_store
 
 LATEST = "runs/latest.json"
 _FACTS = ("started_at", "finished_at", "interrupted", "only", "gpu_seconds_held")
+_LATER_FACTS = ("zoo", "warnings")  # a run may be recorded without these
 _RUN_ID = re.compile(r"\w[\w.:+-]{0,127}")
 
 
@@ -49,10 +50,11 @@ def run_facts(report: RunReport) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "run_id": report.run_id,
-        **{name: getattr(report, name) for name in _FACTS},
+        **{name: getattr(report, name) for name in (*_FACTS, *_LATER_FACTS)},
         "gpu_seconds_used": report.gpu_seconds_used,
         "ok": report.ok,
         "variants": report.status_counts,
+        "deployed_failing": len(report.deployed_failing),
         "stages": report.outcome_counts,
     }
 
@@ -89,7 +91,8 @@ def read_run(
     with _reading(store, run_id, "run.json") as (data, uri):
         facts = json.loads(data)
         _check_version(facts["format_version"], uri)
-        report = RunReport(run_id, **{name: facts[name] for name in _FACTS})
+        names = (*_FACTS, *(name for name in _LATER_FACTS if name in facts))
+        report = RunReport(run_id, **{name: facts[name] for name in names})
         report.only = tuple(report.only)
     report.variants = to_rows(read_table(store, run_id, "variants"), VariantRow)
     if with_stages:
@@ -106,7 +109,8 @@ def read_table(store: Store, run_id: str, name: TableName) -> pa.Table:
         table = pa.ipc.open_file(data).read_all()
         _check_version(int(table.schema.metadata[VERSION_KEY]), uri)
         table.validate(full=True)
-    return table
+    # With the columns that have been added since, so that every run reads alike.
+    return pa.concat_tables([SCHEMAS[name].empty_table(), table], promote_options="default")
 
 
 def read_report(

@@ -38,8 +38,7 @@ def render_page(report: RunReport, diff: Diff | None = None) -> bytes:
     page = environment.from_string(_asset("page.html")).render(
         report=report,
         diff=diff,
-        concerns=[*attention.problems(report), *attention.warnings(report)],
-        next_steps=attention.NEXT_STEPS,
+        concerns=[*attention.alarms(report), *attention.problems(report), *attention.warnings(report)],
         totals=_stage_totals(report.stages),
         wording=wording,
         max_error_length=MAX_ERROR_LENGTH,
@@ -85,6 +84,7 @@ def _data(report: RunReport) -> dict[str, Any]:
 def _variant(row: VariantRow, layers: list[LayerRow]) -> dict[str, Any]:
     facts = {
         "Relative error": wording.number(row.relative_error, ".2g"),
+        "Signal error": wording.number(row.signal_error, ".2g"),
         "Cosine": wording.number(row.cosine, ".5f"),
         "Top-1 agreement": wording.number(row.top1_agreement, ".1%"),
         "Quantized share": wording.number(row.quantized_share or None, ".0%"),
@@ -94,6 +94,7 @@ def _variant(row: VariantRow, layers: list[LayerRow]) -> dict[str, Any]:
         "Checked with": row.validation_data and f"{row.validation_data} data",
         "Ran on": row.validated_on,
         "Release": row.release,
+        "Still deployed": row.deployed_error,
     }
     # A layer with no measured error, as in fp16, is of note only if it stayed in float for a reason.
     notable = (layer for layer in layers if layer.error is not None or layer.reason)

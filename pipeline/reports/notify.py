@@ -15,6 +15,7 @@ from pipeline.zoo.schema import Bucket, Notify
 
 MAX_PROBLEMS = 20
 MAX_NAMES = 20
+MAX_CHAT_LINES = 5  # of each kind
 TIMEOUT_S = 10.0
 RETRY_PAUSES_S = (1.0, 4.0)
 INTERRUPTED_TIMEOUT_S = 0.5  # `ray job stop` kills the driver 3 s after it asks
@@ -34,9 +35,8 @@ def notify(report: RunReport, notify: Notify, buckets: Mapping[str, Bucket]) -> 
 def webhook_payload(report: RunReport) -> dict[str, Any]:
     problems = attention.problems(report)[:MAX_PROBLEMS]
     lines = [wording.headline(report)]
-    lines += [
-        f"{p.title}: {wording.some_of(p.variants, 3)}: {wording.first_line(p.text)}" for p in problems[:5]
-    ]
+    alarms = attention.alarms(report)
+    lines += [_chat_line(concern) for concern in (*alarms[:MAX_CHAT_LINES], *problems[:MAX_CHAT_LINES])]
     # Chat services show `text`, and read <...> in it as a link or a mention.
     text = "\n".join(lines).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     listed = [
@@ -49,7 +49,17 @@ def webhook_payload(report: RunReport) -> dict[str, Any]:
         }
         for problem in problems
     ]
-    return {"text": text, **run_facts(report), "problems": listed}
+    deployed = [
+        {"variant": str(row.variant), "error": row.deployed_error}
+        for row in report.deployed_failing[:MAX_NAMES]
+    ]
+    return {"text": text, **run_facts(report), "problems": listed, "deployed": deployed}
+
+
+def _chat_line(concern: attention.Concern) -> str:
+    return ": ".join(
+        filter(None, (concern.title, wording.some_of(concern.variants, 3), wording.first_line(concern.text)))
+    )
 
 
 def prometheus_text(report: RunReport) -> bytes:
@@ -61,6 +71,8 @@ def prometheus_text(report: RunReport) -> bytes:
         return Gauge(f"convert_fleet_{name}", meaning, labels, registry=registry)
 
     gauge("run_ok", "1 if the run finished and published every variant.").set(report.ok)
+    gauge("deployed_failing", "Current releases that no longer pass.").set(len(report.deployed_failing))
+    gauge("run_warnings", "Warnings about the run itself, such as vanished models.").set(len(report.warnings))
     gauge("run_interrupted", "1 if the run was interrupted.").set(report.interrupted)
     gauge("run_finished_timestamp_seconds", "When the run ended.").set(report.finished_at)
     gauge("run_duration_seconds", "How long the run took.").set(report.wall_s)

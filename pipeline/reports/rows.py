@@ -34,6 +34,7 @@ class VariantRow:
     warnings: list[str] = field(default_factory=list)
     # A digest each for source, code, data, options and versions: `diff` names those that changed.
     inputs: dict[str, str] = field(default_factory=dict)
+    deployed_error: str | None = None  # why the release that stays current no longer passes
 
     @property
     def variant(self) -> Variant:
@@ -91,6 +92,8 @@ class RunReport:
     variants: list[VariantRow] = field(default_factory=list, repr=False)
     stages: list[StageRow] = field(default_factory=list, repr=False)
     layers: list[LayerRow] = field(default_factory=list, repr=False)
+    zoo: str = ""  # its main file
+    warnings: list[str] = field(default_factory=list)  # those that are of no one variant
 
     @property
     def ok(self) -> bool:
@@ -99,6 +102,11 @@ class RunReport:
     @property
     def exit_code(self) -> int:
         return 0 if self.ok else 1
+
+    @property
+    def deployed_failing(self) -> list[VariantRow]:
+        """The variants whose current release no longer passes."""
+        return sorted((row for row in self.variants if row.deployed_error), key=lambda row: row.variant)
 
     @property
     def wall_s(self) -> float:

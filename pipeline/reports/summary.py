@@ -22,6 +22,7 @@ _COLUMNS: dict[str, Callable[[VariantRow], str]] = {
     "status": lambda row: row.status,
     "cosine": lambda row: wording.number(row.cosine, ".5f"),
     "rel. error": lambda row: wording.number(row.relative_error, ".3g"),
+    "signal error": lambda row: wording.number(row.signal_error, ".3g"),
     "top-1": lambda row: wording.number(row.top1_agreement, ".1%"),
     "quantized": lambda row: wording.number(row.quantized_share or None, ".0%"),
     "size": lambda row: wording.size(row.artifact_bytes),
@@ -45,6 +46,8 @@ def variant_cells(rows: list[VariantRow]) -> tuple[list[str], list[tuple[str, ..
 
 
 def _summary(report: RunReport, everything: bool) -> Iterator[Text]:
+    for block in _blocks(attention.alarms(report), everything):
+        yield from (*block, line())
     if len(report.variants) > MAX_ROWS and not everything:
         yield from _counts_by_target(report)
         yield line("`convert-fleet report OUTPUT --all` lists every variant.", "dim")
@@ -53,16 +56,18 @@ def _summary(report: RunReport, everything: bool) -> Iterator[Text]:
     if report.status_counts["built"]:
         yield line(BUILT_MEANS, "dim")
     for concerns in (attention.warnings(report), attention.problems(report)):
-        shown = concerns if everything else concerns[:MAX_CONCERNS]
-        for concern in shown:
-            yield line()
-            yield from _concern(concern, everything)
-        if hidden := len(concerns) - len(shown):
-            yield line()
-            yield line(f"... and {hidden:,} more: see `convert-fleet report OUTPUT --all`.")
+        for block in _blocks(concerns, everything):
+            yield from (line(), *block)
     yield line()
     yield line(wording.headline(report), "bold green" if report.ok else "bold red")
     yield line(wording.work_done(report))
+
+
+def _blocks(concerns: list[attention.Concern], everything: bool) -> Iterator[list[Text]]:
+    shown = concerns if everything else concerns[:MAX_CONCERNS]
+    yield from (list(_concern(concern, everything)) for concern in shown)
+    if hidden := len(concerns) - len(shown):
+        yield [line(f"... and {hidden:,} more: see `convert-fleet report OUTPUT --all`.")]
 
 
 def _counts_by_target(report: RunReport) -> list[Text]:
@@ -75,7 +80,7 @@ def _counts_by_target(report: RunReport) -> list[Text]:
 
 
 def _concern(concern: attention.Concern, everything: bool) -> Iterator[Text]:
-    names = wording.some_of(concern.variants, None if everything else MAX_NAMES)
+    names = wording.some_of(concern.variants, None if everything else MAX_NAMES) or "this run"
     yield Text.assemble(line(concern.title, STATUS_STYLES[concern.kind]), line(f": {names}"))
     lines = concern.text.strip().split("\n")
     if not everything:

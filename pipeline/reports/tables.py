@@ -43,6 +43,7 @@ SCHEMAS: dict[TableName, pa.Schema] = {
         validation_data=_TEXT,
         warnings=pa.list_(_TEXT),
         inputs=pa.map_(_TEXT, _TEXT),
+        deployed_error=_TEXT,
     ),
     "stages": _schema(
         stage=_TEXT,

@@ -17,6 +17,7 @@ STATUS_STYLES = {
     "rejected": "red",
     "failed": "bold red",
     "unschedulable": "yellow",
+    "deployed": "bold red",
     "warning": "yellow",
 }
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Thresholds:
     # Growth, as a share of the earlier figure.
     error: float = 0.25
+    signal: float = 0.25
     size: float = 0.10
     latency: float = 0.25
     # A drop, in the figure's own units.

@@ -72,8 +72,13 @@ def headline(report: RunReport) -> str:
     scope = f" (only {', '.join(report.only)})" if report.only else ""
     return (
         f"Run {report.run_id}{scope} {ending} {duration(report.wall_s)}. "
-        f"{plural(len(report.variants), 'variant')}: {tally(report.status_counts)}."
-    )
+        f"{plural(len(report.variants), 'variant')}: {tally(report.status_counts)}. {deployed_alarm(report)}"
+    ).rstrip()
+
+
+def deployed_alarm(report: RunReport) -> str:
+    count = len(report.deployed_failing)
+    return f"{plural(count, 'deployed release')} no longer pass{'es' if count == 1 else ''}." if count else ""
 
 
 def work_done(report: RunReport) -> str:
