@@ -31,20 +31,35 @@ def run(
     output: Location | None = None,
     only: str | Sequence[str] = (),
     force: bool = False,
+    accept_breaking: bool = False,
 ) -> "RunReport":
     """Convert the zoo's models and publish those that pass.
 
     A model's failure is a row of the report. `UsageError` means that nothing was started.
+    `accept_breaking` publishes a model whose inputs or outputs would break its current release's callers.
     """
     from pipeline.cluster.run import run_zoo
 
-    return run_zoo(_resolved(zoo, output), address=address, only=_globs(only), force=force)
+    return run_zoo(
+        _resolved(zoo, output),
+        address=address,
+        only=_globs(only),
+        force=force,
+        accept_breaking=accept_breaking,
+    )
 
 
 def _resolved(zoo: Zoo | Location, output: Location | None) -> Zoo:
+    from pipeline.planning.layout import require_safe_output
+
     zoo = zoo if isinstance(zoo, Zoo) else load_zoo(Path(zoo))
-    if output is None:
-        return zoo
+    if output is not None:
+        zoo = _with_output(zoo, output)
+    require_safe_output(zoo)
+    return zoo
+
+
+def _with_output(zoo: Zoo, output: Location) -> Zoo:
     uri = os.fspath(output)
     if not uri.strip():
         raise UsageError("The output is empty", "Give a folder or s3://bucket/prefix.")

@@ -41,12 +41,20 @@ def run(
     output: Output = None,
     only: Only = None,
     force: Annotated[bool, typer.Option("--force", help="Ignore the cache, and publish anew.")] = False,
+    accept_breaking: Annotated[
+        bool,
+        typer.Option(
+            "--accept-breaking", help="Publish inputs and outputs that would break current callers."
+        ),
+    ] = False,
 ) -> None:
     """Convert the zoo's models, and publish those that pass."""
     from pipeline import api
     from pipeline.reports.summary import print_summary
 
-    report = api.run(zoo, address=address, output=output, only=only or (), force=force)
+    report = api.run(
+        zoo, address=address, output=output, only=only or (), force=force, accept_breaking=accept_breaking
+    )
     print_summary(report)
     if report.interrupted:  # a normal exit would wait for threads that are still retrying a request
         sys.stdout.flush()

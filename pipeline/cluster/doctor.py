@@ -15,6 +15,7 @@ from pipeline.errors import FleetError
 from pipeline.installed import installed_version
 from pipeline.planning.inputs import library_versions
 from pipeline.planning.jobs import Pin
+from pipeline.planning.layout import require_safe_output
 from pipeline.planning.sources import list_matches, list_source
 from pipeline.stages.probe import Probe
 from pipeline.store import open_store
@@ -65,6 +66,7 @@ def _runtime(backend: BackendName) -> Finding:
 def _locations(zoo: Zoo) -> Iterator[Finding]:
     store, trial = open_store(zoo.output, zoo.buckets), f"cache/doctor-{uuid.uuid4().hex}"
     try:
+        require_safe_output(zoo)
         store.write(trial, b"")
         store.delete([trial])
         yield Finding("ok", "output", f"{zoo.output} can be written")

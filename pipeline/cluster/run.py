@@ -17,6 +17,7 @@ from pipeline.planning.expansion import list_models
 from pipeline.planning.fleet import convert_all, variants_of
 from pipeline.planning.release import ThisRun
 from pipeline.planning.resolver import Resolver
+from pipeline.planning.vanished import vanished_matches
 from pipeline.releases.current import new_run_id
 from pipeline.releases.running import REFRESH_S, mark_running, marker_path, overlaps_an_earlier_run
 from pipeline.reports.notify import notify
@@ -34,9 +35,14 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_zoo(
-    zoo: Zoo, *, address: str | None = None, only: Sequence[str] = (), force: bool = False
+    zoo: Zoo,
+    *,
+    address: str | None = None,
+    only: Sequence[str] = (),
+    force: bool = False,
+    accept_breaking: bool = False,
 ) -> RunReport:
-    run = _Run(zoo, address, tuple(only), force)
+    run = _Run(zoo, address, tuple(only), force, accept_breaking)
     try:
         mark_running(run.cache.store, run.report.run_id)
     except StoreError as error:
@@ -57,9 +63,12 @@ def _on_main_thread() -> bool:
 
 
 class _Run:
-    def __init__(self, zoo: Zoo, address: str | None, only: tuple[str, ...], force: bool) -> None:
+    def __init__(
+        self, zoo: Zoo, address: str | None, only: tuple[str, ...], force: bool, accept_breaking: bool
+    ) -> None:
         self.cache = Cache(zoo.output, zoo.buckets)
-        self.report = RunReport(new_run_id(), time.time(), time.time(), only=only)
+        self.report = RunReport(new_run_id(), time.time(), time.time(), only=only, zoo=zoo.path)
+        self._accept_breaking = accept_breaking
         self._marker = marker_path(self.report.run_id)
         self._one_core = OneCore()
         self._executor = RayExecutor(zoo, self.cache, address, self._marker, self._one_core.close)
@@ -99,15 +108,20 @@ class _Run:
         self._variants = [variant for listed in models for variant in variants_of(listed.model)]
         run_id = self.report.run_id
         overlaps = await asyncio.to_thread(overlaps_an_earlier_run, self.cache.store, run_id)
+        zoo = self._resolver.zoo
+        self.report.warnings = await asyncio.to_thread(
+            vanished_matches, self.cache.store, zoo, models, self.report.only
+        )
         cpus = await self._executor.start()
         with Progress(len(self._variants)) as progress, self._one_core:
-            for warning in self._resolver.zoo.warnings:
+            for warning in (*zoo.warnings, *self.report.warnings):
                 progress.note(f"warning: {warning}")
             recorder = Recorder(self.report, self.cache.store, progress)
             if len(models) >= _WORTH_ONE_CORE:
                 self._one_core.hold()
             window = max(_MIN_WINDOW, _MODELS_PER_CPU * cpus)
-            await convert_all(models, self._resolver, recorder, ThisRun(run_id, overlaps), window)
+            this_run = ThisRun(run_id, overlaps, self._accept_breaking)
+            await convert_all(models, self._resolver, recorder, this_run, window)
 
     async def _keep_marked(self) -> None:
         while True:

@@ -5,17 +5,19 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
 
 from pipeline.errors import FleetError
 from pipeline.planning.calibration import calibrate, has_calibration_data
+from pipeline.planning.deployed import judge_deployed
+from pipeline.planning.discretion import Discreet, FleetObserver
 from pipeline.planning.expansion import Listed
 from pipeline.planning.history import History
+from pipeline.planning.holding import HeldBackError, WithdrawnError, require_not_withdrawn
 from pipeline.planning.inputs import describe_inputs
-from pipeline.planning.model_steps import ModelSteps, Observer, StageFailedError, StartOverError
+from pipeline.planning.model_steps import ModelSteps, StageFailedError, StartOverError
 from pipeline.planning.prepare import prepare
-from pipeline.planning.published import Standing, read_standings
-from pipeline.planning.release import Release, ThisRun
+from pipeline.planning.published import Published, Standing, read_published
+from pipeline.planning.release import Release, ThisRun, keep
 from pipeline.planning.resolver import Resolver
 from pipeline.planning.steps import Prepared
 from pipeline.planning.variant import RejectedError, VariantRecipe
@@ -26,12 +28,7 @@ from pipeline.variants import Variant
 from pipeline.zoo.schema import Model
 
 log = logging.getLogger(__name__)
-_STILL_DEPLOYED = "The current release has these same files and is still deployed: consider a rollback."
 _MAX_STARTS = 100  # the resolver bounds remakes; this only guards against a loop that it does not see
-
-
-class FleetObserver(Observer, Protocol):
-    def variant_ended(self, row: VariantRow, layers: list[LayerRow]) -> None: ...
 
 
 def variants_of(model: Model) -> list[Variant]:
@@ -60,17 +57,16 @@ class _ModelConversion:
         self.listed = listed
         self.priority = priority
         self.resolver = resolver
-        self.observer = observer
+        self.observer = Discreet(observer, listed.model)
         self.run = run
         self.variants = variants_of(listed.model)
         self._preparing: asyncio.Task[Prepared] | None = None
 
     async def convert(self) -> None:
-        store = self.resolver.cache.store
         try:
             if self.listed.error:
                 raise self.listed.error
-            history, standings = await asyncio.to_thread(self._read_past)
+            history, published = await asyncio.to_thread(self._read_past)
         except Exception as error:
             cause = failure_of(error).message
             for variant in self.variants:
@@ -78,52 +74,71 @@ class _ModelConversion:
                 self.observer.variant_ended(row, [])
             return
         steps = ModelSteps(self.listed.model, self.priority, self.resolver, history, self.observer)
-        rows = await asyncio.gather(
-            *(self._convert(steps, variant, standings.get(variant)) for variant in self.variants)
-        )
+        rows = await asyncio.gather(*(self._convert(steps, variant, published) for variant in self.variants))
         await steps.finish()
         if self.resolver.executor is None:
             return
         try:
-            if any(row.ok and _pointer_moved(row, standings.get(row.variant)) for row in rows):
-                await asyncio.to_thread(read_standings, store, self.variants, history)  # spares the next run
-            if history.changed(complete=all(row.ok for row in rows)):
+            if any(row.ok and _pointer_moved(row, published.standings.get(row.variant)) for row in rows):
+                await asyncio.to_thread(self._read_published, history)  # spares the next run
+            # Stages that are no longer asked for are not worth a write of their own.
+            if history.changed(complete=False) and history.changed(complete=all(row.ok for row in rows)):
                 await asyncio.to_thread(history.save)
         except FleetError as error:
             log.warning("The next run will look up %s more slowly: %s", self.listed.model.name, error)
 
-    def _read_past(self) -> tuple[History, dict[Variant, Standing]]:
+    def _read_past(self) -> tuple[History, Published]:
         history = History(self.resolver.cache, self.listed.model.name)
-        return history, read_standings(self.resolver.cache.store, self.variants, history)
+        return history, self._read_published(history)
 
-    async def _convert(self, steps: ModelSteps, variant: Variant, standing: Standing | None) -> VariantRow:
+    def _read_published(self, history: History) -> Published:
+        store, is_run = self.resolver.cache.store, self.resolver.executor is not None
+        return read_published(store, self.variants, history, may_write=is_run)
+
+    async def _convert(self, steps: ModelSteps, variant: Variant, published: Published) -> VariantRow:
         for _ in range(_MAX_STARTS):
             recipe = VariantRecipe(steps, variant, self.resolver.zoo.targets[variant.target])
             try:
-                await self._attempt(recipe, standing)
+                await self._attempt(recipe, published)
             except StartOverError:
                 self._preparing = None
                 recipe.row.error = "Its inputs kept changing or vanishing during the run. Run again."
                 continue
             except Exception as error:
                 self._record(recipe, error)
-                if isinstance(error, RejectedError) and standing and _holds(standing, recipe.judged):
-                    recipe.row.error = f"{_STILL_DEPLOYED} {error}"
             break
         layers = [LayerRow(**variant._asdict(), **layer) for layer in recipe.layers]
         self.observer.variant_ended(recipe.row, layers)
         return recipe.row
 
-    async def _attempt(self, recipe: VariantRecipe, standing: Standing | None) -> None:
+    async def _attempt(self, recipe: VariantRecipe, published: Published) -> None:
+        standing, prepared = published.standings.get(recipe.variant), None
+        try:
+            prepared = await self._prepare(recipe)
+            require_not_withdrawn(recipe, published.withdrawals, prepared)
+            await Release(recipe, await recipe.make(prepared), published, self.run).settle()
+        except StartOverError:
+            raise
+        except Exception as error:
+            if isinstance(error, WithdrawnError) and standing and standing.is_whole:
+                recipe.row.warnings.append(str(error))
+                await keep(recipe, standing, self.run, "rolled back", its_figures=True)
+            else:
+                self._record(recipe, error)
+            if standing:
+                # What was held back is not the model that is deployed, so its outputs are no reference.
+                is_held = isinstance(error, HeldBackError)
+                await judge_deployed(recipe, standing, None if is_held else prepared)
+
+    async def _prepare(self, recipe: VariantRecipe) -> Prepared:
         recipe.refuse_the_impossible()
         self._preparing = self._preparing or asyncio.create_task(
             prepare(recipe.steps, self.listed.model, partial(self._calibrate_early, recipe.steps))
         )
         try:
-            prepared = await asyncio.shield(self._preparing)
+            return await asyncio.shield(self._preparing)
         finally:
             recipe.row.inputs = describe_inputs(recipe)
-        await Release(recipe, await recipe.make(prepared), standing, self.run).settle()
 
     async def _calibrate_early(
         self, steps: ModelSteps, graph: Artifact, signature: Artifact, samples: Result
@@ -149,12 +164,6 @@ class _ModelConversion:
         row.failed_stage, row.error = error.stage, str(error)
         if error.log:
             row.error += f"\nLog: runs/{self.run.id}/{error.log}"
-
-
-def _holds(standing: Standing, judged: Artifact) -> bool:
-    return all(
-        standing.files.get(path, {}).get("sha256") == blob.sha256 for path, blob in judged.files.items()
-    )
 
 
 def _pointer_moved(row: VariantRow, before: Standing | None) -> bool:

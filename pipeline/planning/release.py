@@ -4,12 +4,13 @@ import asyncio
 from dataclasses import replace
 from typing import NamedTuple
 
+from pipeline.planning.holding import require_compatible, require_not_withdrawn
 from pipeline.planning.inputs import inputs_digest, library_versions, without_locations
 from pipeline.planning.model_steps import StageFailedError
-from pipeline.planning.published import Files, Standing
+from pipeline.planning.published import Published, Standing
 from pipeline.planning.variant import Candidate, VariantRecipe
 from pipeline.releases.current import Current, promote, write_validation
-from pipeline.releases.manifest import Manifest, release_id
+from pipeline.releases.manifest import Files, Manifest, release_id
 from pipeline.stages.execution import Failure
 from pipeline.stages.publish import Publish
 from pipeline.variants import Status
@@ -18,16 +19,39 @@ from pipeline.variants import Status
 class ThisRun(NamedTuple):
     id: str
     overlaps: bool = False  # whether an earlier run is still under way
+    accept_breaking: bool = False
+
+
+async def keep(
+    recipe: VariantRecipe, standing: Standing, run: ThisRun, reason: str, *, its_figures: bool
+) -> None:
+    """Leave the current release in place, as this run's result."""
+    variant = recipe.variant
+    # Signing the pointer anew keeps an earlier run from replacing it, and mends one that was edited.
+    if run.id and (run.overlaps or not standing.pointer_is_whole):
+        signed = replace(standing.current, run_id=run.id)
+        await asyncio.to_thread(promote, recipe.steps.resolver.cache.store, variant, signed)
+    if its_figures:
+        for name, value in standing.figures.items():
+            setattr(recipe.row, name, value)
+    _show(recipe, standing.current.release, standing.current.status, standing.files)
+    await recipe.steps.skip(Publish.name, reason, target=variant.target, precision=variant.precision)
+
+
+def _show(recipe: VariantRecipe, release: str, status: Status, files: Files) -> None:
+    row, deployed = recipe.row, recipe.traits.artifact
+    row.status, row.release = status, f"{recipe.variant.folder}/{release}"
+    row.artifact_bytes = sum(file["size"] for path, file in files.items() if path.startswith(deployed))
 
 
 class Release:
     """A candidate beside what is published. `settle` leaves the outcome in the recipe's row."""
 
     def __init__(
-        self, recipe: VariantRecipe, candidate: Candidate, standing: Standing | None, run: ThisRun
+        self, recipe: VariantRecipe, candidate: Candidate, published: Published, run: ThisRun
     ) -> None:
-        self.recipe, self.candidate, self.standing = recipe, candidate, standing
-        self.run_id, self.overlaps = run
+        self.recipe, self.candidate, self.published, self.run = recipe, candidate, published, run
+        self.run_id = run.id
         self.row, self.variant = recipe.row, recipe.variant
         self.store = recipe.steps.resolver.cache.store
         self.status: Status = "validated" if self.row.validated_on else "built"
@@ -47,14 +71,14 @@ class Release:
         self.built_for = candidate.built.info.get("built_for", {})
 
     async def settle(self) -> None:
-        standing = self.standing
-        if standing and self._is_held(standing):
-            self.row.warnings.append(
-                "Rolled back: this release stays current until the model's inputs change."
-            )
-            await self._keep(standing, "rolled back", its_figures=True)
-        elif self.recipe.steps.resolver.executor is None:
-            await self._foresee()
+        require_not_withdrawn(self.recipe, self.published.withdrawals, self.candidate.prepared, self.files)
+        standing = self.published.standings.get(self.variant)
+        if standing and not self.run.accept_breaking:
+            await require_compatible(self.recipe, standing, self.candidate)
+        if standing and not standing.is_whole:
+            standing = None
+        if self.recipe.steps.resolver.executor is None:
+            await self._foresee(standing)
         elif standing and self._adds_nothing_to(standing):
             await self._keep(standing, "already current", its_figures=standing.current.status != self.status)
         elif standing and standing.current.status == "validated" and self.status == "built":
@@ -64,19 +88,12 @@ class Release:
         else:
             await self._publish()
 
-    def _is_held(self, standing: Standing) -> bool:
-        """A change that gives the very artifact that was withdrawn is no reason to bring it back."""
-        return standing.current.rolled_back and (
-            standing.current.inputs == self.inputs
-            or self._artifact_in(standing.withdrawn) == self._artifact_in(self.files) != {}
-        )
-
-    def _artifact_in(self, files: Files) -> Files:
-        return {path: file for path, file in files.items() if path.startswith(self.recipe.traits.artifact)}
+    def _must_replace(self, standing: Standing) -> bool:
+        return self.recipe.steps.resolver.force or standing.shows_args
 
     def _is_same_release(self, standing: Standing) -> bool:
         same_source = standing.source_digest == self.candidate.prepared.source.artifact.digest
-        return same_source and standing.files == self.files and not self.recipe.steps.resolver.force
+        return same_source and standing.files == self.files and not self._must_replace(standing)
 
     def _adds_nothing_to(self, standing: Standing) -> bool:
         """Two builds of one graph may differ in their bytes, and that is no reason for a new release."""
@@ -86,32 +103,20 @@ class Release:
             and standing.built_for == self.built_for
             and {**standing.files, engine: None} == {**self.files, engine: None}
             and standing.current.status in (self.status, "validated")
-            and not self.recipe.steps.resolver.force
+            and not self._must_replace(standing)
         )
 
-    async def _foresee(self) -> None:
+    async def _foresee(self, standing: Standing | None) -> None:
         pending = self.candidate.measured.pending or any(artifact.pending for _, artifact in self.parts)
-        if self.standing and not pending and self._adds_nothing_to(self.standing):
-            await self._keep(self.standing, "already current", its_figures=False)
-        elif self.standing and not pending and self._is_same_release(self.standing):
-            await self._keep(
-                self.standing, "judged again: the current release still passes", its_figures=False
-            )
+        if standing and not pending and self._adds_nothing_to(standing):
+            await self._keep(standing, "already current")
+        elif standing and not pending and self._is_same_release(standing):
+            await self._keep(standing, "judged again: the current release still passes")
         else:
             await self._run(Publish(self.variant.folder, self.parts, ""))
 
-    async def _keep(self, standing: Standing, reason: str, *, its_figures: bool) -> None:
-        # Signing the pointer anew keeps an earlier run from replacing it, and mends one that was edited.
-        if self.run_id and (self.overlaps or not standing.pointer_is_whole):
-            signed = replace(standing.current, run_id=self.run_id)
-            await asyncio.to_thread(promote, self.store, self.variant, signed)
-        if its_figures:
-            for name, value in standing.figures.items():
-                setattr(self.row, name, value)
-        self._show(standing.current.release, standing.current.status, standing.files)
-        await self.recipe.steps.skip(
-            Publish.name, reason, target=self.variant.target, precision=self.variant.precision
-        )
+    async def _keep(self, standing: Standing, reason: str, *, its_figures: bool = False) -> None:
+        await keep(self.recipe, standing, self.run, reason, its_figures=its_figures)
 
     async def _prove(self, standing: Standing) -> None:
         """The same files under other inputs, or newly run on their hardware: only the pointer changes."""
@@ -143,11 +148,7 @@ class Release:
             )
         elif current.run_id != self.run_id:
             raise self._not_over_validated()
-        self._show(release, self.status, self.files)
-
-    def _show(self, release: str, status: Status, files: Files) -> None:
-        self.row.status, self.row.release = status, f"{self.variant.folder}/{release}"
-        self.row.artifact_bytes = sum(file["size"] for file in self._artifact_in(files).values())
+        _show(self.recipe, release, self.status, self.files)
 
     def _not_over_validated(self) -> StageFailedError:
         message = (
@@ -179,7 +180,9 @@ class Release:
                 **prepared.rewritten.info.get("passes", {}),
                 **self.candidate.lowered.info.get("passes", {}),
             },
-            tolerance=without_locations(recipe.tolerance.model_dump(mode="json")),
+            tolerance=without_locations(
+                recipe.tolerance.model_dump(mode="json", exclude={"metric": {"args"}})
+            ),
             metrics=self.candidate.measured.info["metrics"],
             validation_data=row.validation_data,
             validated_on=row.validated_on,

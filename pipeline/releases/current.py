@@ -23,7 +23,7 @@ class Current:
     status: Status
     inputs: str  # a digest of the source, code, data and options that the run saw
     run_id: str = ""  # of the run or rollback that wrote it
-    rolled_back: bool = False  # if so, runs leave it alone until `inputs` changes
+    rolled_back: bool = False  # whether a rollback wrote it, and withdrew another release
     previous: tuple[str, ...] = ()  # the releases that were current before, newest first
 
     def to_bytes(self) -> bytes:

@@ -1,13 +1,18 @@
 """`manifest.json`: what a release holds, what it was made from, and what was measured."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
-from pipeline.releases.sealed import seal, unseal
+from pipeline.errors import NotFoundError
+from pipeline.releases.current import RELEASE_ID
+from pipeline.releases.sealed import DamagedError, seal, unseal
 from pipeline.stages.publish import MANIFEST_FILE
 from pipeline.store import Store
 from pipeline.variants import BackendName, Precision, Status, Variant
+
+Files = dict[str, dict[str, Any]]  # path: {sha256, size}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +23,7 @@ class Manifest:
     backend: BackendName
     status: Status  # when it was published; a later proof is under validations/
     run_id: str
-    files: dict[str, dict[str, Any]]  # path: {sha256, size}
+    files: Files
     source: dict[str, Any]  # digest, files, commit
     versions: dict[str, str | None]
     hardware: dict[str, Any]  # the target's gpu and compute_capability
@@ -53,3 +58,12 @@ def release_id(manifest: bytes) -> str:
 def read_manifest(store: Store, folder: str) -> Manifest:
     path = f"{folder}/{MANIFEST_FILE}".lstrip("/")
     return Manifest.from_bytes(store.read(path), store.uri(path))
+
+
+def read_manifests(store: Store, variant: Variant) -> dict[str, Manifest]:
+    """Those that can be read, by release."""
+    found = {}
+    for name in filter(RELEASE_ID.fullmatch, store.folders(variant.folder)):
+        with suppress(NotFoundError, DamagedError):
+            found[name] = read_manifest(store, f"{variant.folder}/{name}")
+    return found

@@ -1,18 +1,24 @@
-"""Pointing a variant back at an earlier release."""
+"""Pointing a variant back at an earlier release, and letting what that withdrew be published again."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from pipeline.errors import FleetError, NotFoundError, UsageError
 from pipeline.releases.checkout import check_out
-from pipeline.releases.current import (
-    RELEASE_ID,
-    Current,
-    current_path,
-    new_run_id,
-    validation_path,
-)
-from pipeline.releases.manifest import Manifest, read_manifest
+from pipeline.releases.current import Current, current_path, new_run_id, read_current, validation_path
+from pipeline.releases.manifest import Manifest, read_manifest, read_manifests
 from pipeline.releases.sealed import DamagedError, unseal
+from pipeline.releases.withdrawals import (
+    Withdrawal,
+    checkpoint_in,
+    merged,
+    newer_than,
+    read_withdrawals,
+    record,
+    unrecorded,
+    withdraw,
+)
 from pipeline.store import Store
 from pipeline.variants import Status, Variant
 
@@ -29,21 +35,26 @@ def roll_back(store: Store, variant: Variant, release: str | None = None) -> tup
         ) from None
     before = Current.from_bytes(pointer, store.uri(path), strict=False)
     damaged = before.to_bytes() != pointer
-    manifests = _manifests(store, variant)
+    manifests = read_manifests(store, variant)
     if damaged and release is None:
         raise DamagedError(f"{store.uri(path)} is damaged, so name the release to use", _choices(manifests))
+    known = read_withdrawals(store, variant.model)
+    inferred = unrecorded(store, {variant: before}, known)
     chosen = (
-        _named(release, manifests, variant) if release is not None else _earlier(before, manifests, variant)
+        _named(release, manifests, variant)
+        if release is not None
+        else _earlier(before, manifests, variant, [*known, *inferred])
     )
     if chosen == before.release and not damaged:
         return before, before
     with check_out(store, f"{variant.folder}/{chosen}") as checkout:
         status = _status(store, chosen, checkout.manifest)
-    # Going forward again, to the newest release, lifts the hold.
-    newest = max(manifests, key=lambda name: manifests[name].run_id)
-    held = chosen != newest or not (before.rolled_back or damaged)
-    # With the same `inputs`, runs leave it alone; with a new run id, so does one that is under way.
-    after = Current(chosen, status, before.inputs, new_run_id(), rolled_back=held).after(before)
+    left = [*newer_than(chosen, manifests), *([] if before.rolled_back or damaged else [before.release])]
+    after = Current(chosen, status, before.inputs, rolled_back=bool(left)).after(before)
+    entries = [*inferred, *withdraw(variant, left, after, manifests)]
+    record(store, variant.model, entries)
+    # A run that starts from here on reads the record, and one that is under way has an older id.
+    after = replace(after, run_id=new_run_id())
 
     def swap(found: bytes | None) -> bytes:
         if found not in (pointer, after.to_bytes()):
@@ -53,15 +64,77 @@ def roll_back(store: Store, variant: Variant, release: str | None = None) -> tup
         return after.to_bytes()
 
     store.update(path, swap)
+    # To name a release is to want it. Going forward to the newest undoes the whole rollback.
+    wanted = [
+        entry
+        for entry in merged(known, entries)
+        if entry.is_of(variant)
+        and (_withdraws(entry, chosen, manifests) or (not left and entry.inputs == after.inputs))
+    ]
+    record(store, variant.model, [replace(entry, reinstated=True) for entry in wanted])
     return before, after
 
 
-def _manifests(store: Store, variant: Variant) -> dict[str, Manifest]:
-    found = {}
-    for name in filter(RELEASE_ID.fullmatch, store.folders(variant.folder)):
+def reinstate(store: Store, model: str, release: str | None = None) -> list[Withdrawal]:
+    """Lift a model's withdrawals, or those of one release's checkpoint, and return them."""
+    pointers = _pointers(store, model)
+    try:
+        known, anew = read_withdrawals(store, model), False
+    except DamagedError:
+        if release is not None:
+            raise
+        known, anew = [], True
+    entries = merged(known, unrecorded(store, pointers, known))
+    lifted = in_force = [entry for entry in entries if not entry.reinstated]
+    if release is not None:
+        named = [entry for entry in in_force if release and entry.release.startswith(release)]
+        if len({entry.release for entry in named}) != 1:
+            choices = ", ".join(dict.fromkeys(entry.release[:12] for entry in in_force)) or "none"
+            raise UsageError(
+                f"{release!r} does not name one withdrawn release of {model}", f"It has: {choices}."
+            )
+        lifted = [entry for entry in in_force if any(_go_together(entry, other) for other in named)]
+    elif not (pointers or entries or anew):
+        raise UsageError(f"{store.uri()} has no release of {model}", "Check the output and the model's name.")
+    record(store, model, [replace(entry, reinstated=True) for entry in lifted], anew=anew)
+    return lifted
+
+
+def still_serving(store: Store, model: str) -> list[Variant]:
+    """The variants whose current release is of a checkpoint that a rollback of another has withdrawn."""
+    entries = [entry for entry in read_withdrawals(store, model) if not entry.reinstated]
+    serving = []
+    for variant, pointer in _pointers(store, model).items():
         with suppress(NotFoundError, DamagedError):
-            found[name] = read_manifest(store, f"{variant.folder}/{name}")
-    return found
+            manifests = {pointer.release: read_manifest(store, f"{variant.folder}/{pointer.release}")}
+            if any(_withdraws(entry, pointer.release, manifests) for entry in entries):
+                serving.append(variant)
+    return serving
+
+
+def _pointers(store: Store, model: str) -> dict[Variant, Current]:
+    pointers = {}
+    for target in store.folders(f"models/{model}"):
+        for precision in store.folders(f"models/{model}/{target}"):
+            variant = Variant(model, target, precision)  # type: ignore[arg-type]
+            with suppress(DamagedError):
+                if pointer := read_current(store, variant, strict=False):
+                    pointers[variant] = pointer
+    return pointers
+
+
+def _withdraws(entry: Withdrawal, release: str, manifests: dict[str, Manifest]) -> bool:
+    return entry.release == release or (
+        entry.every_variant and entry.has_checkpoint(checkpoint_in(manifests[release]))
+    )
+
+
+def _go_together(entry: Withdrawal, named: Withdrawal) -> bool:
+    """Whether `entry` would go on holding back what `named` does."""
+    same_variant = (entry.target, entry.precision) == (named.target, named.precision)
+    return entry.release == named.release or (
+        entry.has_checkpoint(named.checkpoint) and (same_variant or entry.every_variant)
+    )
 
 
 def _named(prefix: str, manifests: dict[str, Manifest], variant: Variant) -> str:
@@ -72,11 +145,14 @@ def _named(prefix: str, manifests: dict[str, Manifest], variant: Variant) -> str
     return matches[0]
 
 
-def _earlier(current: Current, manifests: dict[str, Manifest], variant: Variant) -> str:
-    """The last one that was current before, but none that is newer: a second rollback goes further back."""
+def _earlier(
+    current: Current, manifests: dict[str, Manifest], variant: Variant, withdrawals: Sequence[Withdrawal]
+) -> str:
+    """The last one that was current before, but none that is newer or was withdrawn."""
     standing = manifests.get(current.release)
     for name in current.previous:
-        if name in manifests and (standing is None or manifests[name].run_id < standing.run_id):
+        is_earlier = name in manifests and (standing is None or manifests[name].run_id < standing.run_id)
+        if is_earlier and not any(_withdraws(e, name, manifests) for e in withdrawals if not e.reinstated):
             return name
     raise UsageError(f"{variant} has no earlier release to go back to", _choices(manifests))
 

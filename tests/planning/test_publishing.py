@@ -190,16 +190,6 @@ def test_a_run_mends_a_published_file_that_was_written_to(fleet, name):
     assert command("verify", fleet.out / row.release).exit_code == 0
 
 
-def test_a_rollback_outlasts_a_change_that_gives_the_same_artifact(fleet):
-    fleet.onnx_model("net")
-    good = fleet.run().variants[0].release
-    model = fleet.onnx_model("net", seed=1)
-    fleet.run()
-    command("rollback", fleet.out, "net", "--target", "cpu", "--precision", "fp32")
-    model["validation"] = {"samples": 20}
-    assert fleet.run().variants[0].release == good
-
-
 def test_a_shared_stage_that_fails_for_one_targets_sake_is_tried_for_the_other(fleet, in_process):
     fleet.zoo["targets"] = {"strict": rtx("sm89", require="validated"), "lax": rtx("sm89")}
     fleet.onnx_model("net")
@@ -220,16 +210,6 @@ def test_a_report_that_cannot_be_saved_is_exit_1_with_a_summary(fleet, monkeypat
     monkeypatch.setattr("pipeline.cluster.run.record_run", full)
     report = fleet.run()
     assert report.exit_code == 1 and report.variants[0].ok and "not saved" in capsys.readouterr().err
-
-
-def test_rejecting_what_is_deployed_says_so(fleet):
-    model = fleet.onnx_model("net", precisions=["fp16"])
-    fleet.run()
-    model["tolerance"] = {"fp16": {"max_relative_error": 1e-9}}
-    assert "still deployed" in fleet.run().variants[0].error
-    fleet.onnx_model("net", seed=1, precisions=["fp16"], tolerance=model["tolerance"])
-    (row,) = fleet.run().variants
-    assert row.status == "rejected" and "still deployed" not in row.error
 
 
 def test_the_largest_models_start_first_and_few_at_a_time(fleet, in_process, monkeypatch):

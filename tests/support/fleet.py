@@ -87,13 +87,13 @@ class Fleet:
         np.savez(self.folder / "calibration.npz", x=weights(100, 64, 32))
         np.savez(self.folder / "validation.npz", x=weights(101, 32, 32))
 
-    def onnx_model(self, name, seed=0, **keys):
+    def onnx_model(self, name, seed=0, *, width=16, output="y", **keys):
         def rows(name, width):
             return [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", width])]
 
-        node = helper.make_node("MatMul", ["x", "w"], ["y"], name="layer")
-        weight = numpy_helper.from_array(weights(seed, 32, 16), "w")
-        graph = helper.make_graph([node], "net", rows("x", 32), rows("y", 16), [weight])
+        node = helper.make_node("MatMul", ["x", "w"], [output], name="layer")
+        weight = numpy_helper.from_array(weights(seed, 32, width), "w")
+        graph = helper.make_graph([node], "net", rows("x", 32), rows(output, width), [weight])
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
         onnx.save(model, self.folder / f"{name}.onnx")
         return self._add(name, source=f"{name}.onnx", **keys)

@@ -1,0 +1,110 @@
+"""Judging a variant's current release again, when nothing replaces it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.backends.traits import TRAITS
+from pipeline.graph.layout import GRAPH_FILE
+from pipeline.planning.model_steps import StageFailedError
+from pipeline.planning.published import Standing
+from pipeline.planning.steps import Prepared
+from pipeline.planning.variant import VariantRecipe
+from pipeline.releases.compatibility import input_breaks
+from pipeline.reports.wording import first_line, some_of
+from pipeline.stages.check import Check
+from pipeline.stages.publish import Publish
+from pipeline.stages.validate import Validate
+from pipeline.store.artifact import Artifact
+from pipeline.tensors.signature import Signature
+from pipeline.validation.verdict import judge
+from pipeline.zoo.schema import Tolerance
+
+_STILL_DEPLOYED = "The current release no longer passes, and is still deployed."
+_MISSES_SHOWN = 3
+
+
+async def judge_deployed(recipe: VariantRecipe, standing: Standing, prepared: Prepared | None) -> None:
+    """Leaves the verdict in the recipe's row, which already says what became of the candidate."""
+    row = recipe.row
+    fault = await _fault(recipe, standing, prepared)
+    if fault is None:
+        return
+    row.deployed_error = f"Release {standing.current.release[:12]} {fault}"
+    row.error = " ".join(filter(None, (_STILL_DEPLOYED, row.error)))
+    if row.ok:
+        row.status, row.failed_stage, row.release = "rejected", Publish.name, None
+
+
+async def _fault(recipe: VariantRecipe, standing: Standing, prepared: Prepared | None) -> str | None:
+    row = recipe.row
+    if not standing.is_whole:
+        return "has lost a file, or one was overwritten."
+    if (
+        row.status == "rejected"
+        and row.failed_stage in (Check.name, Validate.name)
+        and _holds(standing, recipe)
+    ):
+        return f"has the very files that were rejected. {first_line(row.error or '')}"
+    undescribed = _undescribed_inputs(recipe, prepared)
+    ranged = {spec["name"] for spec in standing.signature["inputs"] if spec.get("value_range")}
+    if standing.facts["validation_data"] == "random" and set(undescribed) - ranged:
+        return f"was only ever run on made-up inputs, which prove nothing of {recipe.variant.precision}."
+    if prepared and not undescribed and _is_evidence_for(standing, prepared):
+        try:
+            return _worded(await _measured_misses(recipe, standing, prepared), "on today's data")
+        except StageFailedError as error:
+            row.warnings.append(f"The current release could not be measured again: {first_line(str(error))}")
+    if not _has_signal(standing.metrics):
+        row.warnings.append(
+            "The current release stays. Its error against the signal was never measured, and cannot be now: "
+            "it was judged again only by the figures in its manifest."
+        )
+    missed = judge(standing.metrics, _as_far_as_measured(recipe.tolerance, standing.metrics))
+    return _worded(missed, "by the figures in its manifest")
+
+
+def _holds(standing: Standing, recipe: VariantRecipe) -> bool:
+    files = recipe.judged.files
+    return all(standing.files.get(path, {}).get("sha256") == blob.sha256 for path, blob in files.items())
+
+
+def _undescribed_inputs(recipe: VariantRecipe, prepared: Prepared | None) -> list[str]:
+    """Those whose made-up values say nothing of what this precision loses."""
+    if prepared is None or recipe.variant.precision == "fp32" or prepared.exported.info.get("quantized"):
+        return []
+    return prepared.samples.info.get("undescribed_inputs") or []
+
+
+def _is_evidence_for(standing: Standing, prepared: Prepared) -> bool:
+    """Whether today's samples and true outputs are those of the model that the release was made from."""
+    if prepared.reference.pending or prepared.source.artifact.digest != standing.source_digest:
+        return False
+    today, then = map(Signature.from_json, (prepared.described.info["signature"], standing.signature))
+    same_outputs = set(prepared.reference.info["outputs"]) == standing.metrics["outputs"].keys()
+    return same_outputs and not input_breaks(today, then)
+
+
+async def _measured_misses(recipe: VariantRecipe, standing: Standing, prepared: Prepared) -> list[str]:
+    """Of its graph, on a CPU, as a candidate's is measured."""
+    graph, evidence, variant = standing.artifact(GRAPH_FILE), await recipe._evidence(prepared), recipe.variant
+    stage: Check | Validate = Check(graph, evidence)
+    if not TRAITS[standing.backend].builds and variant.precision not in ("fp16", "bf16"):
+        stage = Validate(standing.backend, Artifact(), graph, prepared.signature, evidence)
+    measured = await recipe.steps.run(
+        stage, target=variant.target, precision=variant.precision, part="current release"
+    )
+    return [] if measured.pending else judge(measured.info["metrics"], recipe.tolerance)
+
+
+def _has_signal(metrics: Mapping[str, Any]) -> bool:
+    return any("signal_error" in figures for figures in metrics["outputs"].values())
+
+
+def _as_far_as_measured(tolerance: Tolerance, metrics: Mapping[str, Any]) -> Tolerance:
+    """A limit on a figure that the release was published without says nothing about it."""
+    known = {"max_signal_error": _has_signal(metrics), "metric": "metric" in metrics}
+    return tolerance.model_copy(update={limit: None for limit, is_known in known.items() if not is_known})
+
+
+def _worded(missed: list[str], evidence: str) -> str | None:
+    return f"misses the tolerance {evidence}: {some_of(missed, _MISSES_SHOWN)}." if missed else None

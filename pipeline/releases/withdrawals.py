@@ -1,0 +1,123 @@
+"""`withdrawn.json`: what rollbacks took out of service. It outlives the releases that it names."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.errors import NotFoundError
+from pipeline.graph.layout import GRAPH_FILE
+from pipeline.releases.current import Current
+from pipeline.releases.manifest import Files, Manifest, read_manifests
+from pipeline.releases.sealed import DamagedError, seal, unseal
+from pipeline.store import Store
+from pipeline.store.artifact import digest_of
+from pipeline.variants import Precision, Variant
+
+_BESIDE_THE_WEIGHTS = (".json", ".md", ".txt", ".yaml", ".yml", ".log", ".csv", ".py")
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    target: str
+    precision: Precision
+    release: str
+    inputs: str  # those of the pointer that the rollback wrote
+    checkpoint: Sequence[str] = ()  # empty if the release's manifest was gone
+    graph: str = ""
+    source: str = ""  # in place of `checkpoint`: the digest that a run's report gave its source
+    # False if the rollback went to a release of the same checkpoint, which was therefore not at fault.
+    every_variant: bool = False
+    reinstated: bool = False
+
+    def is_of(self, variant: Variant) -> bool:
+        return (self.target, self.precision) == (variant.target, variant.precision)
+
+    def has_checkpoint(self, checkpoint: Sequence[str]) -> bool:
+        """Files that come or go beside the weights, such as an optimizer's state, make no new checkpoint."""
+        ours, theirs = set(self.checkpoint), set(checkpoint)
+        return bool(ours and theirs) and (ours <= theirs or theirs <= ours)
+
+
+def checkpoint_of(source_files: Mapping[str, str]) -> list[str]:
+    """The digests of a source's weights, whatever their files are called."""
+    weights = {sha for path, sha in source_files.items() if not path.lower().endswith(_BESIDE_THE_WEIGHTS)}
+    return sorted(weights or source_files.values())
+
+
+def graph_of(files: Files) -> str:
+    return digest_of({path: file["sha256"] for path, file in files.items() if path.startswith(GRAPH_FILE)})
+
+
+def withdrawals_path(model: str) -> str:
+    return f"models/{model}/withdrawn.json"
+
+
+def withdraw(
+    variant: Variant, releases: Iterable[str], pointer: Current, manifests: Mapping[str, Manifest]
+) -> list[Withdrawal]:
+    """The entries for leaving `releases` for the one that `pointer` names."""
+    kept, entries = manifests.get(pointer.release), []
+    for release in releases:
+        entry = Withdrawal(variant.target, variant.precision, release, pointer.inputs)
+        if manifest := manifests.get(release):
+            entry = replace(entry, checkpoint=checkpoint_in(manifest), graph=graph_of(manifest.files))
+            entry = replace(entry, every_variant=bool(kept and not entry.has_checkpoint(checkpoint_in(kept))))
+        entries.append(entry)
+    return entries
+
+
+def checkpoint_in(manifest: Manifest) -> list[str]:
+    return checkpoint_of(manifest.source["files"] if manifest.source else {})
+
+
+def newer_than(release: str, manifests: Mapping[str, Manifest]) -> list[str]:
+    return [name for name, manifest in manifests.items() if manifest.run_id > manifests[release].run_id]
+
+
+def unrecorded(
+    store: Store, pointers: Mapping[Variant, Current], recorded: Sequence[Withdrawal]
+) -> list[Withdrawal]:
+    """What is known of the rollbacks that only a pointer tells of: the record is lost, or was never kept."""
+    entries = []
+    for variant, pointer in pointers.items():
+        if not pointer.rolled_back or any(e.is_of(variant) and e.inputs == pointer.inputs for e in recorded):
+            continue
+        manifests, last = read_manifests(store, variant), pointer.previous[:1]
+        left = newer_than(pointer.release, manifests) if pointer.release in manifests else []
+        entries += withdraw(variant, left or last, pointer, manifests)
+        if not manifests.keys() >= {pointer.release, *pointer.previous}:  # it may have left these too
+            entries += withdraw(variant, last, pointer, {})
+    return entries
+
+
+def read_withdrawals(store: Store, model: str) -> list[Withdrawal]:
+    path = withdrawals_path(model)
+    try:
+        return _parsed(store.read(path), store.uri(path))
+    except NotFoundError:
+        return []
+
+
+def record(store: Store, model: str, entries: Sequence[Withdrawal], *, anew: bool = False) -> None:
+    """Add the entries, in place of earlier ones for their releases."""
+    path = withdrawals_path(model)
+
+    def change(data: bytes | None) -> bytes:
+        earlier = [] if data is None or anew else _parsed(data, store.uri(path))
+        return seal({"withdrawn": [vars(entry) for entry in merged(earlier, entries)]})
+
+    if entries or anew:
+        store.update(path, change)
+
+
+def merged(earlier: Sequence[Withdrawal], later: Sequence[Withdrawal]) -> list[Withdrawal]:
+    return list({(entry.release, bool(entry.graph)): entry for entry in (*earlier, *later)}.values())
+
+
+def _parsed(data: bytes, uri: str) -> list[Withdrawal]:
+    try:
+        entries: list[dict[str, Any]] = unseal(data, uri)["withdrawn"]
+    except DamagedError as error:
+        remedy = "Restore it, or have `convert-fleet reinstate` forget what was withdrawn from this model."
+        raise DamagedError(error.cause, remedy) from None
+    return [Withdrawal(**entry) for entry in entries]

@@ -1,0 +1,77 @@
+"""A release that nothing replaces is judged again."""
+
+import json
+
+import numpy as np
+import pytest
+
+from pipeline.releases.sealed import seal, unseal
+from pipeline.reports.notify import prometheus_text, webhook_payload
+from tests.support.fleet import CPU, ran, rtx, weights
+from tests.support.reports import command
+
+pytestmark = pytest.mark.usefixtures("in_process")
+IMPOSSIBLE = {"fp16": {"max_relative_error": 1e-9, "search": False}}
+
+
+@pytest.mark.parametrize("target", [CPU, rtx("sm89")])
+def test_it_is_measured_on_todays_data_when_its_successor_fails(fleet, target):
+    fleet.zoo["targets"] = {"t": target}
+    model = fleet.onnx_model("net", precisions=["int8"])
+    deployed = fleet.run().variants[0].release[-64:]
+    model["data"] = {"validation": "validation.npz"}
+    (row,) = fleet.run().variants
+    assert (row.failed_stage, row.deployed_error) == ("lower", None)
+
+    np.savez(fleet.folder / "validation.npz", x=weights(101, 32, 32) * 50)  # far past its scales
+    report = fleet.run()
+    said = f"Release {deployed[:12]} misses the tolerance on today's data: output y"
+    assert report.variants[0].deployed_error.startswith(said) and "still deployed" in report.variants[0].error
+    summary = command("report", fleet.out).stdout
+    assert summary.startswith(f"DEPLOYED AND NO LONGER PASSES: net/t/int8\n  {said}")
+    page = (fleet.out / "runs" / report.run_id / "report.html").read_text()
+    assert "1 deployed release no longer passes" in page.partition("</header>")[0]
+    payload = webhook_payload(report)
+    assert said in payload["text"] and payload["deployed"][0]["variant"] == "net/t/int8"
+    assert b"convert_fleet_deployed_failing 1.0" in prometheus_text(report)
+    assert command("diff", fleet.out).exit_code == 1
+    again = fleet.run()
+    assert not ran(again) and again.deployed_failing
+
+
+def test_one_of_another_source_is_judged_by_its_own_figures(fleet):
+    model = fleet.onnx_model("net", precisions=["fp16"])
+    fleet.run()
+    model["tolerance"] = IMPOSSIBLE
+    assert fleet.run().variants[0].deployed_error
+    model["source"] = "nowhere.onnx"
+    assert "by the figures in its manifest" in fleet.run().variants[0].deployed_error
+    del model["tolerance"]
+    (row,) = fleet.run().variants
+    assert (row.status, row.deployed_error) == ("failed", None) and "still deployed" not in row.error
+
+
+def test_one_that_a_rollback_keeps_fails_the_run_once_it_no_longer_passes(fleet):
+    for seed in range(2):
+        model = fleet.onnx_model("net", seed, precisions=["fp16"])
+        fleet.run()
+    command("rollback", fleet.out, "net", "--target", "cpu", "--precision", "fp16")
+    assert fleet.run().ok
+    model["tolerance"] = IMPOSSIBLE
+    report = fleet.run()
+    assert report.exit_code == 1 and report.deployed_failing
+
+
+def test_a_figure_that_it_was_published_without_is_neither_a_miss_nor_a_pass(fleet):
+    model = fleet.onnx_model("net")
+    file = fleet.out / fleet.run().variants[0].release / "manifest.json"
+    manifest = unseal(file.read_bytes(), "")
+    manifest["metrics"] = json.loads(
+        json.dumps(manifest["metrics"]),
+        object_hook=lambda figures: {name: value for name, value in figures.items() if "signal" not in name},
+    )
+    file.write_bytes(seal(manifest))
+    (fleet.out / "cache/models/net.json").unlink()
+    model["source"] = "nowhere.onnx"
+    (row,) = fleet.run().variants
+    assert row.deployed_error is None and "never measured" in row.warnings[0]
