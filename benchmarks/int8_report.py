@@ -10,6 +10,7 @@ _COLUMNS = {
     "peak_mb": ".0f",
     "cosine": ".4f",
     "relative_error": ".4f",
+    "signal_error": ".3f",
     "top1_agreement": ".3f",
     "share": ".3f",
 }

@@ -9,6 +9,8 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,29 +19,43 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def ours(folder: Path, samples: Path, out: Path, threads: int, method: str, search: bool) -> dict[str, Any]:
-    """What the calibrate, quantize and lower stages do."""
+    """What the calibrate, rehearse, quantize and lower stages do."""
+    from pipeline.backends.onnxruntime import Session
     from pipeline.graph.files import load_graph, save_graph
     from pipeline.precision.calibration import calibrate
     from pipeline.precision.choosing import Options, choose_scheme
+    from pipeline.precision.emulation import faithful_session
     from pipeline.precision.formats import INT8
-    from pipeline.precision.lowering import lower_model
+    from pipeline.precision.lowering import AS_ASKED, Form, lower_model
     from pipeline.precision.outcome import Goal
     from pipeline.precision.rebatch import Rebatcher
+    from pipeline.precision.rehearsal import rehearse
+    from pipeline.precision.settling import Settling
     from pipeline.tensors.batches import read_batches
     from pipeline.tensors.signature import Signature
     from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
 
-    rebatcher = Rebatcher(Signature.load(folder / "signature"))
-    statistics = calibrate(load_graph(folder / "graph"), read_batches(samples), rebatcher, threads)
+    graph, rebatcher = folder / "graph", Rebatcher(Signature.load(folder / "signature"))
+    statistics = calibrate(load_graph(graph), read_batches(samples), rebatcher, threads)
     goal = Goal(Tolerance(**DEFAULT_TOLERANCES["int8"]), json.loads((folder / "logits.json").read_text()))
+    batches = read_batches(samples, slice(None if search else 1))
+    corners = read_batches(folder / "samples" / "calibration-shapes") if search else ()
+    rehearsal = rehearse(Session(graph, threads), batches, corners, rebatcher, statistics.ranges)
     options = Options(INT8, method, 99.99, (), goal if search else None)
-    scheme, info = choose_scheme(
-        load_graph(folder / "graph"), statistics, read_batches(samples), rebatcher, options, threads
+    scheme, info = choose_scheme(load_graph(graph), statistics, rehearsal, options, threads)
+
+    def write(form: Form) -> dict[str, Any]:
+        model, copy = load_graph(graph), replace(scheme, layers=dict(scheme.layers))
+        written = lower_model(model, "tensorrt", "int8", deepcopy(statistics.ranges), copy, form=form)
+        save_graph(model, out)
+        return written
+
+    settling = Settling(
+        write, partial(faithful_session, out, out, threads), rehearsal, goal, statistics.ranges
     )
-    model = load_graph(folder / "graph")
-    lowered = lower_model(model, "tensorrt", "int8", statistics.ranges, scheme)
-    save_graph(model, out)
-    return {**info, "share": lowered["quantized_share"]}
+    lowered = settling.settle("int8", scheme) if search else write(AS_ASKED)
+    rejection = {"rejection": lowered["rejection"]} if "rejection" in lowered else {}
+    return {**info, **rejection, "share": lowered["quantized_share"]}
 
 
 def calibration_pass(folder: Path, samples: Path, out: Path, threads: int) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from pipeline.planning.steps import Prepared, Steps
 from pipeline.stages.check import Evidence
 from pipeline.stages.diagnose import Diagnose
 from pipeline.stages.lower import Lower
-from pipeline.stages.quantize import Quantize, Rehearsal
-from pipeline.store.artifact import Result
+from pipeline.stages.quantize import Quantize
+from pipeline.stages.rehearse import Audition, Rehearse
+from pipeline.store.artifact import Artifact, Result
 from pipeline.variants import QUANTIZED_PRECISIONS, Dialect, Precision
 from pipeline.zoo.schema import Model, Target
 
@@ -32,19 +33,23 @@ async def lower(
             f"{precision} needs calibration data, and {model.name} has none",
             "Give real samples under data: {calibration: ...}: scales from random inputs would be wrong.",
         )
+    if precision != "fp32" and not is_quantized:
+        _require_telling_samples(model, prepared.samples, precision)
     info: dict = {"calibration_samples": 0}
-    ranges = scheme = rehearsal = None
+    ranges = scheme = audition = None
     if precision != "fp32":
         statistics = await calibrate(steps, model, graph, prepared.signature, prepared.samples)
         ranges = statistics.artifact.subfolder("ranges")
         if has_data and not is_quantized:
             info["calibration_samples"] = statistics.info.get("samples", 0)
-    if needs_scheme:
-        rehearsal, options = await _rehearsal(steps, model, prepared, precision), model.calibration
+        if needs_scheme or (model.tolerance[precision].search and not is_quantized):
+            audition = await _audition(steps, model, prepared, ranges, precision)
+    if needs_scheme and audition:
+        options = model.calibration
         quantize = Quantize(
             graph,
             statistics.artifact,
-            rehearsal,
+            audition,
             precision,
             options.method,
             options.percentile,
@@ -55,8 +60,8 @@ async def lower(
         info |= chosen.info
     keep_float = () if precision == "fp32" else model.keep_float
     stage = Lower(graph, dialect, precision, ranges, scheme, keep_float, model.skip_passes)
-    if dialect == "onnxruntime" and rehearsal and rehearsal.tolerance:
-        stage = replace(stage, rehearsal=rehearsal)
+    if audition and audition.tolerance and "rejection" not in info:
+        stage = replace(stage, audition=audition)
     lowered = await steps.run(stage, precision=precision, part=dialect)
     info |= lowered.info
     share = info.get("quantized_share", 1)
@@ -106,11 +111,30 @@ async def diagnose(
     return (await steps.run(stage, precision=precision, part=dialect)).info.get("diagnosis", "")
 
 
-async def _rehearsal(steps: Steps, model: Model, prepared: Prepared, precision: Precision) -> Rehearsal:
-    tolerance, samples = model.tolerance[precision], prepared.samples.artifact.subfolder("calibration")
+def _require_telling_samples(model: Model, samples: Result, precision: Precision) -> None:
+    """What a narrow type loses depends on the inputs' values, and shows in how the outputs vary with them."""
+    if names := samples.info.get("undescribed_inputs"):
+        raise ModelError(
+            f"{precision} cannot be proved on made-up inputs: {model.name} has no data, "
+            f"and nothing says what values {', '.join(names)} takes",
+            "Give real samples under data:, or each input a `range: [lowest, highest]`.",
+        )
+    if samples.info.get("validation_samples") == 1:
+        raise ModelError(
+            f"{precision} cannot be proved on the one validation sample that {model.name} has",
+            "Give more data: it takes two samples to see whether the outputs still follow the inputs.",
+        )
+
+
+async def _audition(
+    steps: Steps, model: Model, prepared: Prepared, ranges: Artifact, precision: Precision
+) -> Audition:
+    has_data = has_calibration_data(model, prepared.samples)
+    folders = ("calibration", "calibration-shapes") if has_data else ("validation", "shapes")
+    samples, corners = map(prepared.samples.artifact.subfolder, folders)
+    stage = Rehearse(prepared.rewritten.artifact, prepared.signature, ranges, samples, corners)
+    rehearsal, tolerance = (await steps.run(stage)).artifact, model.tolerance[precision]
     if not tolerance.search and model.calibration.method != "auto":
-        return Rehearsal(prepared.signature, samples)
+        return Audition(rehearsal)
     metric = await steps.code(tolerance.metric.function, tolerance.metric.args) if tolerance.metric else None
-    return Rehearsal(
-        prepared.signature, samples, tolerance, tuple(prepared.reference.info.get("logits", ())), metric
-    )
+    return Audition(rehearsal, tolerance, tuple(prepared.reference.info.get("logits", ())), metric)

@@ -70,7 +70,10 @@ class VariantRecipe:
     async def make(self, prepared: Prepared) -> Candidate:
         steps, model, precision = self.steps, self.steps.model, self.variant.precision
         self.row.validation_data = prepared.samples.info.get("validation_data")
-        self.row.warnings = list(prepared.samples.info.get("warnings", ()))
+        self.row.warnings = [
+            *prepared.exported.info.get("warnings", ()),
+            *prepared.samples.info.get("warnings", ()),
+        ]
         self.doing = "lower"
         lowered = await lower(steps, model, prepared, self.traits.dialect, precision)
         self.row.quantized_share = lowered.info.get("quantized_share")

@@ -1,6 +1,6 @@
 """From a float graph and its statistics to a scheme, and the account of it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,12 @@ from pipeline.precision.layers import Layer, find_layers
 from pipeline.precision.outcome import Goal, Outcome
 from pipeline.precision.placement import reasons_to_stay_float, share, work
 from pipeline.precision.quantizer import Quantizer, Style
-from pipeline.precision.rebatch import Rebatcher
+from pipeline.precision.rehearsal import Rehearsal
 from pipeline.precision.scheme import Scheme
-from pipeline.precision.search import Search, sample_count
+from pipeline.precision.search import Search
 from pipeline.precision.simulation import Simulator
 from pipeline.precision.statistics import Statistics
 from pipeline.precision.trials import Trials
-from pipeline.tensors.batches import Batch
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,7 @@ class Options:
 def choose_scheme(
     model: ir.Model,
     statistics: Statistics,
-    batches: Iterable[Batch],
-    rebatcher: Rebatcher,
+    rehearsal: Rehearsal,
     options: Options,
     threads: int = 1,
 ) -> tuple[Scheme, dict[str, Any]]:
@@ -47,15 +45,13 @@ def choose_scheme(
         return scheme, {"rejection": f"No layer can be {name}: {why}. Use fp16 or fp32 for this model."}
 
     quantizer = Quantizer(layers, statistics, options.format, options.percentile)
-    work_of_a_sample = work(every_layer, ranges) / ranges.samples
-    samples = rebatcher.batches(rebatcher.subset(batches, sample_count(work_of_a_sample) if goal else 1))
-    trials = Trials(Simulator(model, layers, options.format, threads), samples, goal)
+    trials = Trials(Simulator(model, layers, options.format, threads), rehearsal, goal)
     floats: set[Layer] = set()
     if goal is None:
         style = Style(options.method)
         choice = {layer: quantizer.quantize(layer, style) for layer in layers}
     else:
-        search = Search(layers, quantizer, trials, options.method, work_of_a_sample)
+        search = Search(layers, quantizer, trials, options.method, rehearsal.few(ranges))
         outcome = search.recover()
         if outcome and goal.tolerance.search:
             costs = {layer: work([layer], ranges) for layer in layers}

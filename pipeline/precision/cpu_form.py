@@ -58,7 +58,11 @@ class CpuWriter(QdqWriter):
         with np.errstate(all="ignore"):
             steps = np.rint(bias.astype(np.float64) / scale)
         if not (np.abs(steps) < 2**30).all():
-            return  # the layer runs in float, which is slow and right
+            # Left on the layer as floats, ONNX Runtime would make int32 of it all the same, and overflow.
+            shift = layer.along_output(bias * np.float32(layer.node.attributes.get_float("beta", 1.0)))
+            self.editor.after(layer.output, "Add", [self.editor.constant(f"{layer.name}/bias", shift)], FLOAT)
+            layer.node.resize_inputs(2)
+            return
         stored = self.editor.constant(f"{layer.name}/bias/quantized", steps.astype(np.int32))
         parameters = self.parameters(f"{layer.name}/bias", scale, np.zeros(scale.shape, np.int32))
         dequantized = self.editor.before(layer.node, "DequantizeLinear", [stored, *parameters], FLOAT, axis=0)

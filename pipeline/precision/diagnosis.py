@@ -59,9 +59,14 @@ class Diagnosis:
         if self._diverges(graphs.rewritten, inputs, reference):
             layers = self._layers(graphs.exported, graphs.rewritten, inputs)
             return f"It first diverges at the rewrite stage{layers}."
+        other_remedy = (
+            "or give calibration data that is more like the validation data: on its own, the graph passed"
+            if self._tolerance.search
+            else "or take `search: false` out of the tolerance"
+        )
         return (
             f"It first diverges at the lower stage{self._layers(graphs.rewritten, graphs.lowered, inputs)}. "
-            "Give calibration data that is more like the validation data, or list such layers in keep_float."
+            f"List such layers in keep_float, {other_remedy}."
         )
 
     def _worst(self, pairs: Iterable[tuple[Batch, Batch]]) -> tuple[Arrays, Batch]:

@@ -1,14 +1,17 @@
-"""Returning the fewest multiply-accumulates to float, given the error that each layer causes."""
+"""Leaving the fewest multiply-accumulates in a wider type, given the error that each layer causes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+from pipeline.precision.outcome import Outcome
 
 Key = TypeVar("Key")
 
 MOST_ROUNDS = 4
 # Another round costs a pass over the samples, so it has to promise this share of the work.
 _WORTHWHILE_GAIN = 0.02
+_MOST_SPLITS = 16
 
 
 @dataclass(frozen=True)
@@ -80,3 +83,47 @@ def fall_back(
             break
         attempts.append(Attempt(floats, measure(floats)))
     return attempts
+
+
+def fewest_to_spare(
+    errors: Mapping[Key, float],
+    costs: Mapping[Key, float],
+    outcome: Outcome,
+    run: Callable[[frozenset[Key]], Outcome],
+    budget: float,
+) -> frozenset[Key]:
+    """The cheapest set that was seen to be safe. `outcome` is that of sparing none, and `run` tries a set."""
+    barely = [] if outcome.missed() else [frozenset[Key]()]
+
+    def measure(floats: frozenset[Key]) -> float:
+        tried = run(floats)
+        barely.extend([] if tried.missed() else [floats])
+        print(f"sparing {len(floats)} of {len(errors)}: {tried}, slack {tried.slack:.3g}")
+        return tried.slack
+
+    def cost(floats: frozenset[Key]) -> float:
+        return sum(sorted(costs[key] for key in floats))
+
+    attempts = fall_back(errors, costs, outcome.slack, measure)
+    best = min([a.floats for a in attempts if a.slack >= 1] or [frozenset(errors)], key=cost)
+    if cost(best) > budget or len(best) == len(errors):
+        # Rather than give up for the margin's sake, let the validation set judge a narrower one.
+        allowed = [floats for floats in barely if cost(floats) <= budget and len(floats) < len(errors)]
+        best = max(allowed, key=cost, default=best)
+    return best
+
+
+def isolate(
+    costs: Mapping[Key, float], alone: Callable[[Sequence[Key]], float], slack: float
+) -> dict[tuple[Key, ...], float]:
+    """The error of runs of neighbours, where each measurement is dear. Only runs that matter are halved."""
+    errors = {tuple(costs): alone(list(costs))}
+    for _ in range(_MOST_SPLITS):
+        notable = sum(errors.values()) * min(slack, 1) ** 2 / 20
+        runs = [run for run, error in errors.items() if len(run) > 1 and error > notable]
+        if not runs:
+            break
+        run = max(runs, key=lambda run: errors[run] * sum(costs[key] for key in run))
+        del errors[run]
+        errors |= {half: alone(half) for half in (run[: len(run) // 2], run[len(run) // 2 :])}
+    return errors

@@ -1,6 +1,7 @@
 """From the cleaned float graph to the graph that a backend takes, and an account of each layer."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
@@ -10,7 +11,7 @@ from pipeline.graph.specialize import after_precision, before_precision
 from pipeline.precision.cpu_form import CpuWriter
 from pipeline.precision.layers import Layer, find_layers
 from pipeline.precision.lint import lint
-from pipeline.precision.narrowing import NARROW_TYPES, narrow
+from pipeline.precision.narrowing import NARROW_TYPES, Narrowed, narrow
 from pipeline.precision.placement import is_kept_float, share
 from pipeline.precision.qdq import QdqWriter
 from pipeline.precision.scheme import Scheme
@@ -27,6 +28,19 @@ _TYPE_NAMES = {
 }
 
 
+@dataclass(frozen=True)
+class Form:
+    """What is left wider than the precision and its scheme ask."""
+
+    extra_rounding: bool = True  # see `CpuWriter`
+    floats: frozenset[str] = frozenset()  # layers of the scheme that stay in float after all
+    wide: frozenset[str] = frozenset()  # the first outputs of nodes that stay in fp32
+    narrows: bool = True  # false keeps every node in fp32
+
+
+AS_ASKED = Form()
+
+
 def lower_model(
     model: ir.Model,
     dialect: Dialect,
@@ -35,26 +49,30 @@ def lower_model(
     scheme: Scheme | None = None,
     keep_float: Collection[str] = (),
     skip_passes: Collection[str] = (),
-    extra_rounding: bool = True,
+    form: Form = AS_ASKED,
 ) -> dict[str, Any]:
     """Rewrite in place. With no scheme, a graph keeps the Q/DQ that it has, if any."""
     peaks = {layer.name: ranges.peak(original_name(layer.input)) for layer in find_layers(model.graph)}
     unmatched = [glob for glob in keep_float if not any(is_kept_float(node, [glob]) for node in model.graph)]
     warnings = [f"keep_float: {glob} matches no module. The paths are in layers.arrow." for glob in unmatched]
     if scheme:
+        for name in sorted(form.floats):
+            del scheme.layers[name]
+            scheme.reasons[name] = f"in {precision}, as this backend runs it, it adds too much error"
         fold_smoothing(model, scheme, ranges)
     passes = before_precision(model, dialect, precision, skip_passes)
     layers = find_layers(model.graph)
     rounds_extra = False
     if scheme and dialect == "onnxruntime":
-        writer = CpuWriter(model, scheme, ranges, extra_rounding)
+        writer = CpuWriter(model, scheme, ranges, form.extra_rounding)
         writer.write()
         rounds_extra = writer.rounds_extra
     elif scheme:
         QdqWriter(model, scheme).write()
-    reasons: dict[str, str] = {}
-    if narrow_type := _narrow_type(model, dialect, precision, scheme):
-        reasons = narrow(model, narrow_type, ranges, keep_float)
+    narrowed = Narrowed({}, [])
+    if form.narrows and (narrow_type := _narrow_type(model, dialect, precision, scheme)):
+        narrowed = narrow(model, narrow_type, ranges, keep_float, form.wide)
+    reasons = narrowed.reasons
     if precision in QUANTIZED_PRECISIONS:
         reasons = scheme.reasons if scheme else {layer.name: "it is float in the source" for layer in layers}
     rows = [_row(layer, peaks.get(layer.name), reasons, scheme) for layer in layers]
@@ -68,6 +86,7 @@ def lower_model(
         "lint": findings,
         "warnings": warnings,
         "rounds_extra": rounds_extra,
+        "narrowed": narrowed.parts,
     }
 
 

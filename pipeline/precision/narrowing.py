@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import partial
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -16,12 +17,26 @@ from pipeline.precision.wide_nodes import WideNodes
 NARROW_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
 
+class Narrowed(NamedTuple):
+    reasons: dict[str, str]  # why a node stays in fp32, by its name
+    parts: list[tuple[list[str], list[str]]]  # the rest, in sets that share a type: first outputs, and nodes
+
+
 def narrow(
-    model: ir.Model, dtype: ir.DataType, ranges: Ranges, keep_float: Collection[str] = ()
-) -> dict[str, str]:
-    """Convert in place, and return the names of the nodes that stay in fp32 with the reason for each."""
+    model: ir.Model,
+    dtype: ir.DataType,
+    ranges: Ranges,
+    keep_float: Collection[str] = (),
+    spared: Collection[str] = (),
+) -> Narrowed:
+    """Convert in place, but for the nodes whose first outputs `spared` names."""
     masks = find_masks(model.graph)
-    wide = WideNodes(model, dtype, ranges, masks, keep_float).reasons
+    wide_nodes = WideNodes(model, dtype, ranges, masks, keep_float, spared)
+    wide = wide_nodes.reasons
+    parts = [
+        ([name_of(node.outputs[0]) for node in nodes], [name_of(node) for node in nodes])
+        for nodes in wide_nodes.narrow_parts(model.graph)
+    ]
     converter = _Converter(model, dtype, {value for mask in masks if mask.vanishes for value in mask.values})
     for node in list(model.graph):
         if node not in wide and node.op_type != "Constant":
@@ -31,7 +46,7 @@ def narrow(
         n.op_type in LATE_IN_BF16 and n not in wide for n in model.graph
     ):
         _raise_opset(model)
-    return {name_of(node): reason for node, reason in wide.items()}
+    return Narrowed({name_of(node): reason for node, reason in wide.items()}, parts)
 
 
 def _raise_opset(model: ir.Model) -> None:

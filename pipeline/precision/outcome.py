@@ -1,20 +1,20 @@
 """How far a trial moved the outputs, and whether the tolerance would hold on data that it did not see."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from pipeline.tensors.batches import Arrays, Batch
-from pipeline.validation.measure import Metric, summarize
-from pipeline.validation.metrics import DECISIVE_MARGIN, class_scores, real_samples
-from pipeline.validation.verdict import judge_samples
+from pipeline.validation.measure import Metric, Pair, summarize
+from pipeline.validation.metrics import DECISIVE_MARGIN, by_sample, class_scores, real_samples
+from pipeline.validation.signal import Yardstick
+from pipeline.validation.verdict import Figures, headline, judge_measured
 from pipeline.zoo.schema import Tolerance
 
-# Unseen data does a little worse: it is clipped more, and the search has not been fitted to it.
-_LEAST_MARGIN = 1.1
+_BROKEN = 1e9  # the error of an output that cannot be compared
 
 
 @dataclass(frozen=True)
@@ -22,36 +22,80 @@ class Goal:
     tolerance: Tolerance
     logits: Collection[str] = ()
     metric: Metric | None = None
+    # Unseen data does a little worse: it is clipped more, and the search has not been fitted to it.
+    least_margin: float = 1.1
 
 
 class Outcome:
-    """The outputs of one trial. A margin is a factor on their error, so it applies to every kind of limit."""
+    """The outputs of one trial. A margin is a factor on their error, so it applies to every kind of limit.
 
-    def __init__(self, outputs: Sequence[Arrays], references: Sequence[Batch], goal: Goal | None) -> None:
+    A reference batch that has a name is a corner of a profile.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Arrays],
+        references: Sequence[Batch],
+        goal: Goal | None,
+        yardsticks: Mapping[str, Yardstick] | None = None,
+    ) -> None:
         self.outputs = outputs
-        self.samples = sum(batch.count for batch in references)
-        self._pairs = list(zip(outputs, references, strict=True))
+        pairs = list(zip(outputs, references, strict=True))
+        self._pairs = [pair for pair in pairs if not pair[1].name]
+        self._corners = [pair for pair in pairs if pair[1].name]
+        self.samples = sum(batch.count for _, batch in self._pairs)
         self._goal = goal
-        self._figures = summarize(self._pairs)["outputs"].values()
+        self._yardsticks = yardsticks or {}
+        self._metrics = summarize(self._pairs, cases=self._corners)
+        self._figures = self._metrics["outputs"].values()
 
-    @property
+    def __str__(self) -> str:
+        worst = {name: f"{value:.4g}" for name, value in headline(self._metrics).items() if value is not None}
+        return ", ".join([f"{self.samples} samples", *(f"{name} {value}" for name, value in worst.items())])
+
+    @cached_property
     def error(self) -> float:
         """Squared and relative, summed over the outputs: what independent layers add to."""
-        errors = (figures.get("relative_error", 0) for figures in self._figures if "problem" not in figures)
-        broken = any("problem" in figures for figures in self._figures)
-        return 1e9 * broken + sum(1e9 if error is None else error**2 for error in errors)
+        corners = (self._error([pair], self._metrics["shapes"][pair[1].name]) for pair in self._corners)
+        return self._error(self._pairs, self._metrics["outputs"]) + sum(corners)
+
+    def _error(self, pairs: Sequence[Pair], outputs: Mapping[str, Figures]) -> float:
+        errors = (None if "problem" in each else each.get("relative_error", 0) for each in outputs.values())
+        total = sum(_BROKEN if error is None else error**2 for error in errors)
+        tolerance = self._goal and self._goal.tolerance
+        if total >= _BROKEN or not tolerance or not tolerance.max_signal_error:
+            return total
+        signal = sum(
+            yardstick.mean_square(by_sample(actual[name], batch), by_sample(batch.arrays[name], batch))
+            * batch.count
+            for name, yardstick in self._yardsticks.items()
+            for actual, batch in pairs
+            if batch.arrays[name].size
+        )
+        weight = (tolerance.max_relative_error / tolerance.max_signal_error) ** 2  # each by its own limit
+        return total + weight * signal / sum(batch.count for _, batch in pairs)
 
     @property
     def margin(self) -> float:
         """The factor that unseen data may add to the error: larger where the samples disagree more."""
         spreads = ((f.get("error_spread") or 0) / math.sqrt(f.get("samples") or 1) for f in self._figures)
-        return _LEAST_MARGIN + max(spreads)  # two standard errors of a root mean square
+        least = self._goal.least_margin if self._goal else 1
+        return least + max(spreads)  # two standard errors of a root mean square
 
     def missed(self, factor: float = 1) -> list[str]:
         if self._goal is None:
             return []
-        pairs = ((_amplified(outputs, batch.arrays, factor), batch) for outputs, batch in self._pairs)
-        return judge_samples(summarize(pairs, self._goal.logits, self._goal.metric), self._goal.tolerance)
+        pairs, corners = (
+            ((_amplified(outputs, batch.arrays, factor), batch) for outputs, batch in some)
+            for some in (self._pairs, self._corners)
+        )
+        metrics = summarize(pairs, self._goal.logits, self._goal.metric, corners)
+        return judge_measured(metrics, self._goal.tolerance)
+
+    def corners_at_risk(self) -> list[str]:
+        missed = self.missed(self.margin)
+        names = (batch.name for _, batch in self._corners)
+        return [name for name in names if any(miss.startswith(f"at the {name} shape") for miss in missed)]
 
     def is_safe(self, factor: float) -> bool:
         """Whether the tolerance should hold on unseen data whose error is this much larger."""
@@ -76,6 +120,7 @@ class Outcome:
             for name in names
         ]
 
+    @cached_property
     def slack(self) -> float:
         """The factor by which the error may grow (or, under 1, must shrink) with the margin still kept."""
         low, high = (0.0, 2.0) if self.is_safe(self.margin) else (-5.0, 0.0)

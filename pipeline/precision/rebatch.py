@@ -55,6 +55,14 @@ class Rebatcher:
                 batches.append(Batch("", self._stack(list(islice(cycle(rows), size))), len(rows), size))
         return batches
 
+    def thinned(self, batch: Batch, most: int) -> Batch:
+        """With fewer samples, if it may have. The last stays, since a corner's is the padded one."""
+        samples = self._samples(batch)
+        most = max(most, self._call_sizes(samples[0])[0])
+        if len(samples) <= most:
+            return batch
+        return Batch(batch.name, self._stack([*samples[: most - 1], samples[-1]]), most, most)
+
     def _samples(self, batch: Batch) -> list[Sample]:
         axes = {name: axis for name, axis in self._axes.items() if axis is not None}
         if not axes or any(batch.arrays[name].shape[axis] != batch.size for name, axis in axes.items()):

@@ -1,35 +1,26 @@
 """Finding the most quantized scheme that keeps a tolerance. It sees calibration samples only."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from pipeline.precision.clipping import METHODS
-from pipeline.precision.fallback import fall_back
+from pipeline.precision.fallback import fewest_to_spare
 from pipeline.precision.layers import Layer
 from pipeline.precision.outcome import Outcome
 from pipeline.precision.quantizer import Quantizer, Style
 from pipeline.precision.scheme import LayerScheme
 from pipeline.precision.trials import Trials
-from pipeline.validation.verdict import MIN_COSINE_VALUES
 
-_TRIAL_WORK = 2e10  # multiply-accumulates
-_OUTPUT_VALUES_HELD = 1 << 25  # a language model's logits would fill the memory
 SMOOTHING_STRENGTHS = (0.6, 0.75, 0.9)
 # With such a margin on so many samples, the rest are not run.
 _EARLY_PASSES = ((16, 3), (32, 2))
 _LAYERS_RESTYLED = 4
 
 
-def sample_count(work_of_a_sample: float) -> int:
-    """How many calibration samples the search looks at: more where they are cheap."""
-    return int(min(max(_TRIAL_WORK / work_of_a_sample, 64), 256))
-
-
 class Search:
     """`choice` is the best so far. Every change to it is kept only if the outputs come closer to float."""
 
     def __init__(
-        self, layers: list[Layer], quantizer: Quantizer, trials: Trials, method: str, work_of_a_sample: float
+        self, layers: list[Layer], quantizer: Quantizer, trials: Trials, method: str, few: int
     ) -> None:
         self._layers = layers
         self._quantizer = quantizer
@@ -38,13 +29,8 @@ class Search:
         self.style = Style(self._methods[0], corrected=True)
         self.choice = self._styled(self.style)
         self.sensitivities: dict[Layer, float] = {}
-        reference = trials.references(1)[0]
-        values = sum(array.size for array in reference.arrays.values()) // reference.size
-        trials.keep(max(_OUTPUT_VALUES_HELD // max(values, 1), 8))
-        # A sample says less of an output that is a few numbers.
-        is_narrow = any(a.size < MIN_COSINE_VALUES * reference.size for a in reference.arrays.values())
-        self._sensitivity_passes = 4 if is_narrow else 1
-        self._few = max(32 if is_narrow else 8, int(_TRIAL_WORK / 4 / work_of_a_sample))
+        self._sensitivity_passes = 4 if trials.rehearsal.is_narrow else 1
+        self._few = few
         self._error = self._screen(self.style, self.choice)
 
     def recover(self) -> Outcome | None:
@@ -75,30 +61,13 @@ class Search:
             outcome = self._trials.run(self.choice, self._trials.samples)
             if outcome.is_safe(outcome.margin):
                 return set()
-        barely = [] if outcome.missed() else [frozenset[Layer]()]
 
-        def measure(floats: frozenset[Layer]) -> float:
-            tried = self._trials.run(
-                {k: v for k, v in self.choice.items() if k not in floats}, self._trials.samples
-            )
-            barely.extend([] if tried.missed() else [floats])
-            slack = tried.slack()
-            print(f"{len(floats)} layers in float: error {tried.error**0.5:.4g}, slack {slack:.3g}")
-            return slack
+        def run(floats: frozenset[Layer]) -> Outcome:
+            choice = {layer: numbers for layer, numbers in self.choice.items() if layer not in floats}
+            return self._trials.run(choice, self._trials.samples)
 
-        def cost(floats: Iterable[Layer]) -> float:
-            return sum(sorted(costs[layer] for layer in floats))
-
-        attempts = fall_back(self.sensitivities, costs, outcome.slack(), measure)
-        best = min([a.floats for a in attempts if a.slack >= 1] or [frozenset(self._layers)], key=cost)
-        budget = (1 - least_share) * cost(self._layers)
-        if cost(best) > budget or len(best) == len(self._layers):
-            # Rather than give up for the margin's sake, let the validation set judge a narrower one.
-            allowed = [
-                floats for floats in barely if cost(floats) <= budget and len(floats) < len(self._layers)
-            ]
-            best = max(allowed, key=cost, default=best)
-        return set(best)
+        budget = (1 - least_share) * sum(sorted(costs.values()))
+        return set(fewest_to_spare(self.sensitivities, costs, outcome, run, budget))
 
     def _styled(self, style: Style) -> dict[Layer, LayerScheme]:
         return {layer: self._quantizer.quantize(layer, style) for layer in self._layers}
@@ -129,7 +98,7 @@ class Search:
             if outcome.is_safe(max(margin, outcome.margin)):
                 return None
         outcome = self._trials.run(self.choice, self._trials.samples, outcome)
-        print(f"on {outcome.samples} samples: error {outcome.error**0.5:.4g}, margin {outcome.margin:.3g}")
+        print(f"{outcome}, margin {outcome.margin:.3g}")
         return None if outcome.is_safe(outcome.margin) else outcome
 
     def _measure_sensitivities(self) -> bool:

@@ -14,9 +14,6 @@ from pipeline.precision.pieces import Piece, cut, live_after
 from pipeline.precision.scheme import LayerScheme
 from pipeline.tensors.batches import Arrays
 
-# In one piece the float graph runs faster, and holds a second copy of its weights.
-_LARGEST_HELD_WHOLE = 1 << 27
-
 Choice = Mapping[Layer, LayerScheme]  # the other layers run in float
 
 
@@ -46,21 +43,9 @@ class Simulator:
         self._products = {
             layer: Piece(model, [layer.node], [layer.output], threads, [layer.weight]) for layer in layers
         }
-        weight_bytes = sum(
-            v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value is not None
-        )
-        self._whole = (
-            cut(model, [list(model.graph)], threads)[0] if weight_bytes < _LARGEST_HELD_WHOLE else None
-        )
 
     def start(self, inputs: Sequence[Arrays]) -> State:
         return State(0, [dict(arrays) for arrays in inputs], {})
-
-    def exact(self, inputs: Sequence[Arrays]) -> list[Arrays]:
-        """The float graph's outputs."""
-        if self._whole is None:
-            return self.finish(self.start(inputs), {})
-        return [self._outputs(arrays | self._whole(arrays)) for arrays in inputs]
 
     def share_after(self, layer: Layer) -> float:
         return 1 - self._positions[layer.node] / len(self._pieces)

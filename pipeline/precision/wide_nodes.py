@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from pipeline.graph.edit import constant, operand
 from pipeline.graph.names import original_name
-from pipeline.precision.editing import is_float
+from pipeline.precision.editing import is_float, name_of
 from pipeline.precision.masks import SWALLOWED, Mask
 from pipeline.precision.operators import MOVERS, QUANTIZERS, accepts, has_subgraphs, is_standard
 from pipeline.precision.placement import KEPT_BY_USER, is_kept_float
@@ -71,7 +71,9 @@ class WideNodes:
         ranges: Ranges,
         masks: Sequence[Mask],
         keep_float: Collection[str],
+        spared: Collection[str] = (),
     ) -> None:
+        """`spared` names the first outputs of nodes that were seen to add too much error."""
         self._opset = model.opset_imports[""]
         self._dtype = dtype
         self._name = "fp16" if dtype == ir.DataType.FLOAT16 else "bf16"
@@ -89,7 +91,23 @@ class WideNodes:
         for node in model.graph:
             if self._needs_exact_input(node):
                 self._widen_arithmetic_before(node)
-        self._widen_together([*(mask.nodes for mask in masks), *_quantized_groups(model.graph)])
+            if name_of(node.outputs[0]) in spared:
+                self.reasons.setdefault(node, f"in {self._name} it adds too much error")
+        self._groups = [*(mask.nodes for mask in masks), *_quantized_groups(model.graph)]
+        self._widen_together(self._groups)
+
+    def narrow_parts(self, graph: ir.Graph) -> list[list[ir.Node]]:
+        """The other nodes that touch floats, in order. Those of one list have to share their type."""
+        together = {node: {node} for node in graph}
+        for group in self._groups:
+            merged = set().union(*(together[node] for node in group if node in together))
+            together.update(dict.fromkeys(merged, merged))
+        parts: dict[int, list[ir.Node]] = {}
+        for node in graph:
+            touches_floats = node.op_type != "Constant" and any(map(is_float, (*node.inputs, *node.outputs)))
+            if touches_floats and node not in self.reasons:
+                parts.setdefault(id(together[node]), []).append(node)
+        return list(parts.values())
 
     def _type_reason(self, node: ir.Node) -> str | None:
         if not is_standard(node, self._opset) or has_subgraphs(node) or node.op_type in _ALWAYS_WIDE:

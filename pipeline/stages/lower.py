@@ -1,18 +1,21 @@
 """Writing the graph that the backends of one dialect take, in one precision."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.backends.traits import GRAPH_FILE
 from pipeline.stages.base import Stage
 from pipeline.stages.build import module_paths
-from pipeline.stages.quantize import Rehearsal
+from pipeline.stages.rehearse import Audition
 from pipeline.stages.workspace import Workspace
 from pipeline.store.artifact import Artifact
 from pipeline.variants import Dialect, Precision
 
-_SAMPLES_TRIED = 32
+if TYPE_CHECKING:
+    from pipeline.precision.lowering import Form
+    from pipeline.validation.measure import Run
 
 
 @dataclass(frozen=True)
@@ -27,21 +30,30 @@ class Lower(Stage):
     scheme: Artifact | None = None
     keep_float: tuple[str, ...] = ()
     skip_passes: tuple[str, ...] = ()
-    rehearsal: Rehearsal | None = None
+    audition: Audition | None = None
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
-        info = self._write(workspace, extra_rounding=True)
-        if info["rounds_extra"] and not self._keeps_tolerance(workspace):
-            info = self._write(workspace, extra_rounding=False)
-            info["warnings"].append(
-                "Some convolutions have int8 weights and run in float, no faster than in fp32: "
-                "ONNX Runtime's integer kernel rounds their outputs, which would miss the tolerance."
-            )
+        from pipeline.precision.lowering import AS_ASKED
+
+        info = self._settled(workspace, self.audition) if self.audition else self._write(workspace, AS_ASKED)
+        del info["narrowed"]  # every node's name: too much for a record
         if self.dialect == "vulkan":
             info["lint"] = [("all", part) for part in _without_vulkan_kernel(workspace.out)]
         return info
 
-    def _write(self, workspace: Workspace, extra_rounding: bool) -> dict[str, Any]:
+    def _settled(self, workspace: Workspace, audition: Audition) -> dict[str, Any]:
+        from pipeline.precision.scheme import Scheme
+        from pipeline.precision.settling import Settling
+        from pipeline.precision.statistics import Ranges
+
+        with audition.load(workspace) as (rehearsal, goal):
+            assert goal and self.ranges
+            write, load = partial(self._write, workspace), partial(self._as_validated, workspace)
+            settling = Settling(write, load, rehearsal, goal, Ranges.load(workspace.open(self.ranges)))
+            scheme = Scheme.load(workspace.open(self.scheme)) if self.scheme else None
+            return settling.settle(self.precision, scheme)
+
+    def _write(self, workspace: Workspace, form: "Form") -> dict[str, Any]:
         from pipeline.graph.files import load_graph, save_graph
         from pipeline.precision.lowering import lower_model
         from pipeline.precision.scheme import Scheme
@@ -51,28 +63,19 @@ class Lower(Stage):
         ranges = Ranges.load(workspace.open(self.ranges)) if self.ranges else Ranges()
         scheme = Scheme.load(workspace.open(self.scheme)) if self.scheme else None
         info = lower_model(
-            model,
-            self.dialect,
-            self.precision,
-            ranges,
-            scheme,
-            self.keep_float,
-            self.skip_passes,
-            extra_rounding,
+            model, self.dialect, self.precision, ranges, scheme, self.keep_float, self.skip_passes, form
         )
         save_graph(model, workspace.out)
         return info
 
-    def _keeps_tolerance(self, workspace: Workspace) -> bool:
-        """The CPU's integer convolutions round their outputs too, which the search did not allow for."""
-        from pipeline.precision.trials import try_graph
+    def _as_validated(self, workspace: Workspace) -> "Run":
+        """The CPU's integer kernels are judged themselves. Any other graph is run as `check` runs it."""
+        from pipeline.backends.onnxruntime import Session
+        from pipeline.precision.emulation import faithful_session
 
-        if self.rehearsal is None:
-            return True
-        with self.rehearsal.load(workspace) as (batches, rebatcher, goal):
-            samples = rebatcher.batches(rebatcher.subset(batches, _SAMPLES_TRIED))
-            outcome = try_graph(workspace.out, workspace.open(self.graph), samples, goal, workspace.threads)
-            return outcome.is_safe(outcome.margin)
+        if self.scheme and self.dialect == "onnxruntime":
+            return Session(workspace.out, workspace.threads)
+        return faithful_session(workspace.out, workspace.scratch, workspace.threads)
 
 
 def _without_vulkan_kernel(graph: Path) -> list[str]:

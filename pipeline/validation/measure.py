@@ -12,6 +12,7 @@ from pipeline.validation.metrics import Comparison, real_samples
 
 FORMAT_VERSION = 1
 
+Pair = tuple[Arrays, Batch]  # a batch's outputs, and its reference
 Run = Callable[[Arrays], Arrays]
 # A user's metric: called with a batch's outputs and reference outputs, and averaged over the samples.
 Metric = Callable[[Arrays, Arrays], float]
@@ -21,22 +22,23 @@ def measure(
     run: Run, inputs: Path, reference: Path, logits: Collection[str] = (), metric: Metric | None = None
 ) -> dict[str, Any]:
     """Metrics for each output: under `outputs` on the validation set, and under `shapes` for each case."""
-    metrics = summarize(_outputs(run, inputs, reference, "validation"), logits, metric)
-    cases = _outputs(run, inputs, reference, "shapes")
-    shapes = {expected.name: _compared(actual, expected, logits) for actual, expected in cases}
-    return {"version": FORMAT_VERSION, **metrics, "shapes": shapes}
+    samples, cases = (_outputs(run, inputs, reference, part) for part in ("validation", "shapes"))
+    return {"version": FORMAT_VERSION, **summarize(samples, logits, metric, cases)}
 
 
 def summarize(
-    pairs: Iterable[tuple[Arrays, Batch]], logits: Collection[str] = (), metric: Metric | None = None
+    pairs: Iterable[Pair],
+    logits: Collection[str] = (),
+    metric: Metric | None = None,
+    cases: Iterable[Pair] = (),
 ) -> dict[str, Any]:
-    """The metrics of one set of samples, from each batch's outputs and its reference."""
+    """The metrics of one set of samples, and of each corner case by the scales that those samples show."""
     comparison = Comparison(logits)
     samples, metric_sum = 0, 0.0
     for actual, expected in pairs:
         comparison.add(actual, expected)
         samples += expected.count
-        if metric and not any("problem" in output for output in comparison.result().values()):
+        if metric and not comparison.has_problem:
             metric_sum += _score(metric, actual, expected) * expected.count
     outputs = comparison.result()
     outputs |= {
@@ -45,16 +47,15 @@ def summarize(
     metrics = {"samples": samples, "outputs": outputs}
     if metric and samples and math.isfinite(metric_sum) and not any("problem" in o for o in outputs.values()):
         metrics["metric"] = metric_sum / samples
-    return metrics
+    shapes = {}
+    for actual, expected in cases:
+        case = Comparison(logits, comparison.yardsticks())
+        case.add(actual, expected)
+        shapes[expected.name] = case.result()
+    return metrics | {"shapes": shapes}
 
 
-def _compared(actual: Arrays, expected: Batch, logits: Collection[str]) -> dict[str, Any]:
-    comparison = Comparison(logits)
-    comparison.add(actual, expected)
-    return comparison.result()
-
-
-def _outputs(run: Run, inputs: Path, reference: Path, part: str) -> Iterator[tuple[Arrays, Batch]]:
+def _outputs(run: Run, inputs: Path, reference: Path, part: str) -> Iterator[Pair]:
     for batch, expected in zip_longest(read_batches(inputs / part), read_batches(reference / part)):
         if not batch or not expected or _identity(batch) != _identity(expected):
             raise ModelError(

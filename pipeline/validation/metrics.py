@@ -1,12 +1,13 @@
 """Streaming comparison of outputs with their reference. Memory does not grow with the samples."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from pipeline.tensors.batches import Arrays, Batch
+from pipeline.validation.signal import Signal, Worst, Yardstick
 from pipeline.validation.verdict import MIN_COSINE_VALUES
 
 DECISIVE_MARGIN = 1.0
@@ -14,26 +15,48 @@ _BLOCK_VALUES = 1 << 18  # the float64 copies are made this many values at a tim
 
 
 class Comparison:
-    """Every output of a model, over any number of batches."""
+    """Every output of a model, over any number of batches.
 
-    def __init__(self, logits: Collection[str] = ()) -> None:
+    An output's parts are measured against its yardstick if it has one, and else against their own spread.
+    """
+
+    def __init__(
+        self, logits: Collection[str] = (), yardsticks: Mapping[str, Yardstick] | None = None
+    ) -> None:
         self._logits = logits
+        self._yardsticks = yardsticks or {}
         self._outputs: dict[str, _Output] = {}
 
     def add(self, actual: Arrays, reference: Batch) -> None:
         for name in {**reference.arrays, **actual}:
             if name not in self._outputs:
-                self._outputs[name] = _Output(name in self._logits)
+                self._outputs[name] = _Output(name in self._logits, self._yardsticks.get(name))
             self._outputs[name].add(actual.get(name), reference.arrays.get(name), reference)
 
     def result(self) -> dict[str, dict[str, Any]]:
         """JSON values for each output. A figure that could not be computed is None."""
         return {name: output.result() for name, output in self._outputs.items()}
 
+    @property
+    def has_problem(self) -> bool:
+        return any(output.problem for output in self._outputs.values())
+
+    def yardsticks(self) -> dict[str, Yardstick]:
+        """What these samples show of each output's parts."""
+        return {name: output.judged()[1] for name, output in self._outputs.items() if output.values}
+
 
 def real_samples(array: np.ndarray, batch: Batch) -> np.ndarray:
     """The array without the samples that only fill the batch."""
     return array[: batch.count] if _has_batch_axis(array, batch) else array
+
+
+def by_sample(array: np.ndarray, batch: Batch) -> np.ndarray:
+    """The real samples on a new first axis, from whichever has them. If none, a call is one sample."""
+    if batch.size not in array.shape:
+        return array[np.newaxis]
+    axis = array.shape.index(batch.size)
+    return np.expand_dims(np.moveaxis(array, axis, 0)[: batch.count], axis + 1)
 
 
 def class_scores(logits: np.ndarray) -> np.ndarray:
@@ -43,8 +66,12 @@ def class_scores(logits: np.ndarray) -> np.ndarray:
 
 
 class _Output:
-    def __init__(self, is_logits: bool) -> None:
+    def __init__(self, is_logits: bool, yardstick: Yardstick | None) -> None:
         self.is_logits = is_logits
+        self.yardstick = yardstick
+        self.signal = Signal()
+        self.worst = Worst(0.0)  # by the yardstick
+        self._judged: tuple[Worst, Yardstick] | None = None
         self.problem: str | None = None
         self.samples = self.values = 0
         self.cosine_sum = 0.0
@@ -57,12 +84,13 @@ class _Output:
         self.problem = self.problem or _problem(actual, expected)
         if self.problem or actual is None or expected is None:
             return
+        if not expected.size:
+            return
+        self._add_signal(by_sample(np.asarray(actual), batch), by_sample(expected, batch))
         if _has_batch_axis(expected, batch):
             actual, expected = actual[: batch.count], expected[: batch.count]
         else:
             actual, expected = np.asarray(actual)[np.newaxis], expected[np.newaxis]
-        if not expected.size:
-            return
         sums = _sums(actual.reshape(len(actual), -1), expected.reshape(len(expected), -1))
         self.samples += len(expected)
         self.values += expected.size
@@ -76,6 +104,20 @@ class _Output:
         elif self.is_logits or (expected.ndim == 2 and expected.shape[1] > 1):
             self.classes.add(actual, expected)
 
+    def _add_signal(self, actual: np.ndarray, expected: np.ndarray) -> None:
+        if self.yardstick:
+            self.worst = max(self.worst, self.yardstick.worst(actual, expected), key=lambda w: w.error)
+        else:
+            self.signal.add(actual, expected)
+            self._judged = None
+
+    def judged(self) -> tuple[Worst, Yardstick]:
+        if self.yardstick:
+            return self.worst, self.yardstick
+        # One changed label is all the variation of many a position, so labels are taken together.
+        self._judged = self._judged or self.signal.judge(by_parts=self.unequal is None)
+        return self._judged
+
     def result(self) -> dict[str, Any]:
         if self.problem:
             return {"problem": self.problem}
@@ -84,6 +126,7 @@ class _Output:
             return result
         energy, error_energy = self.totals[2:]
         first, second = self.error_moments
+        worst, _ = self.judged()
         if self.values < MIN_COSINE_VALUES * self.samples:
             cosine = float(_cosines(*self.totals[:3, np.newaxis])[0])
         else:
@@ -92,12 +135,15 @@ class _Output:
             figures = {
                 "cosine": cosine,
                 "relative_error": np.sqrt(error_energy / energy) if error_energy else 0.0,
+                "signal_error": worst.error,
                 # How much the samples differ: the deviation of their squared errors over the mean of them.
                 "error_spread": np.sqrt(max(second * self.samples / first**2 - 1, 0)) if first else 0.0,
                 "rms_error": np.sqrt(error_energy / self.values),
                 "rms_reference": np.sqrt(energy / self.values),
             }
         result |= {name: float(value) if math.isfinite(value) else None for name, value in figures.items()}
+        if worst.axis is not None:
+            result["worst_part"] = {"axis": worst.axis, "index": worst.position}
         if self.unequal is not None:
             result["unequal_values"] = self.unequal
         return result | self.classes.result(self.is_logits)

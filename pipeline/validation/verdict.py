@@ -1,35 +1,37 @@
 """The gate: metrics against a tolerance. Whatever was not measured has not passed."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from pipeline.zoo.schema import Metric, Tolerance
 
 # With fewer values than this, a cosine or a relative error says more about the sample than about the model.
 MIN_COSINE_VALUES = 16
+# A row of these is no row of class scores, so its largest value means nothing.
+_NOT_CLASSES = re.compile("embed|feature|hidden|pool|box", re.IGNORECASE)
 
 Figures = Mapping[str, Any]  # of one output
 
 
 def judge(metrics: Mapping[str, Any], tolerance: Tolerance) -> list[str]:
     """What was missed, in words. Empty is a pass."""
-    outputs, shapes = metrics.get("outputs") or {}, metrics.get("shapes") or {}
-    missed = judge_samples(metrics, tolerance)
-    if not shapes:
-        missed.append("nothing was compared at the min, opt and max shapes")
-    for case, case_outputs in shapes.items():
+    unmeasured = [] if metrics.get("shapes") else ["nothing was compared at the min, opt and max shapes"]
+    return judge_measured(metrics, tolerance) + unmeasured
+
+
+def judge_measured(metrics: Mapping[str, Any], tolerance: Tolerance) -> list[str]:
+    """The verdict on the samples, and on those corner cases that the metrics have."""
+    outputs = metrics.get("outputs") or {}
+    missed = judge_outputs(outputs, tolerance)
+    missed += _judge_metric(metrics.get("metric"), tolerance.metric) if tolerance.metric else []
+    for case, case_outputs in (metrics.get("shapes") or {}).items():
         for name in {**outputs, **case_outputs}:
             figures = case_outputs.get(name, {"problem": "is missing"})
             misses = _judge_case(figures, outputs.get(name, {}), tolerance)
             missed += [f"at the {case} shape, output {name} {miss}" for miss in misses]
     return missed
-
-
-def judge_samples(metrics: Mapping[str, Any], tolerance: Tolerance) -> list[str]:
-    """The part of the verdict that concerns one set of samples."""
-    missed = judge_outputs(metrics.get("outputs") or {}, tolerance)
-    return missed + (_judge_metric(metrics.get("metric"), tolerance.metric) if tolerance.metric else [])
 
 
 def judge_outputs(outputs: Mapping[str, Figures], tolerance: Tolerance) -> list[str]:
@@ -47,14 +49,21 @@ def judge_outputs(outputs: Mapping[str, Figures], tolerance: Tolerance) -> list[
 
 def headline(metrics: Mapping[str, Any]) -> dict[str, float | None]:
     """The worst output's figures on the validation set. None where some output has no such figure."""
-    outputs = list((metrics.get("outputs") or {}).values())
-    cosines = [figures.get("cosine") for figures in outputs]
-    errors = [figures.get("relative_error") for figures in outputs]
-    agreements = [figures.get("top1_agreement") for figures in outputs if figures.get("logits")]
+    outputs = metrics.get("outputs") or {}
+    logits = [figures for figures in outputs.values() if figures.get("logits")]
+    rows = [
+        each for name, each in outputs.items() if "top1_agreement" in each and not _NOT_CLASSES.search(name)
+    ]
+
+    def worst(pick: Callable[..., float], figure: str, among: Iterable[Figures]) -> float | None:
+        values = [figures.get(figure) for figures in among]
+        return None if None in values else pick(values, default=None)
+
     return {
-        "cosine": None if None in cosines else min(cosines, default=None),
-        "relative_error": None if None in errors else max(errors, default=None),
-        "top1_agreement": None if None in agreements else min(agreements, default=None),
+        "cosine": worst(min, "cosine", outputs.values()),
+        "relative_error": worst(max, "relative_error", outputs.values()),
+        "signal_error": worst(max, "signal_error", outputs.values()),
+        "top1_agreement": worst(min, "top1_agreement", logits or rows),
     }
 
 
@@ -66,6 +75,7 @@ def _judge_set(figures: Figures, tolerance: Tolerance) -> Iterator[str]:
         yield "is empty for every sample, so nothing was compared"
         return
     yield from _judge_distance(figures, tolerance)
+    yield from _judge_signal(figures, tolerance.max_signal_error)
     limit = tolerance.min_decisive_agreement
     if "unequal_values" in figures:
         # Labels and indices are right or wrong: class 900 is no closer to 901 than to 3.
@@ -96,6 +106,8 @@ def _judge_case(figures: Figures, validation: Figures, tolerance: Tolerance) -> 
         size = max(figures["rms_reference"] or 0, validation.get("rms_reference") or 0)
         error = figures["rms_error"] and (figures["rms_error"] / size if size else None)
         yield from _at_most("relative error", error, "max_relative_error", tolerance.max_relative_error)
+    if values and "unequal_values" not in figures:
+        yield from _judge_signal(figures, tolerance.max_signal_error)
     if figures.get("unequal_values", 0) > math.ceil(values * (1 - tolerance.min_decisive_agreement)):
         yield f"differs from the reference in {figures['unequal_values']} of {values} values"
 
@@ -110,10 +122,11 @@ def _for_few_samples(tolerance: Tolerance, validation: Figures, samples: int) ->
     if cosine is None or error is None or not samples:
         return tolerance
     scatter = 1 + 3 * (validation.get("error_spread") or 0) / math.sqrt(samples)
-    gap, limit = 1 - tolerance.min_cosine, tolerance.max_relative_error
+    gap, limit, signal = 1 - tolerance.min_cosine, tolerance.max_relative_error, tolerance.max_signal_error
     widened = {
         "min_cosine": min(tolerance.min_cosine, 1 - min((1 - cosine) * scatter, 4 * gap)),
         "max_relative_error": max(limit, min(error * math.sqrt(scatter), 2 * limit)),
+        "max_signal_error": signal and signal * (1 + 1 / math.sqrt(samples)),
     }
     return tolerance.model_copy(update=widened)
 
@@ -122,6 +135,15 @@ def _judge_distance(figures: Figures, tolerance: Tolerance) -> Iterator[str]:
     yield from _at_least("cosine", figures.get("cosine"), "min_cosine", tolerance.min_cosine)
     error = figures.get("relative_error")
     yield from _at_most("relative error", error, "max_relative_error", tolerance.max_relative_error)
+
+
+def _judge_signal(figures: Figures, limit: float | None) -> Iterator[str]:
+    if limit is None:
+        return
+    part = figures.get("worst_part")
+    where = f" at index {part['index']} of axis {part['axis']}" if part else ""
+    for miss in _at_most("signal error", figures.get("signal_error"), "max_signal_error", limit):
+        yield f"{miss} (the error{where}, over how much the output varies there between samples)"
 
 
 def _judge_top1(outputs: Mapping[str, Figures], limit: float) -> Iterator[str]:

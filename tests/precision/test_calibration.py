@@ -4,13 +4,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.backends.onnxruntime import Session
 from pipeline.errors import ModelError
 from pipeline.precision.calibration import calibrate
 from pipeline.precision.choosing import Options, choose_scheme
 from pipeline.precision.clipping import METHODS, clip_value
+from pipeline.precision.emulation import faithful_session
 from pipeline.precision.formats import FP8, INT8
 from pipeline.precision.outcome import Goal
 from pipeline.precision.rebatch import Rebatcher
+from pipeline.precision.rehearsal import rehearse
 from pipeline.precision.statistics import Distribution
 from pipeline.tensors.batches import Batch
 from pipeline.tensors.signature import DimRange, Signature, TensorSpec
@@ -36,7 +39,10 @@ def scales(x, size, method):
     model = ir.from_proto(mlp())
     statistics = calibrate(model, batched(x, size), rebatcher())
     options = Options(INT8, method, 99.0, (), GOAL if method == "auto" else None)
-    scheme, _ = choose_scheme(model, statistics, batched(x, size), rebatcher(), options)
+    rehearsal = rehearse(
+        Session(mlp().SerializeToString()), batched(x, size), (), rebatcher(), statistics.ranges
+    )
+    scheme, _ = choose_scheme(model, statistics, rehearsal, options)
     return {name: (float(n.input_scale), n.weight_scale.tolist()) for name, n in scheme.layers.items()}
 
 
@@ -90,11 +96,25 @@ def test_one_pass_serves_every_method_precision_and_target(stages):
 
 
 @pytest.mark.parametrize("data", [None, {"h0": normal(1, 32)}])
-def test_int8_without_calibration_data_fails_and_fp16_does_not(stages, data):
+def test_without_telling_data_only_fp32_is_proved(stages, data):
     subject = Subject(stages, mlp(), data)
     with pytest.raises(ModelError, match="int8 needs calibration data"):
         subject.lower("int8")
-    assert not subject.missed(subject.lower("fp16"), "fp16")
+    for precision in ("fp16", "bf16"):
+        with pytest.raises(ModelError, match="the one validation sample" if data else "what values h0 takes"):
+            subject.lower(precision)
+    assert not subject.missed(subject.lower("fp32"), "fp32")
+
+
+@pytest.mark.parametrize("given", ["validation", "range"])
+def test_fp16_is_proved_on_validation_data_or_within_a_stated_range(stages, given):
+    squares = parse("(float[batch,32] x) => (float[batch,32] y) { s = Mul(x, x)\n y = Sqrt(s) }")
+    pixels = {"x": np.abs(normal(64, 32)) * 700}
+    stated = {"x": {"shape": ["batch", 32], "range": [0, 1500]}}
+    options = {"validation": pixels} if given == "validation" else {"inputs": stated}
+    subject = Subject(stages, squares, None, **options)
+    run = faithful_session(stages.folder(subject.lower("fp16")), stages.root)
+    np.testing.assert_allclose(run(pixels)["y"], pixels["x"], rtol=0.002)
 
 
 def test_a_model_that_makes_nan_names_the_layer_that_gets_it():

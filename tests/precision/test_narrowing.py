@@ -172,11 +172,12 @@ def test_keep_float_names_modules_that_stay_in_fp32(stages):
         assert [text[:22] for text in others] == ["Only 33.3% of the work"] * (precision == "int8")
 
 
-def test_a_new_tolerance_does_not_lower_a_float_graph_again(stages):
+def test_a_new_tolerance_that_gives_the_same_graph_measures_nothing_again(stages):
     for limit in (0.9, 0.99):
         subject = Subject(stages, mlp(), {"h0": normal(20, 32)}, tolerance={"min_cosine": limit})
-        subject.lower("fp16"), subject.lower("fp32")
-    assert [stage.name for stage in stages.ran].count("lower") == 2
+        subject.metrics(subject.lower("fp16")), subject.metrics(subject.lower("fp32"))
+    names = [stage.name for stage in stages.ran]
+    assert [names.count(name) for name in ("rehearse", "lower", "check")] == [1, 3, 2]
 
 
 def test_convolutions_and_lstms_run_in_bf16_and_what_the_builder_refuses_does_not(stages):

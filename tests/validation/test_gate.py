@@ -105,7 +105,9 @@ def test_logits_get_agreement_and_a_cosine_that_an_offset_does_not_flatter():
 def test_an_exact_copy_passes(measured, model):
     metrics = measured(model, model)
     assert judge(metrics, tolerance()) == []
-    assert headline(metrics) == {"cosine": pytest.approx(1), "relative_error": 0, "top1_agreement": None}
+    top1 = 1 if "top1_agreement" in metrics["outputs"]["y"] else None
+    exact = {"cosine": pytest.approx(1), "relative_error": 0, "signal_error": 0, "top1_agreement": top1}
+    assert headline(metrics) == exact
 
 
 @pytest.mark.parametrize(
