@@ -22,6 +22,7 @@ from pipeline.models.files import find_checkpoint, first_few
 from pipeline.models.kinds import Kind, kind_of, no_architecture
 from pipeline.models.network import Network, find_submodule
 from pipeline.models.outputs import UNNAMED
+from pipeline.models.reads import Reads
 from pipeline.models.source import Source
 from pipeline.models.state_dicts import select
 from pipeline.models.weights import load_weights
@@ -72,9 +73,10 @@ def _make(source: Source, signature: Signature, outputs: Sequence[str | int], wi
         module = _saved_module(source)
     if with_weights and kind in (Kind.FACTORY, Kind.TIMM):
         load_weights(module, source)
-    module.eval()
+    with Reads() as read:
+        module.eval()
     quantized.prepare(module)
-    return wrap(find_submodule(module, path) if path else module, path=path, **options)
+    return wrap(find_submodule(module, path) if path else module, path=path, folded=read.ids, **options)
 
 
 def _saved_module(source: Source) -> nn.Module:

@@ -1,6 +1,6 @@
 """Any module as a function from named tensors to named tensors: what is both traced and compared with."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 
 import numpy as np
@@ -19,7 +19,8 @@ class Network(nn.Module):
     """Takes its inputs in the signature's order, and returns a dict of outputs.
 
     `path` is where `model` sits in the checkpoint's module. `unsaved` has the tensors whose values did not
-    come from the checkpoint, and that no output may depend on.
+    come from the checkpoint, and that no output may depend on. `folded` has the ids of those that
+    `eval()` computed with, as when it merges an adapter into a layer.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Network(nn.Module):
         sentence_embedding: nn.Module | None = None,
         default_output: str = UNNAMED,
         unsaved: Mapping[str, Tensor] | None = None,
+        folded: Set[int] = frozenset(),
     ) -> None:
         super().__init__()
         self.model = model
@@ -43,6 +45,7 @@ class Network(nn.Module):
         self.default_output = default_output
         # In a closure, where the exporter does not take them for constants of this module.
         self.unsaved = lambda: unsaved or {}
+        self.folded = frozenset(folded)
         self.call = call or call_by_name(model, self.input_names)
         # Not eval(), which a module from torch.export refuses.
         self.training = False

@@ -71,6 +71,16 @@ def load(source: Source, signature: Signature, outputs: Sequence[str | int]) -> 
     return model
 
 
+def unused_weights(model: ir.Model) -> dict[str, int]:
+    """The size of each float initializer that nothing reads. A lone number is a constant, not a weight."""
+    return {
+        name: tensor.size
+        for name, value in model.graph.initializers.items()
+        if not value.uses() and not value.is_graph_output()
+        if (tensor := value.const_value) is not None and tensor.dtype.is_floating_point() and tensor.size > 1
+    }
+
+
 def _read(file: Path) -> ir.Model:
     refuse_placeholder(file)
     try:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.errors import ModelError
+from pipeline.errors import ModelError, import_extra
 from pipeline.models.files import inside_folder, read_json
 from pipeline.models.source import CONFIG_FILE, Loading, Source
 from pipeline.models.weights import load_weights
 
 _MODULES_FILE = "modules.json"
+_SETTINGS_FILE = "config_sentence_transformers.json"
 _REMEDY = "Set `architecture:` to a factory that builds this model."
 
 # Older folders have a flag for each mode. The results are joined in this order.
@@ -29,26 +30,30 @@ _POOLING_FLAGS = {
 class SentenceEmbedding(nn.Module):
     """Pools a transformer's tokens, then applies the folder's dense layers and normalization."""
 
-    def __init__(self, modes: list[str], steps: list[nn.Module]) -> None:
+    def __init__(self, modes: list[str], steps: list[nn.Module], skipped: int) -> None:
         super().__init__()
         self.modes = modes
+        self.skipped = skipped  # the prompt's tokens, where the pooling leaves them out
         self.steps = nn.Sequential(*steps)
 
     def forward(self, result: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         tokens = result[0]
         mask = inputs["attention_mask"] if "attention_mask" in inputs else torch.ones_like(tokens[..., 0])
         mask = mask.unsqueeze(-1).to(tokens.dtype)
-        pooled = [_pool(mode, tokens, mask) for mode in self.modes]
+        pooled = [_pool(mode, tokens, mask, self.skipped) for mode in self.modes]
         return {"sentence_embedding": self.steps(torch.cat(pooled, -1) if len(pooled) > 1 else pooled[0])}
 
 
-def _pool(mode: str, tokens: Tensor, mask: Tensor) -> Tensor:
-    if mode == "cls":
+def _pool(mode: str, tokens: Tensor, mask: Tensor, skipped: int) -> Tensor:
+    if mode == "cls" and not skipped:
         return tokens[:, 0]
+    places = mask * mask.cumsum(1)  # from 1, whichever side is padded
+    if skipped:
+        mask = (places == skipped + 1 if mode == "cls" else places > skipped).to(tokens.dtype)
     if mode == "max":
         return tokens.masked_fill(mask == 0, torch.finfo(torch.float16).min).amax(1)
     if mode in ("weightedmean", "lasttoken"):
-        mask = mask * torch.ones_like(mask).cumsum(1)
+        mask = mask * places
     if mode == "lasttoken":
         mask = (mask == mask.amax(1, keepdim=True)).to(tokens.dtype)
     count = mask.sum(1).clamp(min=1)
@@ -85,6 +90,36 @@ def text_settings(folder: Path) -> dict[str, Any]:
     return read_json(file) if file.is_file() else {}
 
 
+def prompt_settings(folder: Path) -> dict[str, Any]:
+    """For preprocess.json: the `prompt` that goes before every text by default, and all `prompts` by name."""
+    file = folder / _SETTINGS_FILE
+    settings = read_json(file) if file.is_file() else {}
+    prompts, name = settings.get("prompts") or {}, settings.get("default_prompt_name")
+    if name is not None and name not in prompts:
+        raise ModelError(f"{file} has no prompt called {name}, its default", "Correct default_prompt_name.")
+    found = {"prompt": prompts.get(name), "prompts": {key: text for key, text in prompts.items() if text}}
+    return {key: value for key, value in found.items() if value}
+
+
+def unpooled_tokens(source: Source) -> int:
+    """How many tokens the pooling skips: with `include_prompt: false`, the prompt's and any before them."""
+    if not is_present(source.folder):
+        return 0
+    file = _steps(source.folder)[1][1] / CONFIG_FILE
+    if not file.is_file() or read_json(file).get("include_prompt", True):
+        return 0
+    if not (prompt := prompt_settings(source.folder).get("prompt")):
+        raise ModelError(
+            f"{file} leaves a prompt out of the pooling, and the model has no default prompt",
+            f"Set default_prompt_name in {_SETTINGS_FILE}: the graph is made for that one prompt.",
+        )
+    tokenizer = import_extra("transformers", "hub", "A prompt").AutoTokenizer.from_pretrained(
+        source.folder, trust_remote_code=source.loading.trust_remote_code
+    )
+    ids = tokenizer(prompt.lower() if text_settings(source.folder).get("do_lower_case") else prompt).input_ids
+    return len(ids) - (ids[-1] in tokenizer.all_special_ids)
+
+
 def load(source: Source, with_weights: bool) -> SentenceEmbedding:
     steps = _steps(source.folder)
     kinds = [kind for kind, _ in steps]
@@ -94,7 +129,7 @@ def load(source: Source, with_weights: bool) -> SentenceEmbedding:
             "only Transformer and Pooling, then Dense or Normalize, are known",
             _REMEDY,
         )
-    settings = source.folder / "config_sentence_transformers.json"
+    settings = source.folder / _SETTINGS_FILE
     if settings.is_file() and read_json(settings).get("truncate_dim"):
         raise ModelError(f"{settings} shortens the embedding with truncate_dim", _REMEDY)
     layers: list[nn.Module] = []
@@ -104,7 +139,7 @@ def load(source: Source, with_weights: bool) -> SentenceEmbedding:
             load_weights(
                 layers[-1], Source(folder, loading=Loading(trust_pickle=source.loading.trust_pickle))
             )
-    return SentenceEmbedding(_pooling_modes(steps[1][1] / CONFIG_FILE), layers)
+    return SentenceEmbedding(_pooling_modes(steps[1][1] / CONFIG_FILE), layers, unpooled_tokens(source))
 
 
 def _steps(folder: Path) -> list[tuple[str, Path]]:
@@ -123,8 +158,4 @@ def _pooling_modes(file: Path) -> list[str]:
     modes = [named] if isinstance(named, str) else named
     if not modes or not _POOLING_FLAGS.keys() >= set(modes):
         raise ModelError(f"{file} asks for no pooling, or for an unknown kind ({modes})", _REMEDY)
-    if not config.get("include_prompt", True):
-        raise ModelError(
-            f"{file} leaves a prompt out of the pooling, and the inputs do not mark one", _REMEDY
-        )
     return modes

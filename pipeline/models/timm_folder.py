@@ -24,16 +24,16 @@ def describe(source: Source, overrides: Overrides) -> Description:
         )
     channels, *size = training["input_size"]
     size = list(overrides.image_size or size)
-    given = overrides.preprocess
+    given, crop_pct = overrides.preprocess, training.get("crop_pct") or 0.875
     return Description(
         inputs=(TensorSpec("pixel_values", "float32", (BATCH, channels, *size)),),
         preprocess={
             "kind": "image",
             "size": size,
-            "resize": math.floor(min(size) / (training.get("crop_pct") or 0.875)),
-            "crop_mode": training.get("crop_mode", "center"),
-            "crop_pct": training.get("crop_pct"),
-            "interpolation": training.get("interpolation", "bicubic"),
+            "resize": math.floor(min(size) / crop_pct),
+            "crop_mode": training.get("crop_mode") or "center",
+            "crop_pct": crop_pct,
+            "interpolation": training.get("interpolation") or "bicubic",
             "mean": list((given and given.mean) or training["mean"]),
             "std": list((given and given.std) or training["std"]),
         },

@@ -84,6 +84,14 @@ def _text(source: Source, overrides: Overrides, config: Any, cls: Any, folder: P
         tokenizer = save_tokenizer(origin, folder, trusted, settings.get("max_seq_length"))
         names, longest = tokenizer.model_input_names, min(longest, tokenizer.model_max_length)
         preprocess = {"kind": "text", **({"lower_case": True} if settings.get("do_lower_case") else {})}
+        preprocess |= sentence_embedding.prompt_settings(source.folder)
+    if skipped := sentence_embedding.unpooled_tokens(source):
+        if overrides.tokenizer:
+            raise ModelError(
+                "The model's pooling skips its prompt, as counted by its own tokenizer",
+                "Remove `preprocess.tokenizer`.",
+            )
+        preprocess = {**(preprocess or {}), "include_prompt": False}
     ranges = {
         "input_ids": (0, config.get_text_config().vocab_size - 1),
         "attention_mask": (1, 1),
@@ -97,7 +105,7 @@ def _text(source: Source, overrides: Overrides, config: Any, cls: Any, folder: P
         inputs=tuple(TensorSpec(name, "int64", (BATCH, SEQUENCE), ranges[name]) for name in taken),
         dims={
             BATCH: _SMALL_BATCH if scores_vocabulary else DEFAULT_BATCH,
-            SEQUENCE: DimRange(1, min(longest, 128), longest),
+            SEQUENCE: DimRange(min(1 + skipped, longest, 128), min(longest, 128), longest),
         },
         limits=limits,
         preprocess=preprocess,

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from pipeline.samples.records import SampleError
 from pipeline.tensors.batches import Arrays
 
 MAX_SECONDS = 60  # of one recording; the rest is not read
+_MADE_UP_SECONDS = 10
 
 # libsndfile reads what is left of a cut-off WAV file, and only notes this in its log.
 _CUT_OFF = re.compile(r"^data *: (\d+) \(should be \d+\)", re.MULTILINE)
@@ -43,17 +45,28 @@ class AudioPreprocessor:
         return isinstance(value, Path | bytes)
 
     def encode(self, value: Path | bytes) -> Arrays:
-        wave = self._wave(value)
+        return for_inputs(self._products(self._wave(value)), self._layout, stretches=True)
+
+    def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
+        """Chords over noise, from a whisper to full scale."""
+        is_wave = self._folder is None or len(self._spec.shape) == 2
+        length = self._spec.shape_with(sizes)[-1] if is_wave else _MADE_UP_SECONDS * self._rate
+        pitches = generator.uniform(0, 0.5**0.5, (4, 1)) ** 2  # in cycles a sample, and mostly low
+        wave = np.sin(2 * np.pi * pitches * np.arange(length)).sum(axis=0)
+        wave += generator.normal(0, generator.uniform(0.01, 1), length)
+        wave *= min(10 ** generator.uniform(-2, 0.5), 1) / np.abs(wave).max()
+        products = self._products(wave.astype(np.float32))
+        return for_inputs(products, self._layout.of_inputs(products), stretches=True)
+
+    def _products(self, wave: np.ndarray) -> Mapping[str, Any]:
         if len(self._spec.shape) == 2:  # Cut first, since the extractor normalizes what it is given.
             wave = wave[: self._layout.axis_range(self._spec, -1).max]
         if self._folder is None:
-            produced = {"wave": wave[None], "attention_mask": np.ones((1, len(wave)), np.int64)}
-        else:
-            masked = any(spec.name == "attention_mask" for spec in self._layout.signature.inputs)
-            produced = self._extractor(
-                wave, sampling_rate=self._rate, return_attention_mask=masked, return_tensors="np"
-            )
-        return for_inputs(produced, self._layout, stretches=True)
+            return {"wave": wave[None], "attention_mask": np.ones((1, len(wave)), np.int64)}
+        masked = any(spec.name == "attention_mask" for spec in self._layout.signature.inputs)
+        return self._extractor(
+            wave, sampling_rate=self._rate, return_attention_mask=masked, return_tensors="np"
+        )
 
     def padding(self) -> Padding:
         specs = self._layout.signature.inputs

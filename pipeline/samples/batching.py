@@ -27,6 +27,18 @@ class Padding:
         return np.pad(cut, missing, constant_values=self.values.get(name, 0))
 
 
+def stretched(array: np.ndarray, shape: Sequence[int], keep_ends: bool = False) -> np.ndarray:
+    """Cut, or repeated from its start, on each axis."""
+    for axis, (have, size) in enumerate(zip(array.shape, shape, strict=True)):
+        if have == size:
+            continue
+        positions = np.arange(size) % have
+        if keep_ends and have > 2 and size > 1:
+            positions = np.r_[0, 1 + np.arange(size - 2) % (have - 2), have - 1]
+        array = np.take(array, positions, axis)
+    return array
+
+
 def stack(rows: Sequence[Arrays], layout: Layout) -> Arrays:
     axes = {spec.name: layout.batch_axis(spec) for spec in layout.signature.inputs}
     return {

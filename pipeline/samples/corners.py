@@ -3,26 +3,26 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle
 
-import numpy as np
-
-from pipeline.samples.batching import Padding, stack
+from pipeline.samples.batching import Padding, stack, stretched
 from pipeline.samples.layout import Layout, Sample
 from pipeline.samples.spool import Parked
 from pipeline.samples.spread import spread
+from pipeline.samples.stand_ins import StandIns
 from pipeline.tensors.batches import Arrays, Batch
-from pipeline.tensors.made_up import made_up_inputs
 
 _SEED = 1000  # apart from the seeds of random validation batches
 
 
-def corner_batches(samples: Sequence[Parked], layout: Layout, padding: Padding) -> Iterator[Batch]:
+def corner_batches(
+    samples: Sequence[Parked], layout: Layout, padding: Padding, stand_ins: StandIns
+) -> Iterator[Batch]:
     """Made from samples from all over the set, cut or repeated to size; made up where there are none."""
     for seed, (name, sizes) in enumerate(layout.signature.cases(), _SEED):
         size = layout.batch_size(sizes)
         # A full row reaches the last position, and a short one shows that the mask works.
         last = "short" if size > 1 or name.endswith("opt") else "full"
         if not samples:
-            arrays = made_up_inputs(layout.signature, sizes, seed)
+            arrays = stand_ins.batch(sizes, seed)
             for padded, value in padding.values.items() if last == "short" else ():
                 arrays[padded][-1, _short(arrays[padded].shape[1]) :] = value
         elif samples[0].load().stackable:
@@ -33,7 +33,7 @@ def corner_batches(samples: Sequence[Parked], layout: Layout, padding: Padding) 
                 [_row(parked.load(), role, sizes, layout, padding) for parked, role in pairs], layout
             )
         else:
-            arrays, size = _whole_call(samples, sizes, layout, seed), 1
+            arrays, size = _whole_call(samples, sizes, layout) or stand_ins.batch(sizes, seed), 1
         yield Batch(name, arrays, count=size, size=size)
 
 
@@ -41,11 +41,10 @@ def _short(length: int) -> int:
     return max(length * 3 // 4, 1)
 
 
-def _whole_call(samples: Sequence[Parked], sizes: Mapping[str, int], layout: Layout, seed: int) -> Arrays:
+def _whole_call(samples: Sequence[Parked], sizes: Mapping[str, int], layout: Layout) -> Arrays | None:
     """Such inputs may index one another, as a graph's edges do its nodes, so they cannot be cut."""
     calls = (sample for parked in samples if not (sample := parked.load()).stackable)
-    fitting = next((sample.arrays for sample in calls if layout.sizes(sample) == sizes), None)
-    return fitting or made_up_inputs(layout.signature, sizes, seed)
+    return next((sample.arrays for sample in calls if layout.sizes(sample) == sizes), None)
 
 
 def _row(sample: Sample, role: str, sizes: Mapping[str, int], layout: Layout, padding: Padding) -> Arrays:
@@ -54,20 +53,8 @@ def _row(sample: Sample, role: str, sizes: Mapping[str, int], layout: Layout, pa
         array, shape = sample.arrays[spec.name], layout.shape_of_one(spec, sizes)
         if spec.name in padding.values and role != "full":
             room = shape[-1] if role == "own" else _short(shape[-1])
-            shortened = _stretched(array, (*shape[:-1], min(array.shape[-1], room)), padding.is_text)
+            shortened = stretched(array, (*shape[:-1], min(array.shape[-1], room)), padding.is_text)
             row[spec.name] = padding.fit(spec.name, shortened, shape)
         else:
-            row[spec.name] = _stretched(array, shape, padding.is_text)
+            row[spec.name] = stretched(array, shape, padding.is_text)
     return row
-
-
-def _stretched(array: np.ndarray, shape: Sequence[int], keep_ends: bool) -> np.ndarray:
-    """Cut, or repeated from its start, on each axis."""
-    for axis, (have, size) in enumerate(zip(array.shape, shape, strict=True)):
-        if have == size:
-            continue
-        positions = np.arange(size) % have
-        if keep_ends and have > 2 and size > 1:
-            positions = np.r_[0, 1 + np.arange(size - 2) % (have - 2), have - 1]
-        array = np.take(array, positions, axis)
-    return array

@@ -23,6 +23,7 @@ class Header(NamedTuple):
 
 def find_header(start: list[str], reading: Reading) -> Header:
     """The first row. A later one only if it names the text, and what is above it cannot be a header."""
+    start = ["" if line.startswith("sep=") else line for line in start]  # a hint to Excel
     rows = [row for number, line in enumerate(start, 1) if _filled((row := _split(number, line)).names)]
     if not rows:
         raise SampleError("it has no header row", "Add one that names the text's column.")
@@ -69,3 +70,5 @@ def _refuse_doubtful(header: Header, below: list[Header], reading: Reading) -> N
         if rivals:
             first, second = (f"line {row.line} ({some(row.names)})" for row in (header, rivals[0]))
             raise SampleError(f"it is not clear whether the header is {first} or {second}", _REMEDY)
+        if below and all(_NUMBER.fullmatch(row.names[0]) and len(row.names) == 1 for row in below):
+            raise SampleError(f"its only column, {some(header.names)}, holds numbers and not text", _REMEDY)

@@ -16,6 +16,7 @@ from pipeline.samples.reading import Reading
 from pipeline.samples.records import FactorySource, Record, SampleError, Source, is_media
 from pipeline.samples.reservoir import Reservoir
 from pipeline.samples.spool import Parked, Spool
+from pipeline.samples.stand_ins import StandIns
 from pipeline.tensors.signature import Signature
 
 _MASK_NAMES = ("attention_mask", "input_mask", "mask")
@@ -31,6 +32,7 @@ class Encoder:
         self.layout = Layout(signature)
         self.warnings: Warnings = {}
         self._preprocessor = load_preprocessor(preprocess, self.layout) if preprocess else None
+        self.stand_ins = StandIns(self.layout, self._preprocessor)
         self._columns = columns
         self._preprocessed = False
 
@@ -43,6 +45,12 @@ class Encoder:
         return Padding(
             {spec.name: 0 for spec in masks if self.layout.batch_axis(spec) == 0 and len(spec.shape) == 2}
         )
+
+    @property
+    def padding_of_stand_ins(self) -> Padding:
+        described = self.stand_ins.described
+        own = self._preprocessor.padding().values if self._preprocessor and described else {}
+        return Padding({**self.padding.values, **{name: own[name] for name in described if name in own}})
 
     def read(self, source: Source, limit: int, spool: Spool) -> list[Parked]:
         """At most `limit` samples from all over the source, and at least one."""

@@ -1,6 +1,7 @@
 """Images to pixel arrays, as timm's and torchvision's evaluation transforms make them."""
 
 import io
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,7 @@ from pipeline.tensors.batches import Arrays
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MADE_UP_SIDE = 256
 
 
 def _pillow(module: str = "Image") -> ModuleType:
@@ -51,6 +53,17 @@ class ImagePreprocessor(_TakesImages):
         self._settings = settings
 
     def encode(self, value: Any) -> Arrays:
+        channels, axes = self._form()
+        image = decoded(value, _MODES.get(channels, "RGB"))
+        return self._inputs(np.atleast_3d(self._resized(image, *self._size(axes))), self._layout)
+
+    def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
+        channels, axes = self._form()
+        height, width = (self._spec.shape_with(sizes)[axis] for axis in axes)
+        return self._inputs(_picture(height, width, channels, generator), self._layout.of_inputs(()))
+
+    def _form(self) -> tuple[int, tuple[int, int]]:
+        """The number of channels, and the axes of the height and the width."""
         shape = self._spec.shape
         if len(shape) != 4:
             inputs = shown_inputs(self._layout.signature)
@@ -59,13 +72,13 @@ class ImagePreprocessor(_TakesImages):
             )
         channels_last = shape[3] in _CHANNEL_COUNTS and shape[1] not in _CHANNEL_COUNTS
         channels = shape[3 if channels_last else 1]
-        image = decoded(value, _MODES.get(channels, "RGB") if isinstance(channels, int) else "RGB")
-        pixels = np.atleast_3d(self._resized(image, *self._size((1, 2) if channels_last else (2, 3))))
+        return channels if isinstance(channels, int) else 3, (1, 2) if channels_last else (2, 3)
+
+    def _inputs(self, pixels: np.ndarray, layout: Layout) -> Arrays:
         if np.dtype(self._spec.dtype).kind == "f":
             pixels = self._normalized(pixels).astype(self._spec.dtype)
-        return for_inputs(
-            {"pixels": (pixels if channels_last else pixels.transpose(2, 0, 1))[None]}, self._layout
-        )
+        channels_last = self._form()[1] == (1, 2)
+        return for_inputs({"pixels": (pixels if channels_last else pixels.transpose(2, 0, 1))[None]}, layout)
 
     def _size(self, axes: tuple[int, int]) -> list[int]:
         ranges = [self._layout.axis_range(self._spec, axis) for axis in axes]
@@ -76,24 +89,34 @@ class ImagePreprocessor(_TakesImages):
 
     def _resized(self, image: Any, height: int, width: int) -> np.ndarray:
         method = _pillow().Resampling[(self._settings.get("interpolation") or "bilinear").upper()]
-        if not self._settings.get("resize"):
+        if not self._settings.get("crop_pct"):
             return np.asarray(image.resize((width, height), method))
-        # Where dims change the size, the crop keeps its share of the picture.
-        shorter = (
-            self._settings["resize"]
-            * min(height, width)
-            // min(self._settings.get("size") or (height, width))
+        resized = self._size_before_crop(image, width, height)
+        # A side that is too short is padded, with the odd pixel at its end.
+        left, top = (
+            round((have - want) / 2) if have >= want else -((want - have) // 2)
+            for have, want in zip(resized, (width, height), strict=True)
         )
-        proportions = (width, height) if self._settings.get("crop_mode") == "squash" else image.size
-        resized = [side * shorter // min(proportions) for side in proportions]
-        growth = max(width / resized[0], height / resized[1], 1)
-        resized = [round(side * growth) for side in resized]
-        left, top = round((resized[0] - width) / 2), round((resized[1] - height) / 2)
         if resized[0] * resized[1] > 100 * height * width:  # A sliver would be blown up to gigabytes.
             scale = image.width / resized[0], image.height / resized[1]
             box = (left * scale[0], top * scale[1], (left + width) * scale[0], (top + height) * scale[1])
             return np.asarray(image.resize((width, height), method, box))
-        return np.asarray(image.resize(resized, method).crop((left, top, left + width, top + height)))
+        means = self._settings["mean"] if self._settings.get("crop_mode") == "border" else [0]
+        fill = tuple(round(255 * mean) for mean in np.resize(means, len(image.getbands())))
+        canvas = _pillow().new(image.mode, (width, height), fill)
+        canvas.paste(image.resize(resized, method), (-left, -top))
+        return np.asarray(canvas)
+
+    def _size_before_crop(self, image: Any, width: int, height: int) -> list[int]:
+        """The width and height, rounded as timm rounds them."""
+        mode = self._settings.get("crop_mode")
+        target = [math.floor(side / self._settings["crop_pct"]) for side in (width, height)]
+        if mode == "squash":
+            return target
+        if mode != "border" and target[0] == target[1]:
+            return [side * target[0] // min(image.size) for side in image.size]
+        ratio = (max if mode == "border" else min)(image.width / target[0], image.height / target[1])
+        return [max(round(side / ratio), 1) for side in image.size]
 
     def _normalized(self, pixels: np.ndarray) -> np.ndarray:
         mean, std = (
@@ -124,6 +147,20 @@ class ImageProcessor(_TakesImages):
     def encode(self, value: Any) -> Arrays:
         image = decoded(value, "L" if self._spec.shape[1:2] == (1,) else "RGB")
         return for_inputs(self._processor(images=image, return_tensors="pt"), self._layout)
+
+    def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
+        picture = _picture(_MADE_UP_SIDE, _MADE_UP_SIDE, 1 if self._spec.shape[1:2] == (1,) else 3, generator)
+        products = self._processor(images=_from_pixels(picture), return_tensors="pt")
+        return for_inputs(products, self._layout.of_inputs(products))
+
+
+def _picture(height: int, width: int, channels: int, generator: np.random.Generator) -> np.ndarray:
+    """Patches of every size, of any brightness and contrast: to a model, plain noise looks all alike."""
+    picture = np.full((height, width, channels), generator.uniform(0.1, 0.9))
+    for cells in (1, 3, 8, 24, max(height, width)):
+        patches = generator.normal(0, generator.uniform(0.02, 0.25), (cells, cells, channels))
+        picture += patches[np.arange(height) * cells // height][:, np.arange(width) * cells // width]
+    return (255 * picture.clip(0, 1)).round().astype(np.uint8)
 
 
 def decoded(value: Any, mode: str) -> Any:

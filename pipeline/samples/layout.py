@@ -1,7 +1,7 @@
 """Where the samples lie in a model's inputs, and which optimization profile a sample belongs to."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -35,6 +35,11 @@ class Layout:
         if isinstance(dim, str):
             return spec.shape.index(dim) if dim in spec.shape else None
         return 0 if spec.shape[:1] == (dim,) else None
+
+    def of_inputs(self, names: Container[str]) -> "Layout":
+        """With only the first input and those that are named."""
+        first, *others = self.signature.inputs
+        return Layout(replace(self.signature, inputs=(first, *(s for s in others if s.name in names))))
 
     def batch_size(self, sizes: Mapping[str, int]) -> int:
         dim = self.batch_dim

@@ -10,8 +10,8 @@ from pipeline.samples.corners import corner_batches
 from pipeline.samples.encoding import Encoder
 from pipeline.samples.layout import Layout
 from pipeline.samples.spool import Parked
+from pipeline.samples.stand_ins import StandIns
 from pipeline.tensors.batches import Batch, write_batches
-from pipeline.tensors.made_up import made_up_inputs
 
 _HELD_OUT_SHARE = 0.2
 _MAX_RANDOM_BATCHES = 8
@@ -21,7 +21,8 @@ def write_sets(
     out: Path, encoder: Encoder, calibration: list[Parked], validation: list[Parked], limits: tuple[int, int]
 ) -> dict[str, Any]:
     """`limits` are the most samples wanted for calibration and for validation. Returns the stage's info."""
-    layout, padding, warnings = encoder.layout, encoder.padding, list(encoder.warnings)
+    layout, stand_ins, warnings = encoder.layout, encoder.stand_ins, list(encoder.warnings)
+    padding = encoder.padding if calibration or validation else encoder.padding_of_stand_ins
     # Sorted by content, so that the order of the data changes no batch, and so no scale.
     calibration = sorted(calibration, key=attrgetter("digest"))
     origin = "validation" if validation else "held-out calibration" if calibration else "random"
@@ -37,14 +38,17 @@ def write_sets(
         )
     if calibration:
         write_batches(out / "calibration", batches(calibration, layout, padding))
-        write_batches(out / "calibration-shapes", corner_batches(calibration, layout, padding))
-    checked = batches(validation, layout, padding) if validation else _random_batches(layout, limits[1])
+        write_batches(out / "calibration-shapes", corner_batches(calibration, layout, padding, stand_ins))
+    checked = (
+        batches(validation, layout, padding) if validation else _random_batches(layout, stand_ins, limits[1])
+    )
     validation_samples = write_batches(out / "validation", checked)
-    write_batches(out / "shapes", corner_batches(validation, layout, padding))
+    write_batches(out / "shapes", corner_batches(validation, layout, padding, stand_ins))
     return {
         "calibration_samples": len(calibration),
         "validation_samples": validation_samples,
         "validation_data": origin,
+        "undescribed_inputs": [] if validation else stand_ins.undescribed,
         "overlap": overlap,
         "warnings": warnings,
     }
@@ -60,8 +64,8 @@ def _hold_out(
     return rest[:calibration_limit], held_out
 
 
-def _random_batches(layout: Layout, limit: int) -> Iterator[Batch]:
+def _random_batches(layout: Layout, stand_ins: StandIns, limit: int) -> Iterator[Batch]:
     sizes = layout.signature.sizes("opt")
     size = layout.batch_size(sizes)
     for seed, start in enumerate(range(0, limit, size)[:_MAX_RANDOM_BATCHES]):
-        yield Batch(str(seed), made_up_inputs(layout.signature, sizes, seed), min(size, limit - start), size)
+        yield Batch(str(seed), stand_ins.batch(sizes, seed), min(size, limit - start), size)

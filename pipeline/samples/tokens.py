@@ -1,5 +1,6 @@
 """Text to token ids."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,9 +28,10 @@ _PRODUCT_BY_WORD = {
 class TextPreprocessor:
     takes: RawKind = "text"
 
-    def __init__(self, folder: Path, layout: Layout, lower_case: bool = False) -> None:
+    def __init__(self, folder: Path, layout: Layout, lower_case: bool, prompt: str) -> None:
         self._folder = folder
         self._lower_case = lower_case
+        self._prompt = prompt
         self._layout = layout
         self._products = {spec.name: _product(spec.name) for spec in layout.signature.inputs}
         self._ids = next((s for s in layout.signature.inputs if not self._products[s.name]), None)
@@ -52,6 +54,7 @@ class TextPreprocessor:
             "".join(texts).encode()
         except UnicodeEncodeError:
             raise SampleError("its text holds half a surrogate pair", "Repair or remove it.") from None
+        texts[0] = self._prompt + texts[0]
         tokens = self._tokenizer(
             *(text.lower() if self._lower_case else text for text in texts),
             truncation=True,
@@ -67,6 +70,20 @@ class TextPreprocessor:
         named = {self._ids.name: "input_ids", **named}
         produced = {name: np.array([tokens[product]]) for name, product in named.items()}
         return for_inputs(produced, self._layout, stretches=True)
+
+    def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
+        row = {}
+        for spec in self._layout.signature.inputs:
+            if len(spec.shape) != 2:
+                continue
+            positions = np.arange(spec.shape_with(sizes)[1])[None]
+            is_ids = spec is self._ids or spec.name.endswith("input_ids")
+            if is_ids and np.dtype(spec.dtype).kind in "iu":
+                row[spec.name] = generator.integers(self._tokenizer.vocab_size, size=positions.shape)
+            elif product := self._products[spec.name]:
+                constant = np.full_like(positions, product == "attention_mask")
+                row[spec.name] = positions if product == "position_ids" else constant
+        return row
 
     def padding(self) -> Padding:
         """Without a mask or a pad token the model cannot tell padding, and so is shown none."""

@@ -18,7 +18,6 @@ class Describe(ModelStage):
     """
 
     name: ClassVar[str] = "describe"
-    version: ClassVar[int] = 4
     libraries: ClassVar[tuple[str, ...]] = ("transformers", "tokenizers")
 
     inputs: Mapping[str, Input] = field(default_factory=dict)

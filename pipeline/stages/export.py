@@ -32,8 +32,12 @@ class _GraphStage(ModelStage):
     def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
         raise NotImplementedError
 
-    def save(self, model: "ir.Model", source: Source, workspace: Workspace) -> dict[str, Any]:
+    def save(
+        self, model: "ir.Model", unused: dict[str, int], source: Source, workspace: Workspace
+    ) -> dict[str, Any]:
+        """`unused` has the size of each weight that the graph leaves out."""
         from pipeline.graph.files import save_graph
+        from pipeline.models.files import first_few
         from pipeline.models.weight_places import find_weights
 
         places = find_weights(model, source.folder)
@@ -43,7 +47,9 @@ class _GraphStage(ModelStage):
             name: place._replace(file=CHECKPOINT_FOLDER / place.file) for name, place in places.items()
         }
         save_graph(model, workspace.out, elsewhere=elsewhere)
+        left_out = f"{len(unused)} of the model's weights ({sum(unused.values()):,} values)"
         return {
+            "warnings": [f"The graph does not use {left_out}: {first_few(unused)}."] if unused else [],
             "outputs": [value.name for value in model.graph.outputs],
             "quantized": any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()),
         }
@@ -60,15 +66,18 @@ class Export(_GraphStage):
         from pipeline.models.kinds import Kind, kind_of
 
         if kind_of(source) is Kind.ONNX:
-            return self.save(onnx_file.load(source, signature, self.outputs), source, workspace)
+            model = onnx_file.load(source, signature, self.outputs)
+            return self.save(model, onnx_file.unused_weights(model), source, workspace)
 
         from pipeline.models.loading import load_network, torch_threads
         from pipeline.models.tracing import trace
+        from pipeline.models.unused_weights import unused_weights
 
         with torch_threads(workspace.threads):
             network = load_network(source, signature, self.outputs)
             model = trace(network, signature, workspace.scratch, partial(open_graph, workspace=workspace))
-        return self.save(model, source, workspace)
+            unused = unused_weights(model, network, signature)
+        return self.save(model, unused, source, workspace)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +88,6 @@ class ExportTemplate(_GraphStage):
     """
 
     name: ClassVar[str] = "export"
-    version: ClassVar[int] = 3
 
     is_template: bool = True  # keeps its key apart from an Export's
 
@@ -106,14 +114,17 @@ class Bind(_GraphStage):
     def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
         from pipeline.models.loading import load_network, torch_threads
         from pipeline.models.templates import NoTemplateError, bind
+        from pipeline.models.unused_weights import unused_weights
 
         template, opener = workspace.open(self.template), partial(open_graph, workspace=workspace)
-        try:
-            with torch_threads(workspace.threads):
-                model = bind(template, load_network(source, signature, self.outputs), signature, opener)
-        except (NoTemplateError, ModelError) as reason:
-            return _declined(reason)
-        return self.save(model, source, workspace)
+        with torch_threads(workspace.threads):
+            try:
+                network = load_network(source, signature, self.outputs)
+                model = bind(template, network, signature, opener)
+            except (NoTemplateError, ModelError) as reason:
+                return _declined(reason)
+            unused = unused_weights(model, network, signature)
+        return self.save(model, unused, source, workspace)
 
 
 def _declined(reason: Exception) -> dict[str, Any]:

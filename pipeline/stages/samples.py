@@ -45,8 +45,7 @@ class Samples(Stage):
     columns: tuple[str, ...] = ()
 
     def library_versions(self) -> dict[str, str | None]:
-        preprocesses = self.preprocess.files and (self.calibration or self.validation)
-        names = self.libraries + (_PREPROCESSING_LIBRARIES if preprocesses else ())
+        names = self.libraries + (_PREPROCESSING_LIBRARIES if self.preprocess.files else ())
         return {name: installed_version(name) for name in names}
 
     def run(self, workspace: Workspace) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import pytest
 import timm
 import torch
 import transformers as tf
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from pipeline.errors import ModelError
@@ -16,10 +17,12 @@ from pipeline.models.kinds import Kind, kind_of
 from pipeline.models.loading import load_network
 from pipeline.models.source import Loading, Source
 from pipeline.planning.prepare import prepare
+from pipeline.tensors.batches import read_batches
 from pipeline.tensors.made_up import made_up_inputs
 from pipeline.tensors.signature import DimRange
 from pipeline.zoo.schema import Preprocess
 from tests.support.models import assert_prepared_graph_matches, assert_same_weights, zoo_model
+from tests.support.samples import Sampled
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "cat"]
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
@@ -71,6 +74,25 @@ def test_a_timm_folder(tmp_path, opened):
     ).transforms
     assert (preprocess["resize"], tuple(preprocess["size"])) == (resize.size, crop.size)
     np.testing.assert_allclose(preprocess["std"], normalize.std)
+
+
+@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+@pytest.mark.parametrize(("size", "crop_pct"), [((32, 32), 0.875), ((24, 41), 0.95), ((32, 32), 1.15)])
+def test_images_are_prepared_as_timm_prepares_them(tmp_path, crop_mode, size, crop_pct):
+    config = {"input_size": (3, *size), "crop_mode": crop_mode, "crop_pct": crop_pct}
+    config |= {"mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.4)}
+    write_json(tmp_path / "m/config.json", {"architecture": "test_resnet", "pretrained_cfg": config})
+    signature = describe(Source(tmp_path / "m"), Overrides(), tmp_path / "assets")
+    preprocess = json.loads((tmp_path / "assets/preprocess/preprocess.json").read_text())
+    (tmp_path / "d").mkdir()
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=config))
+    expected = []
+    for number, shape in enumerate([(50, 50), (37, 90), (91, 40), (9, 14), (63, 64)]):
+        image = Image.fromarray(np.random.default_rng(number).integers(0, 256, (*shape, 3), np.uint8))
+        image.save(tmp_path / f"d/{number}.png")
+        expected.append(transform(image))
+    rows = Sampled(tmp_path, signature, tmp_path / "d", preprocess).rows("pixel_values")
+    np.testing.assert_allclose(rows, torch.stack(expected), atol=1e-6)
 
 
 def test_fine_tunes_of_a_sharded_classifier_share_one_export(stages, tmp_path):
@@ -208,6 +230,46 @@ def test_every_pooling_ignores_padding(tmp_path, opened):
     assert signature.profiles[0]["sequence"].max == 12
     embedding, tokens = embed_padded(network, module)
     np.testing.assert_allclose(embedding, torch.cat([pool(tokens) for pool in POOLINGS.values()]), atol=1e-5)
+
+
+@pytest.mark.parametrize(("include_prompt", "first_pooled"), [(True, 0), (False, 3)])
+def test_a_default_prompt_goes_before_each_text(stages, tmp_path, include_prompt, first_pooled):
+    pooling = {"pooling_mode": ["mean", "cls"], "include_prompt": include_prompt}
+    module = save_sentence_model(tmp_path / "m", pooling)
+    prompts = {"prompts": {"query": "a a ", "document": ""}, "default_prompt_name": "query"}
+    write_json(tmp_path / "m/config_sentence_transformers.json", prompts)
+    (tmp_path / "d.txt").write_text("cat")
+    data = {"validation": str(tmp_path / "d.txt")}
+    prepared = stages.recipe(prepare, zoo_model(tmp_path / "m", dims=SMALL_DIMS, data=data))
+    assert_prepared_graph_matches(stages, prepared)
+    settings = stages.folder(prepared.described) / "assets/preprocess/preprocess.json"
+    assert json.loads(settings.read_text())["prompt"] == "a a "
+    (given,), (output,) = (
+        read_batches(stages.folder(result) / "validation")
+        for result in (prepared.samples, prepared.reference)
+    )
+    assert given.arrays["input_ids"].tolist() == [[2, 5, 5, 6, 3]]
+    tokens = module(torch.tensor([[2, 5, 5, 6, 3]]))[0][0, first_pooled:].detach()
+    expected = torch.cat([tokens.mean(0), tokens[0]])
+    np.testing.assert_allclose(output.arrays["sentence_embedding"][0], expected, atol=1e-5)
+
+
+def test_a_pooling_that_skips_an_unknown_prompt_is_refused(tmp_path, opened):
+    save_sentence_model(tmp_path, {"pooling_mode": "mean", "include_prompt": False})
+    with pytest.raises(ModelError, match="has no default prompt"):
+        opened(tmp_path)
+
+
+def test_a_decoder_needs_the_encoders_output(stages, tmp_path):
+    config = tf.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    tf.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "m")
+    inputs = {"input_ids": {"dtype": "int64", "shape": [1, 3]}}
+    with pytest.raises(ModelError, match=r"nothing reaches decoder\.block\.0\.layer\.1\.EncDecAttention"):
+        stages.recipe(prepare, zoo_model(tmp_path / "m", submodule="decoder", inputs=inputs))
+    inputs["encoder_hidden_states"] = {"shape": [1, 5, 8]}
+    prepared = stages.recipe(prepare, zoo_model(tmp_path / "m", submodule="decoder", inputs=inputs))
+    assert_prepared_graph_matches(stages, prepared)
+    assert prepared.exported.info["warnings"] == []
 
 
 def test_dense_layers_and_normalization_follow_the_pooling(tmp_path, opened):

@@ -17,7 +17,7 @@ IMAGES = signature(("x", "float32", ("batch", 3, 8, 8)))
 CROP = {
     "kind": "image",
     "size": [8, 8],
-    "resize": 10,
+    "crop_pct": 0.8,
     "interpolation": "bicubic",
     "mean": [0.4, 0.5, 0.6],
     "std": [0.2] * 3,

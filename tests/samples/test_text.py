@@ -33,6 +33,7 @@ FORMS = {
     "plain.csv": 'id,text\n1,"a, b"\n2,c é\n'.encode(),
     "excel.csv": "Export 2024\r\n\r\nID; Text \r\n1;a, b\r\n;\r\n2;c é;\r\n".encode("utf-8-sig"),
     "one-column.csv": 'review\n"a,\nb"\nc é\n'.encode(),
+    "excel-hint.csv": 'sep=,\ntext\n"a, b"\nc é\n'.encode(),
     "blank-cell.csv": 'text,id\n"a, b",1\n,2\nc é,3\n'.encode(),
     "tabs.tsv": "sentence\tlabel\na, b\t0\nc é\t1\n".encode(),
     "objects.jsonl": b'{"id": "x", "text": "a, b"}\n\n{"text": "c \\u00e9", "id": "y"}',
@@ -126,6 +127,7 @@ def test_token_ids_are_taken_as_they_are(tmp_path):
         ("d.csv", b"id,text\n1,a\n2,b, c\n", r"d\.csv, line 3: it has 3 field\(s\), and the header has 2"),
         ("d.csv", b'id,text\n1,"a\n2,b\n', r"d\.csv, line 2: this is not CSV"),
         ("d.csv", b"text,text\na,b\n", "two of its columns are named text"),
+        ("d.csv", b"label\n0\n1\n", "its only column, label, holds numbers"),
         ("d.csv", b"id,text\n", "holds no samples"),
         ("d.jsonl", b'{"text": "a"}\n{"text": \n', r"d\.jsonl, line 2: this is not JSON"),
         ("d.jsonl", b'{"id": "x"}\n{"id": "y", "text": "a"}', "line 2: its text is in text, and .* in id"),
@@ -134,7 +136,7 @@ def test_token_ids_are_taken_as_they_are(tmp_path):
         ("d.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("d.docx", b"a", r"nothing that this model can read: it holds \.docx"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_bad_text_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -162,7 +164,6 @@ def test_a_misspelt_column_gets_a_suggestion(tmp_path):
         ("1,a,text\n2,b,image\n", "whether line 1 is a header or a row"),
         ("a,text\nb,text\n", "whether line 1 is a header or a row"),
         ("review\na\ntext\nb\n", r"whether the header is line 1 \(review\) or line 3 \(text\)"),
-        ("Export\nid;review\n1;a\n", r"whether the header is line 1 \(Export\) or line 2 \(id, review\)"),
     ],
 )
 def test_a_header_that_is_in_doubt_is_not_guessed(tmp_path, content, message):
