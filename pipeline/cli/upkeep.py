@@ -34,13 +34,15 @@ def gc(
 ) -> None:
     """Remove old releases, old runs and unreferenced cache. Safe beside a running job."""
     from pipeline.releases.gc import collect
+    from pipeline.reports.wording import printable
 
     garbage = collect(output, keep, dry_run=dry_run)
     verb = "would remove" if dry_run else "removed"
-    for line in [*garbage.notes, *(f"{verb} {folder}" for folder in [*garbage.releases, *garbage.runs])]:
-        print(line)
+    for line in [*(f"{verb} {entry.path}" for entry in garbage.entries), *garbage.notes]:
+        print(printable(line))
     counts = (
-        f"{len(garbage.releases)} releases, {len(garbage.runs)} runs and {len(garbage.cache)} cache files"
+        f"{len(garbage.releases)} releases, {len(garbage.runs)} runs, {len(garbage.cache)} cache files "
+        f"and {len(garbage.unfinished_writes)} unfinished writes"
     )
     print(f"{verb.capitalize()} {counts}: {sum(entry.size for entry in garbage.entries) / 1e6:,.1f} MB.")
 

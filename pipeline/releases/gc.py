@@ -1,21 +1,22 @@
 """Removing old releases, old runs and the cache that nothing refers to."""
 
-import json
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
 
-from pipeline.errors import NotFoundError, UsageError
-from pipeline.releases.current import RELEASE_ID, read_current, validation_path
-from pipeline.releases.manifest import read_manifest
-from pipeline.releases.running import RUN_ID, is_live_marker, started_at
+from pipeline.errors import UsageError
+from pipeline.releases import own_files
+from pipeline.releases.current import RELEASE_ID, Current, read_current, validation_path
+from pipeline.releases.manifest import Manifest
+from pipeline.releases.own_files import Files
+from pipeline.releases.past_runs import PastRuns
+from pipeline.releases.running import is_under_way, run_ids, started_at
 from pipeline.releases.sealed import DamagedError
+from pipeline.releases.withdrawals import read_withdrawals, unrecorded
 from pipeline.stages.publish import MANIFEST_FILE
-from pipeline.store import Entry, Store
-from pipeline.store.cache import BLOBS, HISTORIES, RESULTS, Cache, blob_path, result_path
-from pipeline.store.folder import FolderStore
+from pipeline.store import Entry
+from pipeline.store.cache import BLOBS, HISTORIES, Cache, blob_path, result_path
 from pipeline.variants import Variant
 
 
@@ -24,129 +25,166 @@ class Garbage:
     releases: dict[str, list[Entry]] = field(default_factory=dict)  # by folder
     runs: dict[str, list[Entry]] = field(default_factory=dict)
     cache: list[Entry] = field(default_factory=list)
+    unfinished_writes: list[Entry] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
     def entries(self) -> list[Entry]:
-        folders = [*self.releases.values(), *self.runs.values()]
-        return [*(entry for entries in folders for entry in entries), *self.cache]
+        groups = [*self.releases.values(), *self.runs.values(), self.cache, self.unfinished_writes]
+        return [entry for entries in groups for entry in entries]
 
 
 def collect(output: str, keep: int, *, dry_run: bool = False) -> Garbage:
     """Keeps each variant's current release among its newest `keep`, and the newest `keep` runs."""
     if keep < 1:
         raise UsageError(f"--keep {keep} would keep nothing", "Give 1 or more: 1 keeps only what is current.")
-    cache, now = Cache(output), time.time()
-    store = cache.store
-    # In this order: whatever is listed here was written by a run that is either marked below or over.
-    published, cached = list(store.list("models")), [*store.list(RESULTS), *store.list(BLOBS)]
-    runs = _by_folder(
-        (entry for entry in store.list("runs") if RUN_ID.match(entry.path, len("runs/"))), depth=2
-    )
-    if not runs:
-        raise UsageError(f"{store.uri()} has no runs", "Give the `output:` of a zoo that has been run.")
-    live = {
-        folder.removeprefix("runs/") for folder, entries in runs.items() if any(map(is_live_marker, entries))
-    }
-    # The next run goes on from what unfinished ones made, which no model's record names yet.
-    in_use_since = min(map(started_at, live | _unfinished(store, runs)), default=now)
-
-    garbage = Garbage(runs=_old_runs(runs, live, keep))
-    garbage.cache = _unreferenced(cache, [entry for entry in cached if entry.modified < in_use_since])
-    for folder, entries in _by_folder(published, depth=4).items():
-        old = _old_releases(store, Variant(*folder.split("/")[1:]), entries, live, keep, garbage)  # type: ignore[arg-type]
-        garbage.releases |= old
-        if not dry_run:  # at once, while the pointer that was just read still holds
-            _delete(store, old.values(), first=MANIFEST_FILE)
-    if not dry_run:
-        _delete(store, garbage.runs.values(), first="run.json")
-        store.delete(entry.path for entry in garbage.cache)  # records come before their blobs
-        if isinstance(store, FolderStore):
-            store.delete(list(store.abandoned_writes(before=in_use_since)))
-    return garbage
+    return _Collection(Cache(output), keep, dry_run).carry_out()
 
 
-def _by_folder(entries: Iterable[Entry], depth: int) -> dict[str, list[Entry]]:
-    folders = defaultdict(list)
-    for entry in entries:
-        parts = entry.path.split("/")
-        if len(parts) > depth:
-            folders["/".join(parts[:depth])].append(entry)
-    return folders
+class _Collection:
+    def __init__(self, cache: Cache, keep: int, dry_run: bool) -> None:
+        self.cache, self.store, self.keep, self.dry_run = cache, cache.store, keep, dry_run
+        self.garbage, self.started = Garbage(), time.time()
+        self.needs_every_run = False
+        if not run_ids(self.store):
+            raise UsageError(
+                f"{self.store.uri()} has no runs", "Give the `output:` of a zoo that has been run."
+            )
+        # In this order: whatever is listed here was written by a run that is either marked below or over.
+        self.listed = [entry for top in ("models", "cache", "runs") for entry in self._unlinked(top)]
+        self.past = PastRuns(self.store)
+        self.live = {run_id for run_id in self.past.ids if is_under_way(self.store, run_id)}
 
+    def carry_out(self) -> Garbage:
+        garbage, in_use_since = self.garbage, self._in_use_since()
+        idle = [entry for entry in self.listed if entry.modified < in_use_since]
+        written = [entry for entry in self.listed if not own_files.is_unfinished_write(entry)]
+        for folder, files in _by_folder(written, depth=4).items():
+            if own_files.VARIANT_FOLDER.fullmatch(folder):
+                self._collect_releases(Variant._make(folder.split("/")[1:]), files)
+        if not self.needs_every_run:
+            self._collect_runs(_by_folder(written, depth=2))
+        # A run that needs a blob which this removes makes it again, so a race here costs only time.
+        referenced = set(_references(self.cache))
+        unused = [entry for entry in idle if own_files.is_cache_entry(entry) and entry.path not in referenced]
+        garbage.cache = sorted(unused, key=lambda entry: entry.path.startswith(BLOBS))  # after their records
+        garbage.unfinished_writes = list(filter(own_files.is_unfinished_write, idle))
+        self._delete(garbage.cache + garbage.unfinished_writes)
+        return garbage
 
-def _has(folder: str, entries: list[Entry], name: str) -> bool:
-    return any(entry.path == f"{folder}/{name}" for entry in entries)
+    def _unlinked(self, top: str) -> Iterator[Entry]:
+        if self.store.is_linked(top):
+            self.garbage.notes.append(f"kept {top}: it is a link")
+            return
+        for entry in self.store.scan(top):
+            if self.store.is_linked(entry.path):
+                self.garbage.notes.append(f"kept {entry.path}: it is a link")
+            else:
+                yield entry
 
+    def _in_use_since(self) -> float:
+        """The next run goes on from what unfinished ones made, which no model's record names yet."""
+        last_full = max((run.id for run in self.past.reported if run.is_full), default="")
+        finished = {run.id for run in self.past.reported if not run.interrupted}
+        unfinished = {run_id for run_id in self.past.ids if run_id > last_full} - finished
+        return min(map(started_at, self.live | unfinished), default=self.started)
 
-def _unfinished(store: Store, runs: dict[str, list[Entry]]) -> set[str]:
-    """The runs since the last that ended by itself."""
+    def _collect_runs(self, folders: dict[str, Files]) -> None:
+        oldest_kept = min((run.id for run in self.past.reported[-self.keep :]), default="")
+        needed = self.live | {run.id for run in self.past.standing}
+        for run_id in self.past.ids:
+            folder = f"runs/{run_id}"
+            if run_id < oldest_kept and run_id not in needed and folder in folders:
+                own = own_files.of_run(self.store, run_id, folders[folder])
+                self._remove(folder, folders[folder], own, self.garbage.runs)
 
-    def was_cut_short(folder: str) -> bool:
+    def _collect_releases(self, variant: Variant, files: Files) -> None:
+        store, folders = self.store, _by_folder(files.values(), depth=5)
+        releases = {
+            _id(folder): held for folder, held in folders.items() if RELEASE_ID.fullmatch(_id(folder))
+        }
+        if not releases:
+            return
         try:
-            return json.loads(store.read(f"{folder}/run.json"))["interrupted"]
-        except (NotFoundError, ValueError, KeyError):
-            return True
+            current = read_current(store, variant)
+            is_evidence = current and self._tells_of_a_rollback(variant, current)
+        except DamagedError as error:
+            self.garbage.notes.append(f"{error.cause}, so every release of {variant} is kept")
+            return
+        if is_evidence:
+            self.garbage.notes.append(f"kept every release of {variant} until a run records its rollback")
+            return
+        manifests = {
+            name: manifest
+            for name, held in releases.items()
+            if MANIFEST_FILE in held
+            and (manifest := own_files.own_manifest(store, f"{variant.folder}/{name}"))
+        }
+        for name in sorted(releases.keys() - self._kept_releases(current, manifests, releases)):
+            folder, held = f"{variant.folder}/{name}", releases[name]
+            if name in manifests:
+                own = own_files.of_release(store, held, manifests[name])
+                proof = files.get(validation_path(variant, name).removeprefix(f"{variant.folder}/"))
+                own[:0] = [proof] if proof and own_files.is_validation(store, proof) else []
+            elif MANIFEST_FILE in held:
+                self.garbage.notes.append(f"kept {folder}: its manifest is damaged, or was copied there")
+                continue
+            else:
+                own = [] if self.live else own_files.of_half_written_release(store, held, manifests.values())
+            if read_current(store, variant) != current:  # a rollback may have chosen this very release
+                return
+            self._remove(folder, held, own, self.garbage.releases)
 
-    return {_id(folder) for folder in takewhile(was_cut_short, sorted(runs, reverse=True))}
+    def _tells_of_a_rollback(self, variant: Variant, current: Current) -> bool:
+        """Whether only old manifests, or failing those old reports, can say what was withdrawn."""
+        recorded = read_withdrawals(self.store, variant.model) if current.rolled_back else []
+        entries = unrecorded(self.store, {variant: current}, recorded)
+        if not all(entry.checkpoint for entry in entries):
+            self.garbage.notes.append(f"kept every run until a run records the rollback of {variant}")
+            self.needs_every_run = True
+        return bool(entries)
+
+    def _kept_releases(
+        self, current: Current | None, manifests: dict[str, Manifest], releases: dict[str, Files]
+    ) -> set[str]:
+        served = [current.release, *current.previous] if current else []
+        whole = [name for name in manifests if manifests[name].files.keys() <= releases[name].keys()]
+        whole.sort(key=lambda name: manifests[name].run_id, reverse=True)
+        whole.sort(key=lambda name: served.index(name) if name in served else len(served))
+        may_be_promoted = [name for name, manifest in manifests.items() if manifest.run_id in self.live]
+        return {*served[:1], *whole[: self.keep], *may_be_promoted}
+
+    def _remove(self, folder: str, files: Files, own: list[Entry], removed: dict[str, list[Entry]]) -> None:
+        if own:
+            removed[folder] = own
+            strangers = sorted(set(files.values()) - set(own))
+            self.garbage.notes += [
+                f"kept {entry.path}: convert-fleet did not write it" for entry in strangers
+            ]
+            for group in (own[:1], own[1:-1], own[1:][-1:]):  # a bucket deletes a group in any order
+                self._delete(group)
+
+    def _delete(self, entries: list[Entry]) -> None:
+        if not self.dry_run:
+            self.store.delete(entry.path for entry in entries)
 
 
-def _old_runs(runs: dict[str, list[Entry]], live: set[str], keep: int) -> dict[str, list[Entry]]:
-    """Those before the newest `keep` that have a report."""
-    kept = sorted(folder for folder, entries in runs.items() if _has(folder, entries, "run.json"))[-keep:]
-    older = {folder: entries for folder, entries in runs.items() if kept and folder < kept[0]}
-    return {folder: entries for folder, entries in older.items() if folder.removeprefix("runs/") not in live}
-
-
-def _old_releases(
-    store: Store, variant: Variant, entries: list[Entry], live: set[str], keep: int, garbage: Garbage
-) -> dict[str, list[Entry]]:
-    releases = {
-        folder: files for folder, files in _by_folder(entries, 5).items() if RELEASE_ID.fullmatch(_id(folder))
-    }
-    whole = [folder for folder, files in releases.items() if _has(folder, files, MANIFEST_FILE)]
-    try:
-        current = read_current(store, variant)
-    except DamagedError as error:
-        garbage.notes.append(f"{error.cause}, so every release of {variant} is kept")
-        return {}
-    served = [current.release, *current.previous] if current else []
-    whole.sort(key=lambda folder: -max(entry.modified for entry in releases[folder]))
-    whole.sort(key=lambda folder: served.index(_id(folder)) if _id(folder) in served else len(served))
-    kept = {*whole[:keep], *(f"{variant.folder}/{release}" for release in served[:1])}
-    return {
-        folder: files + [entry for entry in entries if entry.path == validation_path(variant, _id(folder))]
-        for folder, files in releases.items()
-        if folder not in kept and not _may_be_promoted(store, folder, live)
-    }
+def _by_folder(entries: Iterable[Entry], depth: int) -> dict[str, Files]:
+    folders: dict[str, Files] = defaultdict(dict)
+    for entry in entries:
+        parts = entry.path.split("/", depth)
+        if len(parts) > depth:
+            folders["/".join(parts[:depth])][parts[depth]] = entry
+    return folders
 
 
 def _id(folder: str) -> str:
     return folder.rpartition("/")[2]
 
 
-def _may_be_promoted(store: Store, folder: str, live: set[str]) -> bool:
-    try:
-        return bool(live) and read_manifest(store, folder).run_id in live
-    except (NotFoundError, DamagedError):  # it may be half written
-        return True
-
-
-def _unreferenced(cache: Cache, entries: list[Entry]) -> list[Entry]:
-    """A run that needs a blob which this removes makes it again, so a race here costs only time."""
-    referenced = set(_references(cache))
-    return [entry for entry in entries if entry.path not in referenced]
-
-
 def _references(cache: Cache) -> Iterator[str]:
-    for entry in cache.store.list(HISTORIES):
-        for stage in (cache.read_record(entry.path) or {}).get("stages", {}).values():
+    for entry in cache.store.scan(HISTORIES):
+        record = cache.read_record(entry.path) if entry.path.endswith(".json") else None
+        for stage in (record or {}).get("stages", {}).values():
             yield result_path(stage["key"])
             yield from (blob_path(blob["sha256"]) for blob in stage["record"]["result"]["files"].values())
-
-
-def _delete(store: Store, folders: Iterable[list[Entry]], first: str) -> None:
-    """The file that vouches for a folder goes first."""
-    paths = [entry.path for entries in folders for entry in entries]
-    store.delete(path for path in paths if path.endswith(f"/{first}"))
-    store.delete(path for path in paths if not path.endswith(f"/{first}"))

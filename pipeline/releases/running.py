@@ -4,9 +4,9 @@ import re
 import time
 from datetime import UTC, datetime
 
-from pipeline.store import Entry, Store
+from pipeline.store import Store
 
-RUN_ID = re.compile(r"\d{8}T\d{6}\.")
+RUN_ID = re.compile(r"\d{8}T\d{6}\.\d{3}Z-[0-9a-f]{4}")
 REFRESH_S = 60
 _RUNS_LOOKED_AT = 20
 _ABANDONED_AFTER_S = 10 * REFRESH_S
@@ -20,14 +20,19 @@ def mark_running(store: Store, run_id: str) -> None:
     store.write(marker_path(run_id), b"This run is under way, or its driver was killed.\n")
 
 
-def is_live_marker(entry: Entry) -> bool:
-    run_id = entry.path.removeprefix("runs/").partition("/")[0]
-    return entry.path == marker_path(run_id) and time.time() - entry.modified < _ABANDONED_AFTER_S
+def is_under_way(store: Store, run_id: str) -> bool:
+    marker = store.stat(marker_path(run_id))
+    return marker is not None and time.time() - marker.modified < _ABANDONED_AFTER_S
+
+
+def run_ids(store: Store) -> list[str]:
+    """Oldest first, without the folders that users made under `runs/`."""
+    return list(filter(RUN_ID.fullmatch, store.folders("runs")))
 
 
 def overlaps_an_earlier_run(store: Store, run_id: str) -> bool:
-    earlier = [name for name in store.folders("runs") if name < run_id][-_RUNS_LOOKED_AT:]
-    return any((marker := store.stat(marker_path(name))) and is_live_marker(marker) for name in earlier)
+    earlier = [name for name in run_ids(store) if name < run_id][-_RUNS_LOOKED_AT:]
+    return any(is_under_way(store, name) for name in earlier)
 
 
 def started_at(run_id: str) -> float:

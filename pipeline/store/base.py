@@ -2,13 +2,14 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from pipeline.errors import StoreError
 
-_CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 
 
 class Entry(NamedTuple):
@@ -16,6 +17,11 @@ class Entry(NamedTuple):
     size: int
     version: str  # changes whenever the content does; not a digest
     modified: float  # epoch seconds
+
+
+class LocalFile(NamedTuple):
+    file: Path
+    sha256: str
 
 
 class ChangedError(StoreError):
@@ -38,9 +44,22 @@ class Readable(ABC):
 
 
 class Store(Readable):
+    has_atomic_folders = False  # whether the files of `add_folder` appear all at once
+
     @abstractmethod
     def folders(self, prefix: str = "") -> Sequence[str]:
         """The sorted names of the folders directly under `prefix`."""
+
+    def scan(self, prefix: str) -> Iterator[Entry]:
+        """What a folder itself holds: unfinished writes too, and each link in place of what it leads to."""
+        return self.list(prefix)
+
+    def is_linked(self, path: str) -> bool:
+        """Whether the path is a symbolic link, or leads through one."""
+        return False
+
+    @abstractmethod
+    def sha256(self, path: str) -> str: ...
 
     @abstractmethod
     def stat(self, path: str) -> Entry | None: ...
@@ -55,6 +74,14 @@ class Store(Readable):
     @abstractmethod
     def upload(self, file: Path, path: str, sha256: str | None = None) -> None:
         """With the file's `sha256`, a store that checks what arrives need not hash the file again."""
+
+    def add_folder(self, path: str, files: Mapping[str, bytes | LocalFile]) -> None:
+        """Make a folder that does not exist yet. A store with no atomic folders writes the files in order."""
+        for name, content in files.items():
+            if isinstance(content, bytes):
+                self.write(f"{path}/{name}", content)
+            else:
+                self.upload(content.file, f"{path}/{name}", content.sha256)
 
     def copy(self, source: str, path: str, sha256: str) -> bool:
         """Copy within the store, without sending the file. False unless the store vouches for `sha256`."""
@@ -71,12 +98,20 @@ class Store(Readable):
     def delete(self, paths: Iterable[str]) -> None:
         """Files that are already gone are no error."""
 
+    def tidy(self, path: str) -> None:
+        """Remove the unfinished writes directly in a folder that nobody writes to, and it too if empty."""
+        return
+
+    def exclusively(self) -> AbstractContextManager[None]:
+        """Wait for others who asked the same, where the store can lock."""
+        return nullcontext()
+
 
 def copy_and_hash(source: BinaryIO, file: Path) -> str:
     digest = hashlib.sha256()
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("wb") as sink:
-        while chunk := source.read(_CHUNK_BYTES):
+        while chunk := source.read(CHUNK_BYTES):
             digest.update(chunk)
             sink.write(chunk)
     return digest.hexdigest()

@@ -3,16 +3,19 @@
 import errno
 import fcntl
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from stat import S_ISREG
 
 from pipeline.errors import NotFoundError, StoreError
-from pipeline.store.base import ChangedError, Entry, Store, copy_and_hash
+from pipeline.store.artifact import file_sha256
+from pipeline.store.base import ChangedError, Entry, LocalFile, Store, copy_and_hash
 
+UNFINISHED_WRITE = re.compile(r"\.[0-9a-f]{32}\.partial")
 _PARTIAL_SUFFIX = ".partial"
 _LOCK_FILE = ".lock"
 _REMEDIES = {
@@ -52,6 +55,8 @@ def copy_version(source: Path, version: str, file: Path) -> bool:
 
 
 class FolderStore(Store):
+    has_atomic_folders = True
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -89,6 +94,22 @@ class FolderStore(Store):
             elif child.is_symlink():  # a broken link: reading it will say so, where skipping it would not
                 yield Entry(path, 0, "broken", 0.0)
 
+    def scan(self, prefix: str) -> Iterator[Entry]:
+        for parent, folders, files in os.walk(self.root / prefix):
+            folders.sort()
+            links = [name for name in folders if Path(parent, name).is_symlink()]
+            for file in (Path(parent, name) for name in sorted(files + links)):
+                with explained(file), suppress(FileNotFoundError, PermissionError):
+                    status, path = file.lstat(), file.relative_to(self.root).as_posix()
+                    yield Entry(path, status.st_size, version_of(status), status.st_mtime)
+
+    def is_linked(self, path: str) -> bool:
+        return os.path.realpath(self.root / path) != str(Path(os.path.realpath(self.root), path))
+
+    def sha256(self, path: str) -> str:
+        with explained(self.root / path):
+            return file_sha256(self.root / path)
+
     def stat(self, path: str) -> Entry | None:
         with explained(self.root / path):
             try:
@@ -122,17 +143,37 @@ class FolderStore(Store):
         with self._replacing(path) as partial:
             shutil.copyfile(file, partial)
 
+    def add_folder(self, path: str, files: Mapping[str, bytes | LocalFile]) -> None:
+        # The copies are gathered only when all are whole: a server may take any folder for a model.
+        final = self.root / path
+        gathered, copies = _unfinished_beside(final), {name: _unfinished_beside(final) for name in files}
+        with explained(final):
+            final.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                for name, content in files.items():
+                    if isinstance(content, bytes):
+                        copies[name].write_bytes(content)
+                    else:
+                        shutil.copyfile(content.file, copies[name])
+                    _flush(copies[name])
+                for name, copy in copies.items():
+                    (gathered / name).parent.mkdir(parents=True, exist_ok=True)
+                    copy.replace(gathered / name)
+                gathered.replace(final)
+            finally:
+                for unfinished in (gathered, *copies.values()):
+                    _remove(unfinished)
+
     @contextmanager
     def _replacing(self, path: str) -> Iterator[Path]:
         final = self.root / path
-        partial = final.with_name(f".{uuid.uuid4().hex}{_PARTIAL_SUFFIX}")
+        partial = _unfinished_beside(final)
         with explained(final):
             final.parent.mkdir(parents=True, exist_ok=True)
             try:
                 yield partial
                 if not path.startswith("cache/"):  # the cache is checked by digest, so it may lose writes
-                    with partial.open("rb") as written:
-                        os.fsync(written.fileno())
+                    _flush(partial)
                 partial.replace(final)
             finally:
                 partial.unlink(missing_ok=True)
@@ -156,12 +197,43 @@ class FolderStore(Store):
                 for folder in Path(path).parents[:-2]:
                     (self.root / folder).rmdir()
 
-    def abandoned_writes(self, before: float) -> Iterator[str]:
-        """What killed writers left behind. No listing shows it."""
-        for file in self.root.rglob(f".*{_PARTIAL_SUFFIX}"):
-            entry = self.stat(file.relative_to(self.root).as_posix())
-            if entry and entry.modified < before:
-                yield entry.path
+    def tidy(self, path: str) -> None:
+        folder = self.root / path
+        with explained(folder):
+            for child in folder.glob(f".*{_PARTIAL_SUFFIX}"):
+                if UNFINISHED_WRITE.fullmatch(child.name):
+                    _remove(child)
+        if path:
+            with suppress(OSError):
+                folder.rmdir()
+
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        with explained(self.root):
+            self.root.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.root, os.O_RDONLY)
+        try:
+            with explained(self.root):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def _unfinished_beside(final: Path) -> Path:
+    return final.with_name(f".{uuid.uuid4().hex}{_PARTIAL_SUFFIX}")
+
+
+def _flush(file: Path) -> None:
+    with file.open("rb") as written:
+        os.fsync(written.fileno())
+
+
+def _remove(unfinished: Path) -> None:
+    if unfinished.is_dir():
+        shutil.rmtree(unfinished)
+    else:
+        unfinished.unlink(missing_ok=True)
 
 
 def _is_private(name: str) -> bool:

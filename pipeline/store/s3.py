@@ -1,6 +1,7 @@
 """A store in an S3 bucket."""
 
 import base64
+import hashlib
 import logging
 import random
 import threading
@@ -18,7 +19,7 @@ from botocore import exceptions
 from botocore.config import Config
 
 from pipeline.errors import NotFoundError, StoreError
-from pipeline.store.base import ChangedError, Entry, Store, copy_and_hash
+from pipeline.store.base import CHUNK_BYTES, ChangedError, Entry, Store, copy_and_hash
 from pipeline.store.folder import explained
 from pipeline.store.s3_parsing import parse_listing, parse_time
 
@@ -106,6 +107,19 @@ class S3Store(Store):
         except NotFoundError:
             return None
         return Entry(path, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
+
+    def sha256(self, path: str) -> str:
+        def get(client: Any) -> str:
+            digest = hashlib.sha256()
+            with closing(client.get_object(Bucket=self.bucket, Key=self._key(path))["Body"]) as body:
+                for chunk in body.iter_chunks(CHUNK_BYTES):
+                    digest.update(chunk)
+            return digest.hexdigest()
+
+        head = self._request("head_object", path, ChecksumMode="ENABLED")
+        if "ChecksumSHA256" in head and "-" not in head["ETag"]:  # one sent in parts has a digest of digests
+            return base64.b64decode(head["ChecksumSHA256"]).hex()
+        return self._patiently(path, get)
 
     def read(self, path: str) -> bytes:
         return self._read_version(path)[0]
