@@ -7,7 +7,10 @@ import numpy as np
 import onnx
 from google.protobuf.text_encoding import CEscape
 
+from pipeline.backends.traits import GRAPH_FILE
 from pipeline.errors import FleetError
+from pipeline.releases.checkout import Checkout
+from pipeline.tensors.golden_cases import read_case
 from pipeline.tensors.signature import Signature, TensorSpec
 from pipeline.variants import BackendName
 
@@ -23,7 +26,20 @@ _TYPES = {
 Example = tuple[Mapping[str, Sequence[int]], Mapping[str, Sequence[int]]]
 
 
-def triton_config(
+def config_of(release: Checkout) -> str:
+    manifest = release.manifest
+    examples = [
+        (
+            {name: a.shape for name, a in case.inputs.items()},
+            {name: a.shape for name, a in case.outputs.items()},
+        )
+        for case in map(read_case, release.golden_cases())
+    ]
+    signature = Signature.from_json(manifest.signature)
+    return _config(manifest.model, manifest.backend, signature, release.path / GRAPH_FILE, examples)
+
+
+def _config(
     name: str, backend: BackendName, signature: Signature, graph: Path, examples: Sequence[Example]
 ) -> str:
     taken, outputs = _graph_interface(graph, examples)

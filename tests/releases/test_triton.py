@@ -1,14 +1,14 @@
 import shutil
 
 import pytest
-from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from pipeline.errors import UsageError
+from pipeline.store import open_store
 from pipeline.tensors.signature import DimRange
 from tests.support.backend_graphs import graph
 from tests.support.releases import flip, linear
-from tests.support.reports import command
+from tests.support.triton import config_in, ship
 
 
 @pytest.fixture
@@ -18,13 +18,11 @@ def repository(tmp_path):
 
 @pytest.fixture
 def triton(out, repository):
-    return lambda target="t": command(
-        "triton", out, "--target", target, "--precision", "fp32", "--to", repository
-    )
+    return lambda target="t": ship(out, repository, target=target)
 
 
 def config_of(folder):
-    return text_format.Parse((folder / "config.pbtxt").read_text(), schema.ModelConfig())
+    return config_in((folder / "config.pbtxt").read_bytes())
 
 
 def described(tensors):
@@ -148,3 +146,24 @@ def test_an_old_copy_of_a_models_folder_does_not_replace_that_model(publish, tri
     assert result.exit_code == 1 and "is a release of net/t/fp32" in result.stdout
     (served,) = repository.rglob("model.onnx")
     assert served.read_bytes() == (out / current / "model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("on_s3", [False, True])
+def test_a_file_that_changed_and_kept_its_size_is_written_again(publish, out, repository, request, on_s3):
+    store = open_store(f"s3://{request.getfixturevalue('minio').new_bucket()}" if on_s3 else repository)
+    good = (out / publish() / "model.onnx").read_bytes()
+    ship(out, store.uri())
+    store.write("net/1/model.onnx", good)
+    assert ship(out, store.uri()).stdout.startswith("unchanged")
+    store.write("net/1/model.onnx", good[::-1])
+    assert "version 1 are not those that were written" in ship(out, store.uri()).stdout
+    assert store.read("net/2/model.onnx") == good
+
+
+def test_a_config_that_keeps_triton_from_a_new_version_is_pointed_out(publish, triton, repository):
+    publish()
+    triton()
+    with (repository / "net/config.pbtxt").open("a") as config:
+        config.write("version_policy: { specific: { versions: [1] } }")
+    publish(linear(1))
+    assert "serves only the versions that `version_policy` names" in triton().stdout
