@@ -107,4 +107,4 @@ def _as_far_as_measured(tolerance: Tolerance, metrics: Mapping[str, Any]) -> Tol
 
 
 def _worded(missed: list[str], evidence: str) -> str | None:
-    return f"misses the tolerance {evidence}: {some_of(missed, _MISSES_SHOWN)}." if missed else None
+    return f"misses the tolerance {evidence}: {some_of(missed, _MISSES_SHOWN, '; ')}." if missed else None

@@ -62,8 +62,8 @@ def tally(counts: Mapping[Any, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none"
 
 
-def some_of(names: Sequence[object], limit: int | None) -> str:
-    shown = ", ".join(map(str, names[:limit]))
+def some_of(names: Sequence[object], limit: int | None, separator: str = ", ") -> str:
+    shown = separator.join(map(str, names[:limit]))
     return shown if limit is None or len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 

@@ -75,6 +75,22 @@ def test_the_job_as_typed_and_with_a_working_dir(ray_cluster, minio, fleet, buck
     assert {row["target"] for row in latest("stages") if row["outcome"] == "ran"} == {"ampere"}
 
 
+def test_a_relative_output_under_a_working_dir_is_refused(ray_cluster, fleet):
+    fleet.onnx_model("net")
+    job = ray_job(
+        ray_cluster,
+        "submit",
+        "--working-dir",
+        ".",
+        "--",
+        "jobs/convert_fleet.py",
+        fleet.save(),
+        "--output",
+        "out",
+    )
+    assert job.returncode != 0 and "which Ray deletes" in job.stdout
+
+
 def test_the_head_refuses_another_token(ray_cluster):
     job = ray_job(ray_cluster, "submit", "jobs/convert_fleet.py", RAY_AUTH_TOKEN="0" * 64)
     assert job.returncode != 0 and "token" in (job.stdout + job.stderr).lower()

@@ -54,6 +54,16 @@ def test_diff_exits_1_on_a_regression(output):
         command("diff", output, "2")
 
 
+def test_the_signal_error_is_in_every_view_and_may_regress(tmp_path):
+    for run_id, error in (("1", 0.1), ("2", 0.137)):
+        record_run(open_store(tmp_path), run(variant(signal_error=error), run_id=run_id))
+    for flags in ([], *(["--format", export] for export in ("csv", "json", "markdown"))):
+        assert "0.137" in command("report", tmp_path, *flags).stdout
+    assert '"Signal error":"0.14"' in (tmp_path / "runs/2/report.html").read_text()
+    assert "signal error 0.1 -> 0.137" in command("diff", tmp_path).stdout
+    assert [command("diff", tmp_path, "--signal", share).exit_code for share in (0.25, 0.5)] == [1, 0]
+
+
 def test_parquet_holds_the_same_table(output):
     data = command("report", output, "--format", "parquet", "--table", "stages").stdout_bytes
     assert pyarrow.parquet.read_table(io.BytesIO(data)) == read_report(output, table="stages")

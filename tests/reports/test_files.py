@@ -2,6 +2,7 @@ import json
 import math
 from dataclasses import fields
 
+import polars
 import pyarrow.feather
 import pytest
 
@@ -10,7 +11,7 @@ from pipeline.reports.files import ipc_bytes, read_history, read_report, read_ru
 from pipeline.reports.rows import LayerRow, StageRow, VariantRow
 from pipeline.reports.tables import SCHEMAS
 from pipeline.store import open_store
-from tests.support.reports import HOSTILE, run, stage, variant
+from tests.support.reports import HOSTILE, command, run, stage, variant
 
 
 @pytest.fixture
@@ -72,6 +73,22 @@ def test_history_is_every_recorded_run_and_not_one_that_left_only_logs(store, tm
     assert read_report(tmp_path)["cosine"].to_pylist() == [0.75]
     assert read_report(tmp_path, "1")["cosine"].to_pylist() == [0.5]
     assert read_report(tmp_path, table="stages")["stage"].to_pylist() == ["export"]
+
+
+def test_runs_without_the_later_columns_read_like_the_rest(store, tmp_path):
+    for run_id in "12":
+        write_run(store, run(variant(signal_error=0.5), run_id=run_id))
+    table = read_report(tmp_path, "1").drop_columns(["signal_error", "deployed_error"])
+    store.write("runs/1/variants.arrow", ipc_bytes(table))
+    facts = json.loads(store.read("runs/1/run.json"))
+    store.write(
+        "runs/1/run.json", json.dumps({k: facts[k] for k in facts.keys() - {"zoo", "warnings"}}).encode()
+    )
+    history = read_history(tmp_path)
+    assert history.schema == SCHEMAS["variants"] and history["signal_error"].to_pylist() == [None, 0.5]
+    assert command("diff", tmp_path).exit_code == 0
+    scanned = polars.scan_ipc(tmp_path / "runs/*/variants.arrow").select("run_id", "cosine")
+    assert scanned.collect()["run_id"].to_list() == ["1", "2"]
 
 
 def test_a_missing_run_names_those_that_exist(store):
