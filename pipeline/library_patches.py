@@ -17,16 +17,16 @@ class LibraryWatch:
         self._before = {name: dict(namespace) for name, namespace in _namespaces()}
         self._settings = _settings()
 
-    def was_patched(self, users_folder: Path) -> bool:
-        """Libraries wrap their own functions too, but those keep their names and are not in that folder."""
-        prefix = str(users_folder)
+    def was_patched(self, *users_folders: Path) -> bool:
+        """Libraries wrap their own functions too, but those keep their names and are not in those folders."""
+        prefixes = tuple(map(str, users_folders))
         for name, namespace in _namespaces():
             before = self._before.get(name, {})
             for attribute, value in list(namespace.items()):
                 old = before.get(attribute, _MISSING)
                 if value is old:
                     continue
-                if _file_of(value).startswith(prefix):
+                if _file_of(value).startswith(prefixes):
                     return True
                 if callable(old) and not attribute.startswith("_") and _name_of(old) != _name_of(value):
                     return True

@@ -3,39 +3,45 @@
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from pipeline.errors import ModelError
+from pipeline.installed import is_installed
 from pipeline.library_patches import LibraryWatch
 
-# Whose code has patched a library. A process with any must not serve another model.
+# Whose code has left something behind, such as a patched library. Its process serves no other stage.
 patchers: list[str] = []
 _folders: list[Path] = []  # those that are imported from now
 
 
+def imported(folder: Path, entry: str) -> AbstractContextManager[Callable[..., Any]]:
+    return imported_from([folder], {path.name.removesuffix(".py") for path in folder.iterdir()}, entry)
+
+
 @contextmanager
-def imported(folder: Path, entry: str) -> Iterator[Callable[..., Any]]:
-    """The callable `module:name`, with `folder` first on the import path until the block ends."""
-    local_names = {path.name.removesuffix(".py") for path in folder.iterdir()}
+def imported_from(
+    folders: list[Path], modules: set[str], entry: str, under: Path | None = None
+) -> Iterator[Callable[..., Any]]:
+    """The callable `module:name`. Until the block ends, `folders` come first, and supply `modules`."""
     watch = LibraryWatch()
-    hidden = _unload(local_names)
-    sys.path.insert(0, str(folder))
+    hidden = unload(modules)
+    path_before, sys.path[:] = list(sys.path), [*map(str, folders), *sys.path]
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     importlib.invalidate_caches()
-    _folders.append(folder)
+    outer, _folders[:] = list(_folders), [*folders, *filter(None, [under]), *_folders]
     try:
         yield _find(entry)
     finally:
-        _folders.remove(folder)
-        if watch.was_patched(folder):
+        _folders[:] = outer
+        if watch.was_patched(*folders):
             patchers.append(entry)
         sys.dont_write_bytecode = wrote_bytecode
-        sys.path.remove(str(folder))
-        _unload(local_names)
+        sys.path[:] = [place for place in sys.path if place in path_before or is_installed(Path(place))]
+        unload(modules)
         sys.modules.update(hidden)
 
 
@@ -46,7 +52,7 @@ def without_code_folders(text: str) -> str:
     return text
 
 
-def _unload(top_level_names: set[str]) -> dict[str, ModuleType]:
+def unload(top_level_names: set[str]) -> dict[str, ModuleType]:
     names = [name for name in sys.modules if name.partition(".")[0] in top_level_names]
     return {name: sys.modules.pop(name) for name in names}
 

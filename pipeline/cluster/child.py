@@ -15,8 +15,10 @@ import psutil
 from pipeline import usercode
 from pipeline.errors import FleetError
 from pipeline.installed import installed_version
+from pipeline.observing import facts
+from pipeline.observing.beside import Answer, Ask, Question
 from pipeline.stages.base import Stage
-from pipeline.stages.code import Code
+from pipeline.stages.code import codes_in
 from pipeline.stages.execution import Failure, execute
 from pipeline.store.artifact import Result, digest_of
 from pipeline.store.cache import Cache
@@ -38,6 +40,12 @@ class Request:
     output: str
     buckets: dict[str, Bucket]
     marker: str | None  # a file that the driver wrote in a local output
+    on_cluster: bool = False  # whether the driver's disk may be another than the worker's
+
+    @property
+    def may_ask(self) -> bool:
+        """Whether a user's code may want files that are beside it on the driver."""
+        return self.on_cluster and any(codes_in(self.stage))
 
 
 def die_with_parent() -> None:
@@ -46,11 +54,11 @@ def die_with_parent() -> None:
 
 
 def versions_in_key(stage: Stage) -> dict[str, str | None]:
-    packages = [name for value in vars(stage).values() if isinstance(value, Code) for name in value.packages]
+    packages = [name for code in codes_in(stage) for name in code.packages]
     return {**{name: installed_version(name) for name in packages}, **stage.library_versions()}
 
 
-def _serve(request: Request, threads: int) -> Result | Failure:
+def _serve(request: Request, threads: int, ask: Ask) -> Result | Failure:
     # Either would be the node's fault and not the model's, so another node gets a try.
     if request.marker and not Path(request.marker).exists():
         return Failure("lost", f"it cannot see the output folder {request.output}. Use S3 or a shared folder")
@@ -68,7 +76,8 @@ def _serve(request: Request, threads: int) -> Result | Failure:
         return Failure("lost", "it has another convert-fleet than the driver. Submit with --working-dir")
     cache = Cache(request.output, request.buckets)
     try:
-        return execute(request.stage, request.key, cache, NodeCache.from_environment(), threads)
+        files = NodeCache.from_environment()
+        return execute(request.stage, request.key, cache, files, threads, ask if request.on_cluster else None)
     except (FleetError, OSError, ValueError) as error:  # a stage's own errors do not get this far
         return Failure("lost", f"its cache folder (CONVERT_FLEET_NODE_CACHE, _GB) is unusable: {error}")
 
@@ -86,12 +95,18 @@ def main(connection_fd: str, threads: str) -> None:
     faulthandler.register(STACK_SIGNAL)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     process, settled, frozen_modules = psutil.Process(), 0, 0
+    facts.environment = process.environ()
+
+    def ask(question: Question) -> Answer:
+        connection.send(question)
+        return connection.recv()
+
     while True:
         try:
             request = connection.recv()
         except EOFError:
             return
-        answer = _serve(request, int(threads))
+        answer = _serve(request, int(threads), ask)
         ctypes.CDLL(None).fflush(None)  # what native code printed belongs to this stage's log
         gc.collect()  # modules and graphs are cyclic, so a stage's weights would outlive it
         if len(sys.modules) > frozen_modules + _MANY_MODULES:

@@ -12,6 +12,7 @@ from pipeline.cluster.child import Request
 from pipeline.cluster.nodes import memory_limit, need_of
 from pipeline.cluster.pool import Member, Pool
 from pipeline.errors import UnschedulableError
+from pipeline.observing.beside import answer
 from pipeline.planning.jobs import Job
 from pipeline.stages.execution import Failure, Outcome
 
@@ -45,9 +46,7 @@ async def dispatch(pool: Pool, job: Job, request: Request, on_start: Callable[[]
 async def _attempt(member: Member, job: Job, request: Request, patience: float) -> Outcome:
     assert member.node is not None
     started_at, started = time.time(), time.monotonic()
-    running = asyncio.ensure_future(
-        member.actor.run.remote(request, job.timeout, memory_limit(job, member.node))
-    )
+    running = asyncio.ensure_future(_run(member, request, job.timeout, memory_limit(job, member.node)))
     try:
         while not (await asyncio.wait([running], timeout=_HEARTBEAT_S))[0]:
             await asyncio.wait_for(asyncio.ensure_future(member.actor.ping.remote()), patience)
@@ -66,3 +65,10 @@ async def _attempt(member: Member, job: Job, request: Request, patience: float) 
         running.add_done_callback(lambda task: task.cancelled() or task.exception())
         running.cancel()
     return Outcome(Failure("lost", cause), started_at=started_at, wall_s=time.monotonic() - started)
+
+
+async def _run(member: Member, request: Request, timeout: float, memory: int) -> Outcome:
+    outcome, given = member.actor.run.remote(request, timeout, memory), None
+    while request.may_ask and (question := await member.actor.next_question.remote(given)):
+        given = await asyncio.to_thread(answer, question)
+    return await outcome

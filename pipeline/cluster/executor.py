@@ -19,6 +19,7 @@ from pipeline.stages.base import Stage
 from pipeline.stages.execution import Failure, Outcome, execute, failure_of
 from pipeline.stages.fetch import Fetch
 from pipeline.stages.publish import Publish
+from pipeline.stages.recheck import Recheck
 from pipeline.store import is_local
 from pipeline.store.cache import Cache
 from pipeline.store.node_cache import NodeCache
@@ -67,8 +68,10 @@ class RayExecutor:
         return any(Need(0, 0, pin).allows(node) for node in pool.nodes)
 
     async def execute(self, job: Job, on_start: Callable[[], None]) -> Outcome:
-        self._before_work()
         stage = job.stage
+        if isinstance(stage, Recheck) and self._connection.is_private:  # its workers see what the driver sees
+            return await asyncio.to_thread(self._run_here, stage, job.key)
+        self._before_work()
         if isinstance(stage, Fetch) and stage.is_local:  # only the driver is sure to see these files
             copy = stage.copy_local_files or not self._connection.is_private
             return await asyncio.to_thread(self._run_here, replace(stage, copy_local_files=copy), job.key)
@@ -88,8 +91,9 @@ class RayExecutor:
             return Outcome(failure_of(error), attempts=0)
         from pipeline.cluster.dispatch import dispatch
 
+        zoo, on_cluster = self._zoo, not self._connection.is_private
         request = Request(
-            stage, job.key, versions_in_key(stage), self._zoo.output, self._zoo.buckets, self._marker
+            stage, job.key, versions_in_key(stage), zoo.output, zoo.buckets, self._marker, on_cluster
         )
         return await dispatch(pool, job, request, on_start)
 

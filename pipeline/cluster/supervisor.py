@@ -17,6 +17,7 @@ import psutil
 from pipeline.cluster.child import STACK_SIGNAL, Request
 from pipeline.cluster.fork_server import ForkedChild
 from pipeline.cluster.launching import FORK_SERVER_VARIABLE, command_for, stage_settings
+from pipeline.observing.beside import Ask, Question
 from pipeline.stages.execution import Failure, Outcome
 from pipeline.store.artifact import Result
 
@@ -30,8 +31,9 @@ _Child = psutil.Popen | ForkedChild
 class Supervisor:
     """Keeps one child warm, since importing PyTorch costs more than most stages."""
 
-    def __init__(self, threads: int, *, uses_gpu: bool) -> None:
+    def __init__(self, threads: int, ask_driver: Ask, *, uses_gpu: bool) -> None:
         self._threads = threads
+        self._ask_driver = ask_driver
         self._uses_gpu = uses_gpu
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the worker
         self._child: _Child | None = None
@@ -72,8 +74,11 @@ class Supervisor:
                 if answered or poll % 5 == 0:  # a child that dies can no longer be asked
                     outcome.cpu_s = _cpu_seconds(child)
                     outcome.peak_rss_bytes = max(outcome.peak_rss_bytes or 0, _peak_memory(child))
-                if answered:
-                    answer, is_tainted = self._connection.recv()
+                message = self._connection.recv() if answered else None
+                if isinstance(message, Question):
+                    self._connection.send(self._ask_driver(message))
+                elif message:
+                    answer, is_tainted = message
                     if is_tainted:
                         self._stop()
                     return answer

@@ -1,18 +1,23 @@
 """The Ray actor. It holds CPUs or a GPU, and runs one stage at a time in a child that it can kill."""
 
+from queue import SimpleQueue
+
 import ray
 
 from pipeline import hardware
 from pipeline.cluster.child import Request
 from pipeline.cluster.supervisor import Supervisor
 from pipeline.errors import UnschedulableError
+from pipeline.observing.beside import Answer, Question
 from pipeline.stages.execution import Outcome
 
 
 class Worker:
     def __init__(self, threads: int, uses_gpu: bool) -> None:
         self._uses_gpu = uses_gpu
-        self._supervisor = Supervisor(threads, uses_gpu=uses_gpu)
+        self._supervisor = Supervisor(threads, self._ask_driver, uses_gpu=uses_gpu)
+        self._questions: SimpleQueue[Question | None] = SimpleQueue()
+        self._answers: SimpleQueue[Answer] = SimpleQueue()
 
     def introduce(self) -> tuple[str, hardware.Device | str | None]:
         """This node's id, and for a GPU actor its device, or why it has none."""
@@ -23,10 +28,24 @@ class Worker:
             return node_id, error.cause
 
     def run(self, request: Request, timeout: float, memory_limit: int) -> Outcome:
-        return self._supervisor.run(request, timeout, memory_limit)
+        try:
+            return self._supervisor.run(request, timeout, memory_limit)
+        finally:
+            if request.may_ask:
+                self._questions.put(None)
+
+    def next_question(self, answer: Answer | None) -> Question | None:
+        """Take the answer to the last one, and wait until the code wants another file, or its stage ends."""
+        if answer:
+            self._answers.put(answer)
+        return self._questions.get()
 
     def ping(self) -> None:
-        """Answered on a second thread while a stage runs, unless the worker is frozen."""
+        """Answered on another thread while a stage runs, unless the worker is frozen."""
+
+    def _ask_driver(self, question: Question) -> Answer:
+        self._questions.put(question)
+        return self._answers.get()
 
 
-WorkerActor = ray.remote(max_concurrency=2, max_restarts=0, enable_task_events=False)(Worker)
+WorkerActor = ray.remote(max_concurrency=3, max_restarts=0, enable_task_events=False)(Worker)

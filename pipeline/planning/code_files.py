@@ -2,15 +2,14 @@
 
 import ast
 import sys
-import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
 
 from pipeline.errors import ModelError
-from pipeline.installed import installed_version
+from pipeline.installed import installed_version, is_installed, places_of
 from pipeline.stages.fetch import Fetch
 from pipeline.store import open_store
 
@@ -22,13 +21,15 @@ class CodeFiles:
     entry: str  # module:callable
     folders: tuple[Fetch, ...]  # the local files under each import root; the first has the entry
     packages: dict[str, str]
+    roots: dict[str, tuple[str, ...]]  # in import order, with the names of those files; some may have none
 
 
 def find_code(reference: str, zoo_folder: Path) -> CodeFiles:
     location, _, attribute = reference.rpartition(":")
     if location.endswith(".py"):
-        root, module = _importable_as(Path(location))
-        scan = _Scan([root, Path(location).parent, zoo_folder])
+        file = Path(location)
+        root, module = _importable_as(file)
+        scan = _Scan([root, file.parent, zoo_folder])
     else:
         module, scan = location, _Scan([zoo_folder])
     scan.follow(module)
@@ -36,7 +37,12 @@ def find_code(reference: str, zoo_folder: Path) -> CodeFiles:
     versions = {
         name: installed_version(name) for module in sorted(scan.installed) for name in _providers(module)
     }
-    return CodeFiles(f"{module}:{attribute}", folders, {name: v for name, v in versions.items() if v})
+    roots: dict[str, tuple[str, ...]] = {}
+    for root, files in scan.files.items():
+        names = sorted(file.relative_to(root).as_posix() for file in files)
+        real = str(root.resolve())  # where `..` leads from
+        roots[real] = (*roots.get(real, ()), *names)
+    return CodeFiles(f"{module}:{attribute}", folders, {name: v for name, v in versions.items() if v}, roots)
 
 
 def _importable_as(file: Path) -> tuple[Path, str]:
@@ -75,8 +81,8 @@ class _Scan:
             return root
         if top_level in sys.stdlib_module_names or top_level in (_OWN_PACKAGE, "__main__"):
             return None
-        place = _place_on_import_path(top_level)
-        if place and _is_installed(place):
+        place = next(iter(places_of(top_level)), None)
+        if place and is_installed(place):
             self.installed.add(top_level)
             return None
         # A folder with no __init__.py is a package only if nothing else has its name.
@@ -95,22 +101,6 @@ def _module_file(root: Path, module: str) -> Path | None:
     return next(
         (file for file in (path / "__init__.py", path.with_name(f"{path.name}.py")) if file.is_file()), None
     )
-
-
-def _place_on_import_path(top_level: str) -> Path | None:
-    try:
-        spec = util.find_spec(top_level)
-    except (ImportError, ValueError):
-        return None
-    if spec is None:
-        return None
-    place = next(iter(spec.submodule_search_locations or ()), spec.origin if spec.has_location else None)
-    return Path(place) if place else None
-
-
-def _is_installed(place: Path) -> bool:
-    in_environment = any(place.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib"))
-    return in_environment or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
 
 
 def _imports(file: Path, root: Path) -> Iterator[str]:

@@ -1,11 +1,19 @@
 """Digests of what a variant is made from, by which a release is known to be current."""
 
+from collections import defaultdict
+from pathlib import PurePath
 from typing import Any
 
 from pipeline.installed import installed_version
+from pipeline.observing.facts import ABSENT, FOLDER
+from pipeline.observing.seen import Seen
 from pipeline.planning.variant import VariantRecipe
 from pipeline.stages.base import plain
-from pipeline.store.artifact import digest_of
+from pipeline.stages.describe import Describe
+from pipeline.stages.export import Bind, Export
+from pipeline.stages.reference import Reference
+from pipeline.stages.samples import Samples
+from pipeline.store.artifact import Result, digest_of
 
 _LIBRARIES = (
     "convert-fleet",
@@ -19,6 +27,7 @@ _LIBRARIES = (
 )
 # Keys of a model that say where its inputs are, or how to run it, and not what comes out.
 _NOT_OPTIONS = {"name", "source", "targets", "precisions", "tolerance", "resources", "timeout"}
+_MAKING_THE_MODEL = {stage.name for stage in (Describe, Samples, Export, Bind, Reference)}
 _LOCATIONS = {"factory", "function", "tokenizer", "plugins"}
 
 
@@ -37,7 +46,8 @@ def describe_inputs(recipe: VariantRecipe) -> dict[str, str]:
     target = recipe.target.model_dump(mode="json", exclude={"wait", "require"})
     named = (model.architecture, model.data.calibration, model.data.validation)
     code = [steps.code_used.get(getattr(entry, "factory", "")) for entry in named]
-    return {
+    read = _what_was_read(steps.observed)
+    digests = {
         "source": digest_of(
             {part: digest for part, digest in steps.fetched.items() if part.startswith("source")}
         ),
@@ -46,6 +56,23 @@ def describe_inputs(recipe: VariantRecipe) -> dict[str, str]:
         "options": digest_of(without_locations([options, target, recipe.tolerance.model_dump(mode="json")])),
         "versions": digest_of([library_versions(), recipe.traits.installed_version()]),
     }
+    return digests | {kind: digest_of([digests[kind], sorted(found)]) for kind, found in read.items()}
+
+
+def _what_was_read(observed: dict[tuple[str, str], Result]) -> dict[str, set[str]]:
+    """By content, for each kind of input. A result stands in for what could not be seen."""
+    read = defaultdict(set)
+    for (stage, part), result in observed.items():
+        if stage not in _MAKING_THE_MODEL or (stage == Reference.name and part):  # those come later
+            continue
+        kind, seen = "data" if stage == Samples.name else "code", Seen.from_json(result.seen or {})
+        if seen.unseen and stage != Reference.name:  # whose result also changes with the data
+            read[kind].add(result.artifact.digest)
+        for fact in (*seen.facts, *seen.beside):
+            if fact.content not in (ABSENT, FOLDER) and fact.kind != "working directory":
+                content = f"{PurePath(fact.subject).name} {fact.content or fact.marker}"
+                read["versions" if fact.kind == "package" else kind].add(content)
+    return read
 
 
 def inputs_digest(inputs: dict[str, str]) -> str:

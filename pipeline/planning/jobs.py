@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from pipeline import hardware
 from pipeline.backends.traits import TRAITS
 from pipeline.stages.base import Stage
+from pipeline.stages.code import code_roots
 from pipeline.stages.execution import Outcome
 from pipeline.zoo.schema import Resources, Target
 
@@ -51,6 +53,15 @@ class Job:
     resources: Resources
     timeout: float
     pin: Pin | None = None
+
+    @cached_property
+    def code_roots(self) -> tuple[str, ...]:
+        return code_roots(self.stage)
+
+    @cached_property
+    def identity(self) -> str:
+        """Within a run. Equal code in two folders has one key, and yet may find other files beside it."""
+        return " ".join((self.key, *self.code_roots))
 
     @property
     def conditions(self) -> tuple[Resources, float, Pin | None]:

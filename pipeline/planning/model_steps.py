@@ -70,6 +70,9 @@ class ModelSteps:
         self.history = history
         self.fetched: dict[str, str] = {}  # the digest of each of the user's inputs, by part
         self.code_used: dict[str, Code] = {}
+        self.observed: dict[
+            tuple[str, str], Result
+        ] = {}  # by stage and part, where a user's code read anything
         self._priority = priority
         self._observer = observer
         self._source_bytes: dict[str, int] = {}
@@ -101,6 +104,8 @@ class ModelSteps:
         resolution = asked.resolution
         result = resolution.task.result()
         if isinstance(result, Result):
+            if result.seen:
+                self.observed[stage.name, part] = result
             return result
         if self._can_recover(resolution, result):
             raise StartOverError
@@ -109,7 +114,9 @@ class ModelSteps:
         raise StageFailedError(stage.name, result, row.log)
 
     def ran_before(self, stage: Stage) -> bool:
-        return not self.resolver.force and self.history.find(digest_of(stage.key_parts())) is not None
+        """With a result that may still stand."""
+        record = None if self.resolver.force else self.history.find(digest_of(stage.key_parts()))
+        return record is not None and not record["result"].get("seen", {}).get("unseen")
 
     async def skip(self, stage: str, reason: str, *, target: str, precision: Precision) -> None:
         row = StageRow(
@@ -136,9 +143,7 @@ class ModelSteps:
         for position, listing in enumerate(found.folders):
             part = f"code {found.entry.partition(':')[0]}" + (f" {position + 1}" if position else "")
             files = (await self.run(listing, part=part)).artifact | files
-        code = Code(
-            files, found.entry, args, found.packages, found.folders[0].location if found.folders else ""
-        )
+        code = Code(files, found.entry, args, found.packages, found.roots)
         self.code_used[reference] = replace(code, args={})
         return code
 
@@ -195,7 +200,9 @@ class ModelSteps:
             row.outcome, row.saved_s = "cached", record["wall_s"] if record else 0.0
             row.reason = "unchanged" if record and not outcome else f"shared with {resolution.owner}"
         elif resolution.job.stage.cacheable:
-            row.reason = "--force" if self.resolver.force else self.history.why(label, parts)
+            row.reason = (
+                "--force" if self.resolver.force else resolution.objection or self.history.why(label, parts)
+            )
         if slot.part and row.reason:
             row.reason = f"{slot.part}: {row.reason}"
         if outcome and is_owner:

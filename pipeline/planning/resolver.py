@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from pipeline.observing.seen import Seen
 from pipeline.planning.code_files import CodeFiles, find_code
 from pipeline.planning.driver import completed
 from pipeline.planning.history import Record
 from pipeline.planning.jobs import Executor, Job
+from pipeline.planning.rechecking import Rechecker
 from pipeline.planning.sources import list_source
 from pipeline.stages.execution import Failure, Outcome
 from pipeline.stages.fetch import Fetch
@@ -33,6 +35,7 @@ class Resolution:
     made_at: float = 0.0  # zero if it came from the cache
     record: Record | None = None
     outcome: Outcome | None = None  # None unless it ran in this run
+    objection: str | None = None  # why a result with its key could not be used
 
     @property
     def is_cached(self) -> bool:
@@ -49,6 +52,8 @@ class Resolver:
         self.force = force
         self._resolutions: WeakValueDictionary[str, Resolution] = WeakValueDictionary()
         self._made: set[str] = set()
+        self._made_by_users_code: dict[str, Record] = {}  # these stand for the rest of the run, unchecked
+        self._rechecker = Rechecker(executor)
         self._distrusted: set[str] = set()
         self._remakes: Counter[str] = Counter()
         self._listings: dict[str, asyncio.Future[Fetch]] = {}
@@ -69,34 +74,35 @@ class Resolver:
         return self._code[reference]
 
     def resolve(self, job: Job, owner: str, known: Record | None, on_start: Callable[[], None]) -> Resolution:
-        resolution = self._resolutions.get(job.key)
+        resolution = self._resolutions.get(job.identity)
         if resolution is not None:
             return resolution
         resolution = Resolution(job, owner)
-        if known and job.key not in self._made and self._may_reuse(job):
+        is_settled = known and "seen" not in known["result"] and job.identity not in self._made
+        if known and is_settled and self._may_reuse(job):
             resolution.record, resolution.task = known, completed(Result.from_json(known["result"]))
         else:
             resolution.task = asyncio.create_task(self._find_or_make(resolution, known, on_start))
-        self._resolutions[job.key] = resolution
+        self._resolutions[job.identity] = resolution
         return resolution
 
     def is_current(self, resolution: Resolution) -> bool:
-        return self._resolutions.get(resolution.job.key) is resolution
+        return self._resolutions.get(resolution.job.identity) is resolution
 
     def forget(self, resolution: Resolution) -> None:
         if self.is_current(resolution):
-            del self._resolutions[resolution.job.key]
+            del self._resolutions[resolution.job.identity]
 
     def remake(self, resolution: Resolution) -> bool:
         """Have the stage run again when next asked for. False if that has been tried enough."""
         stage = resolution.job.stage
-        subject = stage.location if isinstance(stage, Fetch) else resolution.job.key
+        subject = stage.location if isinstance(stage, Fetch) else resolution.job.identity
         if not self.is_current(resolution):
             return True
         if self._remakes[subject] >= _MAX_REMAKES:
             return False
         self._remakes[subject] += 1
-        self._distrusted.add(resolution.job.key)
+        self._distrusted.add(resolution.job.identity)
         self.forget(resolution)
         if isinstance(stage, Fetch):
             self._code.clear()
@@ -106,29 +112,47 @@ class Resolver:
         return True
 
     def _may_reuse(self, job: Job) -> bool:
-        forced = self.force and job.key not in self._made
-        return job.stage.cacheable and not forced and job.key not in self._distrusted
+        forced = self.force and job.identity not in self._made
+        return job.stage.cacheable and not forced and job.identity not in self._distrusted
 
     async def _find_or_make(
         self, resolution: Resolution, known: Record | None, on_start: Callable[[], None]
     ) -> Result | Failure:
         job = resolution.job
         if self._may_reuse(job):
-            resolution.record = await self._stored(job.key)
+            resolution.record = await self._standing(resolution, known)
             if resolution.record:
                 return Result.from_json(resolution.record["result"])
         if self.executor is None:
             return await self._foresee(job)
-        if job.key in self._distrusted and (damaged := known or await self._stored(job.key)):
+        if job.identity in self._distrusted and (damaged := known or await self._stored(job.key)):
             # A blob that is there is not stored again, and any of this result's may be corrupt.
             await asyncio.to_thread(self.cache.drop_damaged, Result.from_json(damaged["result"]).artifact)
         outcome = resolution.outcome = await self.executor.execute(job, on_start)
         resolution.made_at = time.monotonic()
         if isinstance(outcome.result, Result):
             resolution.record = {"result": outcome.result.to_json(), "wall_s": outcome.wall_s}
-            self._made.add(job.key)
-            self._distrusted.discard(job.key)
+            self._made.add(job.identity)
+            if job.code_roots or outcome.result.seen:
+                self._made_by_users_code[job.identity] = resolution.record
+            self._distrusted.discard(job.identity)
         return outcome.result
+
+    async def _standing(self, resolution: Resolution, known: Record | None) -> Record | None:
+        """The model's own record, or else the one in the cache, if what was read to make it is unchanged."""
+        job = resolution.job
+        if job.identity in self._made:
+            return self._made_by_users_code.get(job.identity) or await self._stored(job.key)
+        if known and await self._stands(resolution, known):
+            return known
+        stored = await self._stored(job.key)
+        return stored if stored and await self._stands(resolution, stored) else None
+
+    async def _stands(self, resolution: Resolution, record: Record) -> bool:
+        seen = record["result"].get("seen")
+        objection = seen and await self._rechecker.objection(resolution.job, Seen.from_json(seen))
+        resolution.objection = resolution.objection or objection
+        return not objection
 
     async def _stored(self, key: str) -> Record | None:
         return await asyncio.to_thread(self.cache.read_record, result_path(key))

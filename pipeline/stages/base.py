@@ -41,7 +41,7 @@ class Stage:
             name: _scalar_digest(value) if type(value) in _SCALARS else digest_of(value)
             for name, value in _keyed_fields(self).items()
         }
-        parts["convert-fleet's code"] = implementation_digest(self.__class__)
+        parts["convert-fleet's code"] = implementation_digest(type(self))  # type: ignore[arg-type]
         parts["library versions"] = _libraries_digest(*self.library_versions().items())
         return parts
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from pipeline.errors import FleetError, StaleInputError, UnschedulableError
+from pipeline.observing.beside import Ask
 from pipeline.stages.base import Stage
+from pipeline.stages.code import code_roots
 from pipeline.stages.workspace import Workspace
 from pipeline.store.artifact import Result
 from pipeline.store.base import ChangedError
@@ -47,13 +49,16 @@ class Outcome:
     log: str = ""
 
 
-def execute(stage: Stage, key: str, cache: Cache, node_cache: NodeCache, threads: int) -> Result | Failure:
+def execute(
+    stage: Stage, key: str, cache: Cache, node_cache: NodeCache, threads: int, ask: Ask | None = None
+) -> Result | Failure:
     """Blobs first and the record last, so that a record implies whole blobs whenever this is killed."""
     started = time.monotonic()
-    with closing(Workspace(cache, node_cache, threads)) as workspace:
+    with closing(Workspace(cache, node_cache, threads, ask)) as workspace:
         try:
             info = json.loads(json.dumps(stage.run(workspace)))
-            result = Result(workspace.commit(), info)
+            seen = workspace.watch.seen(code_roots(stage), on_cluster=ask is not None)
+            result = Result(workspace.commit(), info, seen.to_json() if seen else None)
             if stage.cacheable:
                 record = {"result": result.to_json(), "wall_s": time.monotonic() - started}
                 cache.write_record(result_path(key), record)

@@ -5,15 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
+from pipeline.observing.facts import SETTLED_S
 from pipeline.stages.base import NOT_IN_KEY, Stage
 from pipeline.stages.workspace import Workspace
 from pipeline.store import Entry, is_local, open_source
 from pipeline.store.artifact import Blob, file_sha256
 from pipeline.store.base import ChangedError
 from pipeline.store.folder import explained, version_of
-
-# Some file systems keep times to 2 s, so a newer file could change again and keep its marker.
-_SETTLED_S = 3
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Fetch(Stage):
     def local_blob(self, entry: Entry) -> Blob:
         file = Path(self.location, entry.path)
         with explained(file):
-            has_settled = time.time() - file.stat().st_ctime > _SETTLED_S
+            has_settled = time.time() - file.stat().st_ctime > SETTLED_S
             return Blob(file_sha256(file), entry.size, str(file), entry.version if has_settled else None)
 
     def run(self, workspace: Workspace) -> dict[str, Any]:

@@ -30,6 +30,8 @@ class ModelStage(Stage):
     def open_source(self, workspace: Workspace) -> Iterator[Source]:
         """A module made from the source is usable only inside the block, while its code is imported."""
         with ExitStack() as stack:
+            if self.loading.trust_pickle or self.loading.trust_remote_code:
+                stack.enter_context(workspace.watch.over())
             factory = stack.enter_context(self.code.load(workspace)) if self.code else None
             yield Source(workspace.open(self.source, shown_as=self.location), factory, self.loading)
 

@@ -4,6 +4,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pipeline.errors import StaleInputError
+from pipeline.observing.beside import Ask, Mirror
+from pipeline.observing.hooks import deaf
+from pipeline.observing.watch import Watch
 from pipeline.store.artifact import Artifact, Blob, file_sha256
 from pipeline.store.cache import Cache
 from pipeline.store.node_cache import NodeCache
@@ -12,7 +15,8 @@ from pipeline.store.node_cache import NodeCache
 class Workspace:
     """Inputs as read-only local folders, an empty `out` for results, and a `scratch` that is thrown away."""
 
-    def __init__(self, cache: Cache, node_cache: NodeCache, threads: int = 1) -> None:
+    def __init__(self, cache: Cache, node_cache: NodeCache, threads: int = 1, ask: Ask | None = None) -> None:
+        """`ask` gets a file from the driver. It is None where this is the driver's machine."""
         self.cache = cache
         self.threads = threads
         self._node_cache = node_cache
@@ -24,10 +28,14 @@ class Workspace:
         self.scratch = self._root / "scratch"
         self.out.mkdir()
         self.scratch.mkdir()
+        mirror = Mirror(self._root, ask)
+        self.watch = Watch(mirror, ours=[node_cache.root])
+        self._shown_as |= {str(mirror.top.resolve()): "", str(mirror.top): ""}
 
     def open(self, artifact: Artifact, shown_as: str = "") -> Path:
         """A folder with the artifact's files. In errors, its path is replaced by `shown_as`."""
-        folder = self._held.enter_context(self._node_cache.checkout(artifact, self.cache))
+        with deaf():
+            folder = self._held.enter_context(self._node_cache.checkout(artifact, self.cache))
         if shown_as:
             self._shown_as[str(folder)] = shown_as.rstrip("/")
         return folder

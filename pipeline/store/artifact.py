@@ -84,14 +84,19 @@ class Result:
 
     artifact: Artifact
     info: Mapping[str, Any] = field(default_factory=dict)
+    seen: Mapping[str, Any] | None = None  # what a user's code read to make it, as a `Seen`'s JSON
 
     @property
     def pending(self) -> bool:
         return self.artifact.pending is not None
 
     def to_json(self) -> dict[str, Any]:
-        return {"files": self.artifact.to_json(), "info": self.info}
+        return {
+            "files": self.artifact.to_json(),
+            "info": self.info,
+            **({"seen": self.seen} if self.seen else {}),
+        }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Result":
-        return cls(Artifact.from_json(data["files"]), data["info"])
+        return cls(Artifact.from_json(data["files"]), data["info"], data.get("seen"))

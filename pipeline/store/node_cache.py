@@ -27,6 +27,7 @@ _SEALED_NS = 10**18  # every cached file's modification time, so that a later wr
 
 class NodeCache:
     def __init__(self, root: Path, limit_bytes: int, *, outlives_run: bool = True) -> None:
+        self.root = root
         self.outlives_run = outlives_run
         self._entries = root / "artifacts"
         self._temporary = root / "temporary"

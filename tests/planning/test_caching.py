@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from tests.support.fleet import CPU, ran, rtx, statuses
+from tests.support.reading import with_data
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -124,6 +125,12 @@ def test_a_release_that_lost_a_file_is_published_again(fleet):
 
 def test_an_unchanged_zoo_loads_neither_torch_nor_ray(fleet):
     fleet.torch_model("net")
+    with_data(
+        fleet,
+        "import idna\nreturn os.getenv('FLEET_NUMBER', len(open(place).read()))",
+        "reads",
+        place=__file__,
+    )
     fleet.run()
     script = f"""
 import sys, pipeline
@@ -136,7 +143,9 @@ print(sorted({{"torch", "ray", "onnx", "onnxruntime"}} & set(sys.modules)))
 
 def test_code_that_knows_its_own_folder_is_not_exported_again_on_another_node(fleet, in_process):
     with (fleet.folder / "nets.py").open("a") as code:
-        code.write("import os, pathlib\nHERE = os.path.dirname(__file__), pathlib.Path(__file__).resolve()\n")
+        code.write(
+            "import os, pathlib\nHERE = os.path.dirname(__file__), pathlib.Path(__file__).resolve().parents[1]\n"
+        )
     fleet.torch_model("net")
     assert ran(fleet.run())["export"] == 1
     fleet.torch_model("net", seed=1)

@@ -65,6 +65,4 @@ class LocalStages:
         files = Artifact()
         for listing in reversed(found.folders):
             files |= self.call(listing).artifact
-        return Code(
-            files, found.entry, args, found.packages, found.folders[0].location if found.folders else ""
-        )
+        return Code(files, found.entry, args, found.packages, found.roots)
