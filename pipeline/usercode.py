@@ -27,22 +27,30 @@ def imported_from(
     folders: list[Path], modules: set[str], entry: str, under: Path | None = None
 ) -> Iterator[Callable[..., Any]]:
     """The callable `module:name`. Until the block ends, `folders` come first, and supply `modules`."""
-    watch = LibraryWatch()
     hidden = unload(modules)
     path_before, sys.path[:] = list(sys.path), [*map(str, folders), *sys.path]
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     importlib.invalidate_caches()
     outer, _folders[:] = list(_folders), [*folders, *filter(None, [under]), *_folders]
     try:
-        yield _find(entry)
+        with noticing_patches(folders, entry):
+            yield _find(entry)
     finally:
         _folders[:] = outer
-        if watch.was_patched(*folders):
-            patchers.append(entry)
         sys.dont_write_bytecode = wrote_bytecode
         sys.path[:] = [place for place in sys.path if place in path_before or is_installed(Path(place))]
         unload(modules)
         sys.modules.update(hidden)
+
+
+@contextmanager
+def noticing_patches(folders: list[Path], whose: str) -> Iterator[None]:
+    watch = LibraryWatch()
+    try:
+        yield
+    finally:
+        if watch.was_patched(*folders):
+            patchers.append(whose)
 
 
 def without_code_folders(text: str) -> str:

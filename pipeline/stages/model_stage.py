@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
+from pipeline import usercode
 from pipeline.models.source import Loading, Source
 from pipeline.stages.base import NOT_IN_KEY, Stage
 from pipeline.stages.code import Code
@@ -32,6 +33,7 @@ class ModelStage(Stage):
         with ExitStack() as stack:
             if self.loading.trust_pickle or self.loading.trust_remote_code:
                 stack.enter_context(workspace.watch.over())
+                stack.enter_context(usercode.noticing_patches([], self.location))
             factory = stack.enter_context(self.code.load(workspace)) if self.code else None
             yield Source(workspace.open(self.source, shown_as=self.location), factory, self.loading)
 

@@ -29,7 +29,7 @@ class Workspace:
         self.out.mkdir()
         self.scratch.mkdir()
         mirror = Mirror(self._root, ask)
-        self.watch = Watch(mirror, ours=[node_cache.root])
+        self.watch = Watch(mirror, ours=node_cache.folders)
         self._shown_as |= {str(mirror.top.resolve()): "", str(mirror.top): ""}
 
     def open(self, artifact: Artifact, shown_as: str = "") -> Path:

@@ -27,15 +27,15 @@ _SEALED_NS = 10**18  # every cached file's modification time, so that a later wr
 
 class NodeCache:
     def __init__(self, root: Path, limit_bytes: int, *, outlives_run: bool = True) -> None:
-        self.root = root
         self.outlives_run = outlives_run
         self._entries = root / "artifacts"
         self._temporary = root / "temporary"
         self._index = root / "index"  # for each large file's digest, a link to the file in some entry
+        self.folders = (self._entries, self._temporary, self._index)
         self._limit_bytes = limit_bytes
         with explained(root):
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for folder in (self._entries, self._temporary, self._index):
+            for folder in self.folders:
                 folder.mkdir(exist_ok=True)
 
     @classmethod

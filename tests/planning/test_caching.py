@@ -143,9 +143,8 @@ print(sorted({{"torch", "ray", "onnx", "onnxruntime"}} & set(sys.modules)))
 
 def test_code_that_knows_its_own_folder_is_not_exported_again_on_another_node(fleet, in_process):
     with (fleet.folder / "nets.py").open("a") as code:
-        code.write(
-            "import os, pathlib\nHERE = os.path.dirname(__file__), pathlib.Path(__file__).resolve().parents[1]\n"
-        )
+        code.write("import os, pathlib\nHERE = os.path.dirname(__file__)\n")
+        code.write("ABOVE = pathlib.Path(__file__).resolve().parents[1]\n")
     fleet.torch_model("net")
     assert ran(fleet.run())["export"] == 1
     fleet.torch_model("net", seed=1)

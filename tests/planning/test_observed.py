@@ -43,8 +43,8 @@ READERS = {
         None,
         "n.txt",
     ),
-    "a native file in args": (TENSORS.format("place"), "far", "FAR/n.weights", "n.weights"),
-    "a native folder in args": (TENSORS.format("f'{place}/n.weights'"), "far", "FAR", "far"),
+    "a native file in args": (TENSORS.format("place"), "far", "FAR/n.weights", "args.place"),
+    "a native folder in args": (TENSORS.format("f'{place}/n.weights'"), "far", "FAR", "args.place"),
     "a native file in the code": (PARQUET.format("'FAR/n.parquet'"), "far", None, "n.parquet"),
     "a native path it builds": (
         PARQUET.format("os.path.join('FAR', 'n.par' + 'quet'[:9])"),
@@ -65,7 +65,7 @@ READERS = {
         TENSORS.format("f'{HERE}/{place}'"),
         "fleet/sub",
         "sub/n.weights",
-        "n.weights",
+        "args.place",
     ),
     "a listing beside": (TENSORS.format("next(HERE.glob('sub/*.weights'))"), "fleet/sub", None, "sub"),
     "a computed import": (
