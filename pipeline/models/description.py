@@ -42,13 +42,14 @@ class Description:
     limits: Mapping[str, int] = field(default_factory=dict)  # the largest sizes that the model can take
     preprocess: Mapping[str, Any] | None = None  # the content of preprocess.json
     labels: list[str] | None = None
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of optional inputs
 
 
 def resolve_signature(description: Description, overrides: Overrides) -> Signature:
     own = {spec.name: spec for spec in description.inputs}
     inputs = description.inputs
     if overrides.inputs:
-        ranges = {name: spec.value_range for name, spec in own.items()}
+        ranges = {**description.ranges, **{name: spec.value_range for name, spec in own.items()}}
         inputs = tuple(replace(s, value_range=s.value_range or ranges.get(s.name)) for s in overrides.specs())
     if not inputs:
         raise ModelError(

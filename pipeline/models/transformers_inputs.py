@@ -51,7 +51,9 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
             found = _audio(source, parameters[0], folder)
         case _:
             found = Description()
-    return Description(found.inputs, found.dims, found.limits, found.preprocess, labels)
+    vocabulary = getattr(config.get_text_config(decoder=True), "vocab_size", None)
+    ranges = {"decoder_input_ids": (0, vocabulary - 1)} if vocabulary else {}
+    return Description(found.inputs, found.dims, found.limits, found.preprocess, labels, ranges)
 
 
 def save_tokenizer(origin: Path, folder: Path, trusted: bool = False, longest: int | None = None) -> Any:

@@ -61,7 +61,7 @@ class Reservoir:
             for parked in self.samples()
         ]
         for column in np.array(figures).T:
-            ranks = np.searchsorted(np.sort(column), column)
+            ranks = np.asarray(np.searchsorted(np.sort(column), column), float)
             correlation = np.corrcoef(ranks, np.arange(len(ranks)))[0, 1] if ranks.any() else 0
             if abs(correlation) * math.sqrt(len(ranks)) > _SIGMAS:
                 return True

@@ -20,7 +20,7 @@ from pipeline.planning.prepare import prepare
 from pipeline.tensors.batches import read_batches
 from pipeline.tensors.made_up import made_up_inputs
 from pipeline.tensors.signature import DimRange
-from pipeline.zoo.schema import Preprocess
+from pipeline.zoo.schema import Input, Preprocess
 from tests.support.models import assert_prepared_graph_matches, assert_same_weights, zoo_model
 from tests.support.samples import Sampled
 
@@ -270,6 +270,9 @@ def test_a_decoder_needs_the_encoders_output(stages, tmp_path):
     prepared = stages.recipe(prepare, zoo_model(tmp_path / "m", submodule="decoder", inputs=inputs))
     assert_prepared_graph_matches(stages, prepared)
     assert prepared.exported.info["warnings"] == []
+    both = dict.fromkeys(("input_ids", "decoder_input_ids"), Input(**inputs["input_ids"]))
+    whole = describe(Source(tmp_path / "m"), Overrides(both), tmp_path / "assets")
+    assert [spec.value_range for spec in whole.inputs] == [(0, 8), (0, 8)]
 
 
 def test_dense_layers_and_normalization_follow_the_pooling(tmp_path, opened):

@@ -59,7 +59,7 @@ def test_a_factory_and_a_sagemaker_archive(stages, tmp_path):
     )
     prepared = stages.recipe(prepare, model)
     assert prepared.reference.info["logits"] == ["score"]
-    assert prepared.exported.info == {"outputs": ["score"], "quantized": False}
+    assert prepared.exported.info == {"outputs": ["score"], "quantized": False, "warnings": []}
     inputs, outputs = (
         read_batches(stages.folder(r) / "validation") for r in (prepared.samples, prepared.reference)
     )
