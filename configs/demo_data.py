@@ -8,7 +8,6 @@ import random
 import re
 import zlib
 from collections.abc import Iterator
-from itertools import count
 from pydoc_data.topics import topics
 from typing import Literal
 
@@ -25,7 +24,7 @@ _PHOTOGRAPHS = (
 
 
 def photos(split: Split) -> Iterator[np.ndarray]:
-    """Square crops without end. The splits take opposite halves of each photograph, and share no pixel."""
+    """Square crops. The splits take opposite halves of each photograph, and share no pixel."""
     side = _SPLITS.index(split)
     halves = []
     for position, name in enumerate(_PHOTOGRAPHS):
@@ -34,7 +33,7 @@ def photos(split: Split) -> Iterator[np.ndarray]:
         halves.append(np.array_split(photograph, 2, axis=1)[(position + side) % 2])
     generator = random.Random(side)
     seen = set()
-    for turn in count():
+    for turn in range(1024):
         index = turn % len(halves)
         height, width = halves[index].shape[:2]
         size = generator.randint(min(height, width) // 2, min(height, width))

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator
-from itertools import count
 
 import numpy as np
 import soundfile
@@ -24,7 +23,7 @@ def pairs() -> list[tuple[str, str]]:
 def vowels() -> Iterator[bytes]:
     """WAV files of two seconds of sung vowels. They are synthetic: check a speech model on real speech."""
     time = np.arange(_RATE // 4) / _RATE
-    for seed in count():
+    for seed in range(256):
         generator = np.random.default_rng(seed)
         syllables = []
         for resonances in generator.choice(_VOWELS, 8):

@@ -86,7 +86,11 @@ def _is_evidence_for(standing: Standing, prepared: Prepared) -> bool:
 
 async def _measured_misses(recipe: VariantRecipe, standing: Standing, prepared: Prepared) -> list[str]:
     """Of its graph, on a CPU, as a candidate's is measured."""
-    graph, evidence, variant = standing.artifact(GRAPH_FILE), await recipe._evidence(prepared), recipe.variant
+    graph, evidence, variant = (
+        standing.artifact(GRAPH_FILE),
+        await recipe.gather_evidence(prepared),
+        recipe.variant,
+    )
     stage: Check | Validate = Check(graph, evidence)
     if not TRAITS[standing.backend].builds and variant.precision not in ("fp16", "bf16"):
         stage = Validate(standing.backend, Artifact(), graph, prepared.signature, evidence)

@@ -86,7 +86,7 @@ class VariantRecipe:
         if refusal := builder_refusal(lowered, self.target, self.compute_capability):
             raise StageFailedError("lower", Failure("error", refusal))
 
-        evidence = await self._evidence(prepared)
+        evidence = await self.gather_evidence(prepared)
         checked = None
         # Running the artifact is the whole check, unless it takes a GPU or the CPU would hide an overflow.
         if self.traits.builds or precision in ("fp16", "bf16"):
@@ -117,7 +117,7 @@ class VariantRecipe:
         cases = await golden(steps, model, prepared, lowered, self.variant.target, precision)
         return Candidate(prepared, lowered, built, cases, measured)
 
-    async def _evidence(self, prepared: Prepared) -> Evidence:
+    async def gather_evidence(self, prepared: Prepared) -> Evidence:
         samples, metric = prepared.samples.artifact, self.tolerance.metric
         return Evidence(
             samples.subfolder("validation").under("validation") | samples.subfolder("shapes").under("shapes"),

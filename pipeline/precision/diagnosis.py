@@ -41,8 +41,8 @@ class Diagnosis:
         self._scratch = scratch
         self._threads = threads
 
-    def explain(self, pairs: Iterable[tuple[Batch, Batch]]) -> str:
-        """`pairs` are batches of inputs with their reference outputs."""
+    def explain(self, pairs: Iterable[tuple[Batch, Batch]], remedy: str) -> str:
+        """`pairs` are batches of inputs with their reference outputs. `remedy` is for a loss of precision."""
         graphs = self._graphs
         inputs, reference = self._worst(pairs)
         if self._diverges(graphs.exported, inputs, reference):
@@ -59,15 +59,8 @@ class Diagnosis:
         if self._diverges(graphs.rewritten, inputs, reference):
             layers = self._layers(graphs.exported, graphs.rewritten, inputs)
             return f"It first diverges at the rewrite stage{layers}."
-        other_remedy = (
-            "or give calibration data that is more like the validation data: on its own, the graph passed"
-            if self._tolerance.search
-            else "or take `search: false` out of the tolerance"
-        )
-        return (
-            f"It first diverges at the lower stage{self._layers(graphs.rewritten, graphs.lowered, inputs)}. "
-            f"List such layers in keep_float, {other_remedy}."
-        )
+        layers = self._layers(graphs.rewritten, graphs.lowered, inputs)
+        return f"It first diverges at the lower stage{layers}. {remedy}"
 
     def _worst(self, pairs: Iterable[tuple[Batch, Batch]]) -> tuple[Arrays, Batch]:
         session = faithful_session(self._graphs.lowered, self._scratch, self._threads)

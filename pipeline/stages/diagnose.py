@@ -26,6 +26,7 @@ class Diagnose(Stage):
     dialect: Dialect
     precision: Precision
     tolerance: Tolerance
+    remedy: str  # for an error that the precision causes
     skip_passes: tuple[str, ...] = ()
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
@@ -45,8 +46,5 @@ class Diagnose(Stage):
             for part in ("validation", "shapes")
             for pair in zip(read_batches(inputs / part), read_batches(reference / part), strict=True)
         )
-        return {
-            "diagnosis": Diagnosis(graphs, self.tolerance, workspace.scratch, workspace.threads).explain(
-                pairs
-            )
-        }
+        diagnosis = Diagnosis(graphs, self.tolerance, workspace.scratch, workspace.threads)
+        return {"diagnosis": diagnosis.explain(pairs, self.remedy)}

@@ -18,6 +18,7 @@ _SPARSE_SHARE, _FEWEST_ACTIVE = 0.1, 8
 # A part is judged by itself alone once this many samples, and in a case this many values, speak for it.
 _AMPLE_SAMPLES, _AMPLE_VALUES = 4, 16
 _FEW_VALUES = 32
+_PARTS_FOR_AN_OUTLIER, _OUTLIER_ALLOWANCE = 50, 1.5
 _MASK = -1e9  # at or below this, a value stands for "never", and is no signal
 _BLOCK_VALUES = 1 << 18
 
@@ -151,8 +152,9 @@ class Yardstick:
 
 
 def _worst(ratios: np.ndarray, trust: np.ndarray, pooled: float, axis: int | None) -> Worst:
-    """Of a thousand parts that each rest on one sample, one is bound to be far off by chance."""
+    """Among many parts, or those that rest on few samples, some are bound to be further off by chance."""
     tempered = trust * ratios + (1 - trust) * pooled
+    tempered[np.argsort(-tempered)[: len(tempered) // _PARTS_FOR_AN_OUTLIER]] /= _OUTLIER_ALLOWANCE**2
     position = int(tempered.argmax())
     return Worst(float(np.sqrt(tempered[position])), axis, position)
 

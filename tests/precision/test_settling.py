@@ -113,6 +113,34 @@ def test_a_sum_that_only_the_largest_shape_takes_out_of_range_is_left_wide(stage
     assert not subject.missed(lowered, precision)
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+@pytest.mark.parametrize("dialect", ["tensorrt", "onnxruntime"])
+def test_a_recommender_with_unscaled_features_keeps_its_ranking(stages, precision, dialect):
+    """Nine in ten are positive, so a constant score has a cosine of 0.997."""
+    from sklearn.metrics import roc_auc_score
+
+    sizes = np.where(np.arange(32) < 2, 1e4, 1).astype(np.float32)
+    proto = parse(
+        """(float[batch,32] x) => (float[batch,1] y) {
+            a = MatMul(x, w0)\n b = Tanh(a)\n c = MatMul(b, w1)\n d = MatMul(c, w2)
+            logit = Add(d, bias)\n y = Sigmoid(logit)
+        }""",
+        w0=weights(32, 32) / sizes[:, None],
+        w1=weights(32, 64),
+        w2=weights(64, 1) / 5,
+        bias=2.2,
+    )
+    calibration, validation, unseen = ({"x": normal(n, 32, seed=n) * sizes} for n in (512, 256, 20_000))
+    subject = Subject(stages, proto, calibration, validation)
+    lowered = subject.lower(precision, dialect)
+    graphs = (subject.folder / "model.onnx", stages.folder(lowered))
+    expected, actual = (Session(graph)(unseen)["y"][:, 0] for graph in graphs)
+    clicks = np.random.default_rng(0).random(len(expected)) < expected
+
+    assert "rejection" not in lowered.info and not subject.missed(lowered, precision)
+    assert roc_auc_score(clicks, actual) > roc_auc_score(clicks, expected) - 0.003 > 0.58
+
+
 def test_a_bias_too_large_for_int32_is_right_on_the_cpus_own_kernels(stages):
     dead = weights(32, 32)
     dead[5] = 0

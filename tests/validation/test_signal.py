@@ -118,6 +118,12 @@ def test_one_of_a_thousand_columns_is_not_rejected_by_chance(samples, head):
     assert "signal" not in missed(head(x + 0.04 * normal(samples, 1000, seed=1)), head(x))
 
 
+@pytest.mark.parametrize(("columns", "loss", "passes"), [(1, 0.5, True), (30, 0.5, False), (1, 1, False)])
+def test_of_many_columns_a_few_may_be_somewhat_worse_and_none_may_be_lost(columns, loss, passes):
+    expected = normal(256, 1000)
+    assert ("signal" not in missed(expected * (1 - loss * (np.arange(1000) < columns)), expected)) == passes
+
+
 def test_masked_values_do_not_hide_the_others():
     is_masked = normal(64, 10, seed=5) > 1
     expected, wrong = (np.where(is_masked, np.float32(-1e9), normal(64, 10, seed=seed)) for seed in (0, 1))
