@@ -33,7 +33,7 @@ async def lower(
             f"{precision} needs calibration data, and {model.name} has none",
             "Give real samples under data: {calibration: ...}: scales from random inputs would be wrong.",
         )
-    if precision != "fp32" and not is_quantized:
+    if precision != "fp32":
         _require_telling_samples(model, prepared.samples, precision)
     info: dict = {"calibration_samples": 0}
     ranges = scheme = audition = None
@@ -106,9 +106,24 @@ async def diagnose(
         dialect,
         precision,
         model.tolerance[precision].model_copy(update={"metric": None}),
+        _remedy(model, prepared, precision),
         model.skip_passes,
     )
     return (await steps.run(stage, precision=precision, part=dialect)).info.get("diagnosis", "")
+
+
+def _remedy(model: Model, prepared: Prepared, precision: Precision) -> str:
+    """The data is only to blame where the same graph was tried on other data, and passed."""
+    if precision == "fp32" or prepared.exported.info.get("quantized"):
+        return "Try another backend, or allow more error."
+    if not model.tolerance[precision].search:
+        return "List such layers in keep_float, or take `search: false` out of the tolerance."
+    if not has_calibration_data(model, prepared.samples):
+        return "List such layers in keep_float, or use a wider precision."
+    return (
+        "The same graph passed on the calibration data. "
+        "Give more of that, and more like the validation data, or list such layers in keep_float."
+    )
 
 
 def _require_telling_samples(model: Model, samples: Result, precision: Precision) -> None:
