@@ -77,7 +77,10 @@ def quantized_linear():
 
 def test_an_onnx_file_with_its_own_scales_builds_an_engine(tmp_path):
     save_graph(quantized_linear(), tmp_path)
-    conversion = Conversion(tmp_path, f"source: {GRAPH_FILE}", "dims: {batch: {min: 1, opt: 4, max: 8}}")
+    keys = (f"source: {GRAPH_FILE}", "dims: {batch: {min: 1, opt: 4, max: 8}}")
+    with pytest.raises(ModelError, match="nothing says what values x takes"):
+        Conversion(tmp_path, *keys).lower("tensorrt", "int8")
+    conversion = Conversion(tmp_path, *keys, "inputs: {x: {shape: [batch, 32], range: [-2, 2]}}")
     for dialect in ("onnxruntime", "tensorrt"):
         lowered = conversion.lower(dialect, "int8")
         assert conversion.misses(lowered, "int8") == []

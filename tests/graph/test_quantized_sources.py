@@ -13,7 +13,7 @@ from tests.support.graphs import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-INPUTS = ("inputs: {x: {shape: [batch, 4, 8]}}", "dims: {batch: {min: 1, opt: 8, max: 16}}")
+INPUTS = ("inputs: {x: {shape: [batch, 4, 8], range: [-2, 2]}}", "dims: {batch: {min: 1, opt: 8, max: 16}}")
 
 
 def from_checkpoint(folder, factory):
@@ -45,7 +45,7 @@ def from_torchscript(folder, how):
         (from_torchscript, "trace"),
     ],
 )
-def test_a_quantized_model_needs_no_data_and_builds_an_engine(tmp_path, load, form):
+def test_a_quantized_model_needs_no_calibration_and_builds_an_engine(tmp_path, load, form):
     module, conversion = load(tmp_path, form)
     stages, prepared = conversion.stages, conversion.prepared
 
