@@ -1,22 +1,35 @@
 """The recipe for a release's golden cases."""
 
-from pipeline.planning.prepare import reference_on
+import logging
+
 from pipeline.planning.steps import Prepared, Steps
-from pipeline.stages.golden import Golden, MakeUpInputs
+from pipeline.stages.base import Stage
+from pipeline.stages.golden import MadeUpGolden, OutlineSamples, SampledGolden
 from pipeline.store.artifact import Artifact, Result
-from pipeline.variants import Precision
+from pipeline.variants import Precision, Variant
 from pipeline.zoo.schema import Model
+
+log = logging.getLogger(__name__)
 
 
 async def golden(
     steps: Steps, model: Model, prepared: Prepared, lowered: Result, target: str, precision: Precision
 ) -> Artifact:
-    if model.golden == "validation":  # the same cases for every variant, and validation has measured them
-        stage = Golden(
-            prepared.samples.artifact.subfolder("shapes"), prepared.reference.artifact.subfolder("shapes")
+    samples, reference = prepared.samples.artifact, prepared.reference.artifact
+    stage: Stage
+    if model.golden == "validation":
+        stage = SampledGolden(samples, reference, lowered.artifact)
+    else:
+        outlines = (await steps.run(OutlineSamples(prepared.signature, samples))).artifact
+        exact = None if precision == "fp32" else prepared.rewritten.artifact
+        stage = MadeUpGolden(
+            prepared.signature, outlines, reference.subfolder("validation"), lowered.artifact, exact
         )
-        return (await steps.run(stage)).artifact
-    inputs = (await steps.run(MakeUpInputs(prepared.signature))).artifact
-    outputs = (await reference_on(steps, model, prepared, inputs, "golden")).artifact
-    stage = Golden(inputs.subfolder("shapes"), outputs.subfolder("shapes"), lowered.artifact)
-    return (await steps.run(stage, target=target, precision=precision)).artifact
+    cases = await steps.run(stage, target=target, precision=precision)
+    if not cases.info.get("telling", True):
+        log.warning(
+            "%s gives no varying, finite answer to made-up inputs, so `verify` cannot prove it. "
+            "Give each input a `range` in which it works, or set `golden: validation`.",
+            Variant(model.name, target, precision),
+        )
+    return cases.artifact

@@ -13,12 +13,13 @@ from pipeline.releases.sealed import DamagedError, unseal
 from pipeline.stages.publish import MANIFEST_FILE
 from pipeline.store import Store
 from pipeline.tensors.golden_cases import GoldenCase, read_case
-from pipeline.validation.replay import replay
+from pipeline.validation.replay import replay, signal_misses
 from pipeline.validation.verdict import MIN_COSINE_VALUES
 from pipeline.variants import Variant
 from pipeline.zoo.schema import Tolerance
 
 Kind = Literal["passed", "graph only", "inconclusive", "digests only", "failed", "note"]
+_BETTER_CASES = "Run the zoo again, with a `range` in which each input works or with `golden: validation`."
 
 
 @dataclass(frozen=True)
@@ -105,37 +106,37 @@ def _release(store: Store, folder: str, subject: str, *, with_cases: bool) -> It
 
 
 def _replay_cases(release: Checkout, *, graph: bool) -> tuple[Kind, str]:
-    paths, manifest = release.golden_cases(), release.manifest
-    if not paths:
-        raise FleetError("The release has no golden cases, so nothing proves it", "Publish it again.")
-    tolerance = Tolerance.model_validate(
-        {**manifest.tolerance, "metric": None}
-    )  # a metric is the user's code
-    missed: list[str] = []
-    telling: list[str] = []
-    blunt: list[str] = []
+    cases, manifest = [read_case(path) for path in release.golden_cases()], release.manifest
+    if not cases:
+        raise FleetError("The release has no golden cases, so nothing proves it", _BETTER_CASES)
+    tolerance = Tolerance.model_validate({**manifest.tolerance, "metric": None})  # that is the user's code
     with release.runner(graph=graph) as run:
-        for path in paths:
-            case = read_case(path)
-            misses = replay(case, run, manifest.metrics, tolerance)
-            (blunt if _was_far_off(case, manifest.metrics, tolerance) else telling).append(case.name)
-            missed += [f"golden/{path.name} on {run.runs_on}: {miss}" for miss in misses]
-        if missed:
-            remedy = "Its files are whole, so it computes otherwise on this machine: do not serve it here."
-            raise FleetError(".\n".join(missed), remedy)
+        answers = [run(case.inputs) for case in cases]
+    missed = [
+        f"golden/{case.name}.json on {run.runs_on}: {miss}"
+        for case, answer in zip(cases, answers, strict=True)
+        for miss in replay(case, answer, manifest.metrics, tolerance)
+    ]
+    missed += [f"golden/ on {run.runs_on}: {miss}" for miss in signal_misses(cases, answers, tolerance)]
+    if missed:
+        remedy = "Its files are whole, so it computes otherwise on this machine: do not serve it here."
+        raise FleetError(".\n".join(missed), remedy)
+    blunt = [case.name for case in cases if _proves_nothing(case, manifest.metrics, tolerance)]
+    telling = [case.name for case in cases if case.name not in blunt]
     said = [f"Golden cases {', '.join(telling)} pass on {run.runs_on}."] if telling else []
     if blunt:
         said.append(
-            f"The made-up cases {', '.join(blunt)} prove nothing: they were off by over twice the tolerance "
-            "when the release was made. Give each input the `range` of its real values."
+            f"The made-up cases {', '.join(blunt)} saturate the model, and prove nothing. {_BETTER_CASES}"
         )
     if graph:
         said.append("That was its graph: the artifact itself was not run.")
     return "inconclusive" if not telling else "graph only" if graph else "passed", " ".join(said)
 
 
-def _was_far_off(case: GoldenCase, metrics: Mapping[str, Any], tolerance: Tolerance) -> bool:
-    """Inputs far from the calibration data saturate int8, and so wide a limit would pass a broken engine."""
+def _proves_nothing(case: GoldenCase, metrics: Mapping[str, Any], tolerance: Tolerance) -> bool:
+    """No output varies, or in an older release the error on record would let a broken engine pass."""
+    if case.signal_errors is not None:
+        return not case.signal_errors
     for name, figures in case.measured.items():
         size = figures.get("rms_reference") or 0.0
         if figures["values"] < MIN_COSINE_VALUES:  # a lone score may lie near zero

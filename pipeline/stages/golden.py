@@ -1,77 +1,125 @@
 """The cases with which a release proves itself on another machine."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from pipeline.errors import ModelError
 from pipeline.stages.base import Stage
 from pipeline.stages.workspace import Workspace
 from pipeline.store.artifact import Artifact
 from pipeline.tensors.signature import Signature
 
-MAX_CASE_BYTES = 16 << 20  # a case at a maximum shape is left out above this, inputs and outputs together
+if TYPE_CHECKING:
+    from pipeline.tensors.golden_cases import GoldenCase
+    from pipeline.validation.measure import Run
 
 
 @dataclass(frozen=True)
-class MakeUpInputs(Stage):
-    """Writes `shapes/`, as the samples stage does, with none of the user's data in it."""
+class OutlineSamples(Stage):
+    """Writes the coarse figures that are all that made-up cases know of the user's data."""
 
-    name = "synthesize"
+    name = "outline"
     libraries = ("numpy",)
 
     signature: Artifact
+    samples: Artifact  # calibration/, validation/ and shapes/
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
-        from pipeline.tensors.batches import Batch, write_batches
-        from pipeline.tensors.made_up import made_up_inputs
+        from pipeline.samples.layout import Layout
+        from pipeline.samples.outlines import outline, save_outlines
+        from pipeline.tensors.batches import count_samples, read_batches
 
-        signature = Signature.load(workspace.open(self.signature))
-        batches = (Batch(name, made_up_inputs(signature, sizes), 1, 1) for name, sizes in signature.cases())
-        write_batches(workspace.out / "shapes", batches)
+        layout, samples = Layout(Signature.load(workspace.open(self.signature))), workspace.open(self.samples)
+        sets = [folder for name in ("calibration", "validation") if (folder := samples / name).is_dir()]
+        larger, corners = max(sets, key=count_samples), list(read_batches(samples / "shapes"))
+        inputs = layout.signature.inputs
+        save_outlines(
+            workspace.out, {s.name: outline(s, layout, read_batches(larger), corners) for s in inputs}
+        )
         return {}
 
 
 @dataclass(frozen=True)
-class Golden(Stage):
-    """Writes a golden case for each batch of `inputs`, with its batch of `reference` as the outputs."""
+class MadeUpGolden(Stage):
+    """Writes cases of made-up inputs. It is not given the user's samples, so it cannot pass one on."""
 
     name = "golden"
+    libraries = ("numpy", "onnxruntime")
 
-    inputs: Artifact
-    reference: Artifact
-    # For inputs that validation has not seen: each case then records this graph's error on it.
-    graph: Artifact | None = None
+    signature: Artifact
+    outlines: Artifact
+    real_outputs: Artifact  # only to tell whether the cases saturate the model
+    graph: Artifact
+    exact: Artifact | None = None  # the graph in fp32, where `graph` is not
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
-        from pipeline.precision.emulation import faithful_session
+        from pipeline.samples.layout import Layout
+        from pipeline.samples.lookalikes import lookalikes
+        from pipeline.samples.outlines import load_outlines
         from pipeline.tensors.batches import read_batches
-        from pipeline.tensors.golden_cases import GoldenCase, write_case
-        from pipeline.validation.replay import figures_on
+        from pipeline.validation.made_up_cases import made_up_cases
 
-        run = self.graph and faithful_session(
-            workspace.open(self.graph), workspace.scratch, workspace.threads
+        layout = Layout(Signature.load(workspace.open(self.signature)))
+        ways = lookalikes(layout, load_outlines(workspace.open(self.outlines)))
+        variant = _session(workspace, self.graph)
+        exact = _session(workspace, self.exact) if self.exact else variant
+        real_outputs = read_batches(workspace.open(self.real_outputs))
+        return _write(workspace.out, made_up_cases(ways, layout, exact, variant, real_outputs))
+
+
+@dataclass(frozen=True)
+class SampledGolden(Stage):
+    """Writes cases of validation samples. Their errors one by one are in the manifest already."""
+
+    name = "golden"
+    libraries = ("onnxruntime",)
+
+    inputs: Artifact  # batches in validation/ and shapes/
+    reference: Artifact  # the outputs for those batches
+    graph: Artifact
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.validation.replay import FEWEST_SAMPLES, figures_on
+
+        sides, run = (
+            (workspace.open(self.inputs), workspace.open(self.reference)),
+            _session(workspace, self.graph),
         )
-        inputs, reference = workspace.open(self.inputs), workspace.open(self.reference)
-        written = []
-        for batch, expected in zip(read_batches(inputs), read_batches(reference), strict=True):
-            size = sum(array.nbytes for array in (*batch.arrays.values(), *expected.arrays.values()))
-            if batch.name.endswith("max") and size > MAX_CASE_BYTES:
-                continue
-            case = GoldenCase(batch.name, batch.arrays, expected.arrays, batch.size)
-            if run:
-                case = replace(case, measured=figures_on(case, run))
-                _require_comparable(case.measured)
-            write_case(workspace.out, case)
-            written.append(case.name)
-        return {"cases": written}
+        cases = [case for case in _cases(*sides, "shapes") if not case.is_too_large]
+        # The corners repeat the first samples, so only the largest of them counts.
+        samples = max(case.batch_size for case in cases)
+        for number, case in enumerate(islice(_cases(*sides, "validation"), 1, FEWEST_SAMPLES), start=1):
+            if samples >= FEWEST_SAMPLES:
+                break
+            cases.append(replace(case, name=f"extra{number}"))
+            samples += case.batch_size
+        together = figures_on(cases, [run(case.inputs) for case in cases])
+        errors = {
+            name: error for name, each in together.items() if (error := each.get("signal_error")) is not None
+        }
+        return _write(workspace.out, [replace(case, signal_errors=errors) for case in cases])
 
 
-def _require_comparable(measured: Mapping[str, Mapping[str, Any]]) -> None:
-    """A release with such a case could never pass `verify`."""
-    for name, figures in measured.items():
-        if "problem" in figures:
-            raise ModelError(
-                f"On the made-up inputs of `golden: synthetic`, output {name} {figures['problem']}",
-                "Give each input a `range` in which the model works, or use `golden: validation`.",
-            )
+def _cases(inputs: Path, reference: Path, part: str) -> Iterator["GoldenCase"]:
+    from pipeline.tensors.batches import read_batches
+    from pipeline.tensors.golden_cases import GoldenCase
+
+    for batch, expected in zip(read_batches(inputs / part), read_batches(reference / part), strict=True):
+        yield GoldenCase(batch.name, batch.arrays, expected.arrays, batch.size)
+
+
+def _session(workspace: Workspace, graph: Artifact) -> "Run":
+    from pipeline.precision.emulation import faithful_session
+
+    (scratch := workspace.scratch / graph.digest).mkdir(exist_ok=True)
+    return faithful_session(workspace.open(graph), scratch, workspace.threads)
+
+
+def _write(folder: Path, cases: list["GoldenCase"]) -> dict[str, Any]:
+    from pipeline.tensors.golden_cases import write_case
+
+    for case in cases:
+        write_case(folder, case)
+    return {"cases": [case.name for case in cases], "telling": any(case.signal_errors for case in cases)}

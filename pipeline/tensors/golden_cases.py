@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.tensors.batches import Arrays
+from pipeline.tensors.batches import Arrays, Batch
 from pipeline.tensors.golden import GoldenTensor, TensorError
 
 FORMAT_VERSION = 1
+MAX_CASE_BYTES = 16 << 20  # a case at a maximum shape is left out above this
 # The format has no such types, so they are stored in one that holds every value.
 _STORED_AS = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
@@ -24,6 +25,20 @@ class GoldenCase:
     batch_size: int = 1  # an output with this many rows has a sample in each
     # For made-up inputs, of which the manifest's metrics say nothing: the graph's figures for each output.
     measured: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # The graph's on all of a release's cases together, for each output that varies. Older releases have None.
+    signal_errors: Mapping[str, float] | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in (*self.inputs.values(), *self.outputs.values()))
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.name.endswith("max") and self.size > MAX_CASE_BYTES
+
+    @property
+    def expected(self) -> Batch:
+        return Batch(self.name, self.outputs, self.batch_size, self.batch_size)
 
 
 def write_case(folder: Path, case: GoldenCase) -> None:
@@ -42,6 +57,7 @@ def write_case(folder: Path, case: GoldenCase) -> None:
         "outputs": uids[len(case.inputs) :],
         "batch_size": case.batch_size,
         **({"measured": case.measured} if case.measured else {}),
+        **({} if case.signal_errors is None else {"signal_errors": case.signal_errors}),
     }
     (folder / f"{case.name}.json").write_text(json.dumps(document, indent=2, allow_nan=False))
 
@@ -60,7 +76,8 @@ def read_case(path: Path) -> GoldenCase:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise TensorError(f"{path} is not a golden case ({error!r})", "Copy the release again.") from error
-    return GoldenCase(path.stem, inputs, outputs, document.get("batch_size", 1), document.get("measured", {}))
+    optional = {key: document[key] for key in ("batch_size", "measured", "signal_errors") if key in document}
+    return GoldenCase(path.stem, inputs, outputs, **optional)
 
 
 def _read_array(case_path: Path, description: Mapping[str, Any]) -> tuple[str, np.ndarray]:

@@ -1,29 +1,49 @@
-"""Judging one golden case. A tolerance is a mean over a validation set, which a sound case may miss."""
+"""Judging golden cases. A tolerance is a mean over a validation set, which a sound case may miss."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from pipeline.tensors.batches import Batch
+from pipeline.tensors.batches import Arrays
 from pipeline.tensors.golden_cases import GoldenCase
-from pipeline.validation.measure import Run
 from pipeline.validation.metrics import Comparison
 from pipeline.validation.verdict import MIN_COSINE_VALUES, Figures
 from pipeline.zoo.schema import Tolerance
 
+FEWEST_SAMPLES = 8  # that show how an output varies
+_LABELS_SIGNAL_LIMIT = 0.9  # labels are counted case by case; this only catches a constant
 
-def figures_on(case: GoldenCase, run: Run, logits: Collection[str] = ()) -> dict[str, dict[str, Any]]:
-    """The figures of each output, as validation computes them."""
+
+def figures_on(
+    cases: Sequence[GoldenCase], answers: Sequence[Arrays], logits: Collection[str] = ()
+) -> dict[str, dict[str, Any]]:
+    """The figures of each output over the cases, as validation computes them."""
     comparison = Comparison(logits)
-    comparison.add(run(case.inputs), Batch(case.name, case.outputs, case.batch_size, case.batch_size))
+    for case, answer in zip(cases, answers, strict=True):
+        comparison.add(answer, case.expected)
     return comparison.result()
 
 
-def replay(case: GoldenCase, run: Run, metrics: Mapping[str, Any], tolerance: Tolerance) -> list[str]:
-    """What the case missed, in words. `metrics` are those of the release's manifest."""
+def signal_misses(
+    cases: Sequence[GoldenCase], answers: Sequence[Arrays], tolerance: Tolerance
+) -> Iterator[str]:
+    """An offset or a large neighbour hides an error from a norm. It takes all the cases to see it."""
+    together = figures_on(cases, answers)
+    for name, recorded in (cases[0].signal_errors or {}).items():
+        figures, most = together[name], _limit(tolerance.max_signal_error or 0, recorded)
+        if "unequal_values" in figures:
+            most = max(most, _LABELS_SIGNAL_LIMIT)
+        if "problem" not in figures and (error := _share(figures["signal_error"], 1)) > most:
+            yield f"output {name} has signal error {error:.3g}, above {most:.3g}"
+
+
+def replay(case: GoldenCase, answer: Arrays, metrics: Mapping[str, Any], tolerance: Tolerance) -> list[str]:
+    """What the answer to one case missed, in words. `metrics` are those of the release's manifest."""
     recorded = case.measured or metrics.get("shapes", {}).get(case.name, {})
     usual = metrics.get("outputs", {})
-    figures = figures_on(case, run, [name for name, output in recorded.items() if output.get("logits")])
+    figures = figures_on(
+        [case], [answer], [name for name, output in recorded.items() if output.get("logits")]
+    )
     if not any(output.get("values") or "problem" in output for output in figures.values()):
         return ["has no output to compare"]
     missed = []

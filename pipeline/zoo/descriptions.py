@@ -32,7 +32,7 @@ DESCRIPTIONS = {
         "tolerance": "How far each precision may be from PyTorch in fp32.",
         "keep_float": "Globs on module paths: layers that are never quantized.",
         "skip_passes": "Graph passes to leave out.",
-        "golden": "Whether a release's golden tensors come from validation data or are synthetic.",
+        "golden": "A release's golden inputs are synthetic. With validation, it holds samples of your data.",
         "resources": "What each stage asks Ray for, in place of the estimate.",
         "timeout": "The longest that one stage may take. A bare number is seconds.",
     },

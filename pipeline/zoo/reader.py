@@ -72,7 +72,8 @@ class _Names:
 def _targets(parts: list[Part], problems: Problems) -> tuple[dict[str, Any], dict[str, Any]]:
     """Resolved and as written. One with a problem is None, so that its models are not blamed too."""
     names = _Names("target", problems)
-    targets, all_written = {}, {}
+    targets: dict[str, Any] = {}
+    all_written: dict[str, Any] = {}
     for part in parts:
         written = part.entries.get("targets") or Entries(part.entries.place)
         if not isinstance(written, Entries):

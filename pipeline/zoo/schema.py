@@ -186,7 +186,7 @@ class Model(Section):
     skip_passes: Annotated[
         tuple[v.PassName, ...], v.one_or_more(v.PassName), AfterValidator(spellings.unique)
     ] = ()
-    golden: Annotated[GoldenInputs, v.word(GoldenInputs)] = "validation"
+    golden: Annotated[GoldenInputs, v.word(GoldenInputs)] = "synthetic"
     resources: Resources = Field(default_factory=Resources.model_construct)
     timeout: Annotated[v.Seconds, Field(gt=0)] = 3600.0  # for each stage
 

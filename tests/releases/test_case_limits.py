@@ -11,9 +11,9 @@ INT8 = Tolerance(**DEFAULT_TOLERANCES["int8"])
 def misses(expected, actual, usual=None, logits=()):
     """Of a case that came out exact when it was released."""
     case = GoldenCase("min", {}, {"y": expected}, len(expected))
-    recorded = figures_on(case, lambda _: case.outputs, logits)
+    recorded = figures_on([case], [case.outputs], logits)
     metrics = {"outputs": {"y": usual or {}}, "shapes": {"min": recorded}}
-    return replay(case, lambda _: {} if actual is None else {"y": actual}, metrics, INT8)
+    return replay(case, {} if actual is None else {"y": actual}, metrics, INT8)
 
 
 def test_a_lone_score_near_zero_is_judged_by_the_outputs_usual_size():

@@ -1,20 +1,20 @@
-import json
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from pipeline import hardware
-from pipeline.errors import ModelError, UnschedulableError, UsageError
+from pipeline.errors import UnschedulableError, UsageError
 from pipeline.releases.current import write_validation
 from pipeline.releases.manifest import read_manifest
 from pipeline.releases.sealed import DamagedError, seal, unseal
 from pipeline.tensors.signature import DimRange
 from pipeline.variants import Variant
-from tests.support.backend_graphs import graph
+from tests.support.backend_graphs import graph, normal
 from tests.support.gpu import stand_in
-from tests.support.releases import flip, linear
+from tests.support.releases import flip, linear, rewritten
 from tests.support.reports import command
 
 
@@ -104,22 +104,31 @@ def test_whole_files_that_compute_otherwise_fail_the_replay(
     assert ("golden/min.json on onnxruntime" in result.stdout) == bool(code)
 
 
-@pytest.mark.parametrize(("error", "result", "strict_code"), [(0.25, "passed", 0), (0.4, "inconclusive", 1)])
-def test_a_made_up_case_carries_its_own_measure_and_proves_nothing_if_that_is_far_off(
-    publish, out, error, result, strict_code
-):
-    model = linear(scale=1 + error)
-    release = publish(model, precision="int8", truth=linear(), measured=linear(), synthetic=True)
-    measured = json.loads((out / release / "golden/min.json").read_text())["measured"]
-    assert measured["y"]["relative_error"] == pytest.approx(error)
-    verified = command("verify", out, "--no-strict")
-    assert verified.exit_code == 0 and verified.stdout.startswith(result)
-    assert command("verify", out, "--strict").exit_code == strict_code
+@pytest.mark.parametrize(("error", "result", "code"), [(0.25, "passed", 0), (0.4, "inconclusive", 1)])
+def test_an_older_made_up_case_proves_nothing_if_it_was_far_off(publish, out, tmp_path, error, result, code):
+    release = out / publish(linear(scale=1 + error), precision="int8", truth=linear())
+    (figures,) = unseal((release / "manifest.json").read_bytes(), "")["metrics"]["outputs"].values()
+
+    def as_it_once_was(case):
+        del case["signal_errors"]
+        case["measured"] = {"y": figures | {"rms_reference": 10, "rms_error": 10 * error}}
+
+    older = rewritten(release, tmp_path / "older", change=as_it_once_was)
+    verified = command("verify", older)
+    assert verified.exit_code == code and verified.stdout.startswith(result)
+    assert command("verify", older, "--no-strict").exit_code == 0
 
 
-def test_a_made_up_case_that_could_never_pass_is_not_released(publish):
-    with pytest.raises(ModelError, match=r"output y is NaN.*`range`"):
-        publish(graph("g (float[batch, 8] x) => (float[batch, 8] y) { y = Log(x) }"), synthetic=True)
+def test_cases_of_real_samples_show_a_signal_that_is_lost_on_an_offset(publish, out):
+    def kelvin(scale):
+        text = "g (float[batch, 32] x) => (float[batch, 16] y) { h = MatMul(x, w) y = Add(h, level) }"
+        return graph(text, w=normal(32, 16) * scale / 8, level=np.float32(290))
+
+    publish(kelvin(1), name="sound", precision="int8")
+    publish(kelvin(0), name="deaf", precision="int8", truth=kelvin(1), measured=kelvin(1))
+    assert command("verify", out / "models/sound").exit_code == 0
+    result = command("verify", out / "models/deaf")
+    assert result.exit_code == 1 and "output y has signal error" in result.stdout
 
 
 def test_a_large_maximum_is_left_out(publish):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import json
+import shutil
 
 import onnx
 
@@ -9,12 +11,15 @@ from pipeline.backends.onnxruntime import Session
 from pipeline.backends.traits import TRAITS
 from pipeline.releases.current import Current, promote
 from pipeline.releases.manifest import Manifest, release_id
+from pipeline.releases.sealed import seal, unseal
+from pipeline.samples.layout import Layout
 from pipeline.stages.build import Build
-from pipeline.stages.golden import Golden, MakeUpInputs
+from pipeline.stages.golden import SampledGolden
 from pipeline.stages.probe import Probe
 from pipeline.store import open_store
-from pipeline.store.artifact import Artifact
-from pipeline.tensors.batches import Batch, read_batches, write_batches
+from pipeline.store.artifact import Artifact, file_sha256
+from pipeline.tensors.batches import Batch, write_batches
+from pipeline.tensors.made_up import made_up_inputs
 from pipeline.validation.measure import measure
 from pipeline.variants import Variant
 from pipeline.zoo.schema import DEFAULT_TOLERANCES
@@ -57,25 +62,29 @@ class Publisher:
         promote(self.store, variant, Current(release, manifest.status, f"inputs of {run_id}", run_id))
         return folder
 
-    def _make(self, model, backend, work, profiles=ONE_PROFILE, truth=None, measured=None, synthetic=False):
+    def _make(self, model, backend, work, profiles=ONE_PROFILE, truth=None, measured=None):
         """`truth` gives the golden outputs and `measured` the manifest's metrics: by default, the graph."""
         stages, signature = self.stages, signature_of(model, profiles)
-        for part in ("graph", "signature"):
+        for part in ("graph", "measured", "signature"):
             (work / part).mkdir(parents=True)
         onnx.save(model, work / "graph/model.onnx")
+        onnx.save(measured or model, work / "measured/model.onnx")
         signature.save(work / "signature")
         lowered, described = stages.add(work / "graph"), stages.add(work / "signature")
 
-        batches = list(read_batches(stages.folder(stages.call(MakeUpInputs(described))) / "shapes"))
+        batches = [
+            Batch(name, made_up_inputs(signature, sizes, seed), *[Layout(signature).batch_size(sizes)] * 2)
+            for seed, (name, sizes) in enumerate(signature.cases())
+        ]
         reference = Session((truth or model).SerializeToString())
-        for part in ("shapes", "validation"):
-            write_batches(work / "inputs" / part, batches)
+        for part, chosen in {"shapes": batches, "validation": batches[:1]}.items():
+            write_batches(work / "inputs" / part, chosen)
             write_batches(
-                work / "outputs" / part, (Batch(b.name, reference(b.arrays), 1, 1) for b in batches)
+                work / "outputs" / part, (dataclasses.replace(b, arrays=reference(b.arrays)) for b in chosen)
             )
         metrics = measure(Session((measured or model).SerializeToString()), work / "inputs", work / "outputs")
-        shapes = (stages.add(work / side / "shapes") for side in ("inputs", "outputs"))
-        golden = stages.call(Golden(*shapes, lowered if synthetic else None)).artifact
+        inputs, outputs = stages.add(work / "inputs"), stages.add(work / "outputs")
+        golden = stages.call(SampledGolden(inputs, outputs, stages.add(work / "measured"))).artifact
 
         built, built_for = Artifact(), {}
         if TRAITS[backend].builds:  # TensorRT proper cannot build without a GPU, so its file is RTX's too
@@ -90,3 +99,18 @@ def flip(file, position=None):
     data = bytearray(file.read_bytes())
     data[len(data) // 2 if position is None else position] ^= 1
     file.write_bytes(data)
+
+
+def rewritten(release, folder, graph=None, change=lambda case: None):
+    """A whole copy of a release, with another graph in it or with each case's JSON changed."""
+    copy = shutil.copytree(release, folder)
+    if graph:
+        onnx.save(graph, copy / "model.onnx")
+    for file in copy.glob("golden/*.json"):
+        change(case := json.loads(file.read_text()))
+        file.write_text(json.dumps(case))
+    manifest = unseal((copy / "manifest.json").read_bytes(), "")
+    for path, file in manifest["files"].items():
+        file.update(sha256=file_sha256(copy / path), size=(copy / path).stat().st_size)
+    (copy / "manifest.json").write_bytes(seal(manifest))
+    return copy
