@@ -6,7 +6,7 @@ import re
 _PIN = (
     "version_policy {{ specific {{ versions: [ {served} ] }} }}  # convert-fleet is writing version {next}\n"
 )
-_PINNED = re.compile(r"\Aversion_policy .* # convert-fleet is writing version (\d+)\n")
+_PINNED = re.compile(r"^version_policy .* # convert-fleet is writing version (\d+)\r?\n", re.MULTILINE)
 _SET_ASIDE = "# convert-fleet puts this back: "
 # Comments and strings are matched only so that nothing inside them is taken for the policy.
 _POLICY = re.compile(
@@ -30,7 +30,7 @@ def unpinned(config: str) -> str:
 
 
 def version_being_written(config: str) -> int | None:
-    found = _PINNED.match(config)
+    found = _PINNED.search(config)
     return int(found[1]) if found else None
 
 

@@ -154,3 +154,4 @@ def test_a_pin_overrides_any_policy_and_comes_off_without_a_trace(config):
     expected.version_policy.specific.versions[:] = [3]
     assert config_in(held.encode()) == expected
     assert (version_being_written(held), unpinned(held)) == (4, config)
+    assert unpinned(f"# added meanwhile\n{held}") == f"# added meanwhile\n{config}"
