@@ -16,13 +16,13 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 INPUTS = ("inputs: {x: {shape: [batch, 4, 8], range: [-2, 2]}}", "dims: {batch: {min: 1, opt: 8, max: 16}}")
 
 
-def from_checkpoint(folder, factory):
+def from_checkpoint(folder, factory, *keys):
     """The factory's own weights and scales are random, and only the checkpoint's are right."""
     torch.manual_seed(1)
     module = getattr(quantized_nets, factory)().eval()
     torch.save(module.state_dict(), folder / "model.pt")
     architecture = f"architecture: {{factory: '{quantized_nets.__file__}:{factory}'}}"
-    return module, Conversion(folder, "source: model.pt", architecture, *INPUTS)
+    return module, Conversion(folder, "source: model.pt", architecture, *INPUTS, *keys)
 
 
 def from_torchscript(folder, how):
@@ -74,7 +74,9 @@ def test_a_quantized_model_needs_no_calibration_and_builds_an_engine(tmp_path, l
 
 @pytest.mark.parametrize("factory", ["assorted", "functional"])
 def test_less_common_operators_convert(tmp_path, factory):
-    _, conversion = from_checkpoint(tmp_path, factory)
+    # A mean over noise would vary by less than one of the source's own steps, so each sample has a level.
+    np.savez(tmp_path / "x.npz", x=quantized_nets.samples(64) / 2 + torch.linspace(-2, 2, 64)[:, None, None])
+    _, conversion = from_checkpoint(tmp_path, factory, "data: {validation: x.npz}")
     for dialect in ("onnxruntime", "tensorrt"):
         assert conversion.misses(conversion.lower(dialect, "int8"), "int8") == []
 
