@@ -10,6 +10,7 @@ from pipeline.errors import FleetError, UsageError
 from pipeline.releases.checkout import Checkout, check_out
 from pipeline.releases.current import CURRENT_FILE, RELEASE_ID, VALIDATIONS_FOLDER, Current
 from pipeline.releases.sealed import DamagedError, unseal
+from pipeline.releases.withdrawals import withdrawals_path
 from pipeline.stages.publish import MANIFEST_FILE
 from pipeline.store import Store
 from pipeline.tensors.golden_cases import GoldenCase, read_case
@@ -35,10 +36,14 @@ def verify(store: Store) -> Iterator[Finding]:
         yield from _release(store, "", store.uri(), with_cases=True)
         return
     found = False
-    for folder in _variant_folders(store, "models" if "models" in store.folders() else ""):
+    folders = list(_variant_folders(store, "models" if "models" in store.folders() else ""))
+    for folder in folders:
         for finding in _variant(store, folder):
             found = found or finding.kind != "note"
             yield finding
+    for model in sorted({folder.rsplit("/", 2)[0] if folder.count("/") > 1 else "" for folder in folders}):
+        if store.stat(path := posixpath.join(model, posixpath.basename(withdrawals_path(model)))):
+            yield from _sealed(store, path, model.removeprefix("models/") or store.uri())
     if not found:
         raise UsageError(
             f"{store.uri()} holds no release, so nothing was verified",
@@ -68,10 +73,7 @@ def _variant(store: Store, folder: str) -> Iterator[Finding]:
     except FleetError as error:
         yield Finding("failed", subject, str(error))
     for entry in store.list(posixpath.join(folder, VALIDATIONS_FOLDER)):
-        try:
-            unseal(store.read(entry.path), store.uri(entry.path))
-        except FleetError as error:
-            yield Finding("failed", subject, str(error))
+        yield from _sealed(store, entry.path, subject)
     if current:
         yield from _release(store, posixpath.join(folder, current), subject, with_cases=True)
     for name in releases:
@@ -83,6 +85,13 @@ def _variant(store: Store, folder: str) -> Iterator[Finding]:
             yield Finding(
                 "note", f"{subject}/{name[:12]}", "Not checked: a publish that is under way or was cut off."
             )
+
+
+def _sealed(store: Store, path: str, subject: str) -> Iterator[Finding]:
+    try:
+        unseal(store.read(path), store.uri(path))
+    except FleetError as error:
+        yield Finding("failed", subject, str(error))
 
 
 def _release(store: Store, folder: str, subject: str, *, with_cases: bool) -> Iterator[Finding]:
@@ -128,6 +137,8 @@ def _replay_cases(release: Checkout, *, graph: bool) -> tuple[Kind, str]:
         said.append(
             f"The made-up cases {', '.join(blunt)} saturate the model, and prove nothing. {_BETTER_CASES}"
         )
+    if not cases[0].measured and manifest.validation_data not in (None, "random"):
+        said.append("They hold samples of the model's data.")
     if graph:
         said.append("That was its graph: the artifact itself was not run.")
     return "inconclusive" if not telling else "graph only" if graph else "passed", " ".join(said)

@@ -74,7 +74,8 @@ def _attempt(
             failed += not name.startswith("extra")
             continue
         measured = figures_on([case], [answer])
-        if any("problem" in figures for figures in measured.values()):
+        is_empty = not any(figures.get("values") for figures in measured.values())
+        if is_empty or any("problem" in figures for figures in measured.values()):
             failed += not name.startswith("extra")
         else:
             cases.append(replace(case, measured=measured))

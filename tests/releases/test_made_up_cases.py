@@ -170,5 +170,6 @@ def test_the_next_run_replaces_a_release_that_holds_samples(release_of, fleet):
     holding = release_of(tabular(), {"x": TABLE}, golden="validation")
     assert np.isin(made_up_rows(holding), TABLE).all()
     clean = release_of(tabular(), {"x": TABLE})
+    assert ["hold samples" in command("verify", each).stdout for each in (holding, clean)] == [True, False]
     assert fleet.current("net/cpu/int8")["release"] == clean.name != holding.name
     assert not (made_up_rows(clean)[:, None] == TABLE).all(-1).any()

@@ -7,6 +7,7 @@ import pipeline
 from pipeline.tensors.golden_cases import read_case
 from tests.support.fleet import CPU, ran, rtx, weights
 from tests.support.gpu import stand_in
+from tests.support.releases import flip
 from tests.support.reports import command
 from tests.support.system import require
 
@@ -51,13 +52,16 @@ def test_a_run_publishes_releases_that_verify(night, out, golden):
     assert stages_that_ran(night(**options)) == set()
 
 
-def test_a_rollback_holds_until_the_inputs_change(night, out, fleet):
+def test_a_rollback_holds_until_the_checkpoint_changes(night, out, fleet):
     first, second = night(0).variants[0].release, night(1).variants[0].release
     assert "(changed: source)" in command("diff", out).stdout
     command("rollback", out, "net", "--target", "t", "--precision", "fp32")
     held = night(1).variants[0]
     assert held.release == first and any("Rolled back" in text for text in held.warnings)
     assert command("verify", out).exit_code == 0
+    flip(record := out / "models/net/withdrawn.json")
+    assert [str(record) in command("verify", path).stdout for path in (out, record.parent)] == [True, True]
+    flip(record)
     third = night(2).variants[0].release
     current = fleet.current("net/t/fp32")
     assert third not in (first, second) and third.endswith(current["release"]) and not current["rolled_back"]
