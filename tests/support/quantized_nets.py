@@ -69,6 +69,7 @@ class Assorted(nn.Module):
     def __init__(self):
         super().__init__()
         conv = nn.Conv2d(1, 16, 3, padding=1, padding_mode="reflect")
+        conv.weight.data.abs_()  # so that every channel's mean follows the input's level
         self.quant, self.dequant = ao.QuantStub(), ao.DeQuantStub()
         self.body = nn.Sequential(conv, nn.ReLU6(), nn.BatchNorm2d(16), nn.AdaptiveAvgPool2d(1))
 
