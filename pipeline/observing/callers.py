@@ -6,6 +6,7 @@ import sysconfig
 from collections.abc import Container
 from functools import lru_cache
 from pathlib import Path
+from types import CodeType
 from typing import NamedTuple
 
 from pipeline.installed import is_installed
@@ -29,21 +30,22 @@ _INCIDENTAL = frozenset(
 STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 
 REMOTE_CODE = "transformers_modules"  # where transformers copies a model's own code, which is in the key
-_IMPORTS_FOR_REMOTE_CODE = "transformers.dynamic_module_utils"
 
 
 class Caller(NamedTuple):
     is_users: bool  # the user's code, or a package that it imported, is somewhere on the stack
-    is_direct: bool  # with only the standard library between it and the read
     package: str | None  # the innermost such package
     importing: str | None  # the innermost one that is being imported
 
 
-USER = Caller(True, True, None, None)
+USER = Caller(True, None, None)
 
 
-def find_caller(packages: Container[str], *, of_import: bool = False) -> Caller | None:
-    """None for a read that is part of importing a library, or of Python's own housekeeping."""
+def find_caller(packages: Container[str], *, of_import: bool = False, direct: bool = False) -> Caller | None:
+    """None for a read that is part of importing a library, or of Python's own housekeeping.
+
+    With `direct`, also for one that a library makes, even at the user's request.
+    """
     frame = inspect.currentframe()
     in_library, package = False, None
     while frame := frame and frame.f_back:
@@ -53,18 +55,20 @@ def find_caller(packages: Container[str], *, of_import: bool = False) -> Caller 
             is_import = "importlib._bootstrap" in code.co_filename and not of_import
             if (is_import or module in _INCIDENTAL) and not package:
                 return None
-        elif is_users_code(top, code.co_filename) or (of_import and module == _IMPORTS_FOR_REMOTE_CODE):
-            return Caller(True, not in_library, package, None)
+        elif is_users_code(top, code.co_filename) or (of_import and _imports_for_remote_code(module, code)):
+            return Caller(True, package, None)
         elif top in packages:
             package = package or top
             if code.co_name == "<module>":
-                return Caller(True, not in_library, package, top)
+                return Caller(True, package, top)
         elif not package:
+            if direct:
+                return None
             in_library = True
             if top == OWN_PACKAGE:
                 break
     # A thread may have been given a function of the standard library to run.
-    return Caller(bool(package) or not in_library, not in_library, package, None)
+    return Caller(bool(package) or not in_library, package, None)
 
 
 def is_users_code(top_level: str, file: str) -> bool:
@@ -73,6 +77,11 @@ def is_users_code(top_level: str, file: str) -> bool:
 
 def is_library(top_level: str) -> bool:
     return top_level in LIBRARIES or top_level in sys.stdlib_module_names or top_level == "__main__"
+
+
+def _imports_for_remote_code(module: str, code: CodeType) -> bool:
+    """transformers imports what a model's own code needs before it runs that code."""
+    return module == "transformers.dynamic_module_utils" and code.co_name != "<module>"
 
 
 def _is_standard(file: str) -> bool:

@@ -26,8 +26,8 @@ class Ledger(_Reads):
     packages: set[str] = field(default_factory=set)  # the imports that are not our own libraries
     allowance: Allowance = field(default_factory=Allowance)
 
-    def caller(self, *, of_import: bool = False) -> Caller | None:
-        return find_caller(self.packages, of_import=of_import)
+    def caller(self, *, of_import: bool = False, direct: bool = False) -> Caller | None:
+        return find_caller(self.packages, of_import=of_import, direct=direct)
 
     def note(self, caller: Caller, kind: Kind, subject: str, *, if_file: bool = False) -> None:
         """Before the read, so that a change in mid-stage shows in the next run.

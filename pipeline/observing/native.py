@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
-# Formats that are usually read by native code.
-SUFFIXES = (
-    *(".arrow", ".avro", ".csv", ".feather", ".h5", ".hdf5", ".ipc", ".json", ".jsonl", ".nc", ".orc"),
-    *(".parquet", ".pq", ".tsv", ".model", ".onnx", ".safetensors", ".flac", ".mp3", ".mp4", ".ogg", ".wav"),
+# Formats that native code reads: usually, and only through certain libraries.
+_BINARY = (
+    *(".arrow", ".avro", ".feather", ".h5", ".hdf5", ".ipc", ".nc", ".orc", ".parquet", ".pq"),
+    *(".model", ".onnx", ".safetensors", ".flac", ".mp3", ".mp4", ".ogg", ".wav"),
     *(".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"),
 )
+_TEXT, _TEXT_READERS = (".csv", ".json", ".jsonl", ".tsv"), ("polars", "pyarrow", "tokenizers")
+SUFFIXES = _BINARY + _TEXT
 DATABASE_CLIENTS = frozenset(
     {
         *("MySQLdb", "_mysql_connector", "adbc_driver_manager", "apsw", "confluent_kafka", "connectorx"),
@@ -41,6 +43,12 @@ def texts_in(value: Any) -> Iterator[str]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from texts_in(item)
+
+
+def files_named_in(code: CodeType) -> list[str]:
+    """Those of a module's strings that it may hand straight to native code."""
+    suffixes = SUFFIXES if any(name.startswith(_TEXT_READERS) for name in names_in(code)) else _BINARY
+    return [text for text in texts_in(code) if text.endswith(suffixes) and may_be_path(text)]
 
 
 def names_in(code: CodeType) -> set[str]:

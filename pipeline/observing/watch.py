@@ -12,7 +12,7 @@ from pipeline import usercode
 from pipeline.installed import places_of
 from pipeline.observing import hooks, native
 from pipeline.observing.beside import Mirror
-from pipeline.observing.callers import REMOTE_CODE, Caller, is_users_code
+from pipeline.observing.callers import REMOTE_CODE, is_users_code
 from pipeline.observing.ledger import Ledger
 from pipeline.observing.paths import Paths, absolute
 from pipeline.observing.seen import Seen
@@ -86,9 +86,9 @@ class Watch:
         self._reads_the_date |= not native.names_in(code).isdisjoint(_CLOCK)
         for text in native.texts_in(code):
             self._names_a_url |= native.is_url(text) and not text.startswith("http")
-            if text.endswith(native.SUFFIXES) and text not in native.SUFFIXES and native.may_be_path(text):
-                self.paths.guess(text)
-                self.paths.guess(f"{Path(file).parent}/{text}")
+        for text in native.files_named_in(code):
+            self.paths.guess(text)
+            self.paths.guess(f"{Path(file).parent}/{text}")
 
     def seeking(self, module: str, folders: Sequence[str] | None) -> None:
         top_level = module.partition(".")[0]
@@ -104,7 +104,7 @@ class Watch:
     def imported(self, top_level: str) -> None:
         if top_level in sys.stdlib_module_names:
             return
-        if (caller := self._ledger.caller(of_import=True)) and caller.is_direct:
+        if caller := self._ledger.caller(of_import=True, direct=True):
             self._ledger.follow(top_level, caller.importing)
             if not caller.package:
                 self._named_by_user.add(top_level)
@@ -113,7 +113,7 @@ class Watch:
         self._ledger.follow(module.partition(".")[0])
 
     def variable_read(self, name: Any) -> None:
-        if not (isinstance(name, str | bytes) and (caller := self._direct_caller())):
+        if not (isinstance(name, str | bytes) and (caller := self._ledger.caller(direct=True))):
             return
         name = os.fsdecode(name)
         if name in _SET_FOR_EACH_STAGE or (caller.package and name.startswith(_SET_FOR_WORKERS)):
@@ -124,24 +124,24 @@ class Watch:
             self.paths.guess(value)
 
     def variable_set(self, name: str) -> None:
-        if (caller := self._direct_caller()) and not caller.package:
+        if (caller := self._ledger.caller(direct=True)) and not caller.package:
             self._variables_before.setdefault(name, os.environ.get(name))
 
     def environment_listed(self) -> None:
-        if caller := self._direct_caller():
+        if caller := self._ledger.caller(direct=True):
             self._ledger.lose_sight(caller, "reads the whole environment")
 
     def asked_where_it_is(self, folder: str) -> None:
-        if folder == self.paths.started_in and (caller := self._direct_caller()) and not caller.importing:
+        if (
+            folder == self.paths.started_in
+            and (caller := self._ledger.caller(direct=True))
+            and not caller.importing
+        ):
             self._ledger.note(caller, "working directory", "")
 
     def lost_sight(self, reason: str, *, only_by_user: bool = False) -> None:
         if (caller := self._ledger.caller()) and (caller.is_users or not only_by_user):
             self._ledger.lose_sight(caller, reason)
-
-    def _direct_caller(self) -> Caller | None:
-        caller = self._ledger.caller()
-        return caller if caller and caller.is_direct else None
 
     def _restore(self, modules_before: set[str]) -> None:
         """So that the next stage's code reads, and is heard to read, all that this one's did."""
