@@ -35,13 +35,13 @@ def places_of(top_level: str) -> list[Path]:
     return [Path(place) for place in spec.submodule_search_locations or files]
 
 
-def is_installed(place: Path) -> bool:
-    in_environment = any(place.is_relative_to(folder) for folder in _package_folders())
-    return in_environment or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+def is_installed(place: Path | str) -> bool:
+    path = f"{place}/"
+    return path.startswith(_package_folders()) or "/site-packages/" in path or "/dist-packages/" in path
 
 
 @cache
-def _package_folders() -> set[Path]:
+def _package_folders() -> tuple[str, ...]:
     """The environment's, and wherever `pip install --target` has put our own dependencies."""
     usual = {Path(sysconfig.get_path(kind)) for kind in ("purelib", "platlib")}
-    return usual | {place.parent for place in places_of("numpy")}
+    return tuple(f"{folder}/" for folder in usual | {place.parent for place in places_of("numpy")})

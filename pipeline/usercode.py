@@ -38,7 +38,7 @@ def imported_from(
     finally:
         _folders[:] = outer
         sys.dont_write_bytecode = wrote_bytecode
-        sys.path[:] = [place for place in sys.path if place in path_before or is_installed(Path(place))]
+        sys.path[:] = [place for place in sys.path if place in path_before or is_installed(place)]
         unload(modules)
         sys.modules.update(hidden)
 

@@ -4,8 +4,6 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Container
-from functools import lru_cache
-from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
@@ -72,7 +70,7 @@ def find_caller(packages: Container[str], *, of_import: bool = False, direct: bo
 
 
 def is_users_code(top_level: str, file: str) -> bool:
-    return top_level not in LIBRARIES and not _is_standard(file) and not _is_installed(file)
+    return top_level not in LIBRARIES and not _is_standard(file) and not is_installed(file)
 
 
 def is_library(top_level: str) -> bool:
@@ -85,9 +83,4 @@ def _imports_for_remote_code(module: str, code: CodeType) -> bool:
 
 
 def _is_standard(file: str) -> bool:
-    return file.startswith("<") or (file.startswith(STANDARD_LIBRARY) and not _is_installed(file))
-
-
-@lru_cache(maxsize=1 << 14)
-def _is_installed(file: str) -> bool:
-    return is_installed(Path(file))
+    return file.startswith("<") or (file.startswith(STANDARD_LIBRARY) and not is_installed(file))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.observing.beside import MIRROR_NAME
 from pipeline.observing.callers import is_library
-from pipeline.observing.native import SUFFIXES
+from pipeline.observing.native import SUFFIXES, URL_READERS
 
 if TYPE_CHECKING:
     from pipeline.observing.watch import Watch
@@ -99,9 +99,11 @@ def _wrapper(original: Callable[..., Any], listener: Callable[..., Any], when: s
 
     @wraps(original)
     def importing(name: str, *arguments: Any, **keywords: Any) -> Any:
-        is_relative = name.startswith(".") or keywords.get("level") or any(arguments[3:])
-        if not is_relative:
-            _tell(listener, name.partition(".")[0])
+        top_level = name.partition(".")[0]
+        # An export runs hundreds of thousands of PyTorch's `import` statements.
+        is_of_interest = top_level and (top_level in URL_READERS or not is_library(top_level))
+        if is_of_interest and not (keywords.get("level") or any(arguments[3:])):
+            _tell(listener, top_level)
         return original(name, *arguments, **keywords)
 
     @wraps(original)

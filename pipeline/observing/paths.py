@@ -64,10 +64,9 @@ class Paths:
 
     def probed(self, path: Any) -> None:
         """Libraries look around for their own caches and settings, so only the user's looking counts."""
-        if isinstance(path, _PATH):
-            caller = USER if self._mirror.original(absolute(path)) else self._ledger.caller()
-            if caller and caller.is_users:
-                self.read("path", path, by=caller)
+        caller = self._ledger.caller() if isinstance(path, _PATH) else None
+        if caller and (caller.is_users or self._mirror.original(absolute(path))):
+            self.read("path", path, by=caller)
 
     def spelled(self, path: str) -> None:
         """A path that native code may be about to open."""
@@ -118,7 +117,7 @@ class Paths:
             return True
         if f"{path}/".startswith(_OF_THE_MACHINE) and not path.startswith("/dev/shm/"):
             return True
-        return REMOTE_CODE in path or is_installed(Path(path))
+        return REMOTE_CODE in path or is_installed(path)
 
 
 def absolute(path: Any) -> str:

@@ -77,7 +77,7 @@ class Watch:
 
     def executed(self, code: CodeType) -> None:
         file = getattr(code, "co_filename", "<")
-        if not (is_users_code("", file) and code.co_name == "<module>"):
+        if not (getattr(code, "co_name", "") == "<module>" and is_users_code("", file)):
             return
         caller = self._ledger.caller(of_import=True)
         if not (caller and (caller.is_users or self._ledger.packages or REMOTE_CODE in file)):
@@ -102,8 +102,6 @@ class Watch:
                 sys.path_importer_cache.pop(folder, None)  # it holds a listing from before
 
     def imported(self, top_level: str) -> None:
-        if top_level in sys.stdlib_module_names:
-            return
         if caller := self._ledger.caller(of_import=True, direct=True):
             self._ledger.follow(top_level, caller.importing)
             if not caller.package:

@@ -165,6 +165,10 @@ def server(tmp_path):
         ("return sqlite3.connect('TMP/n.db').execute('select n from t').fetchone()[0]", "reads a database"),
         ("return urllib.request.urlopen('SERVER/n.txt').read()", "uses the network"),
         ("return subprocess.check_output(['cat', 'TMP/n.txt'])", "starts a process"),
+        (
+            "import pyarrow.fs\nreturn open('TMP/n.txt').read() or pyarrow.fs.copy_files('s3://a/b', 'c')",
+            "URL",
+        ),
         ("return dict(os.environ)['FLEET_NUMBER']", "reads the whole environment"),
     ],
 )
