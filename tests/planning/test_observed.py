@@ -17,6 +17,9 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import pipeline
+from pipeline import usercode
+from pipeline.observing import beside
+from pipeline.stages.execution import execute
 from tests.support.fleet import Fleet, ran
 from tests.support.reading import HEAD, ROWS, number_validated_on, reasons, with_data, write
 
@@ -166,7 +169,7 @@ def server(tmp_path):
         ("return urllib.request.urlopen('SERVER/n.txt').read()", "uses the network"),
         ("return subprocess.check_output(['cat', 'TMP/n.txt'])", "starts a process"),
         (
-            "import pyarrow.fs\nreturn open('TMP/n.txt').read() or pyarrow.fs.copy_files('s3://a/b', 'c')",
+            "import pyarrow.fs\nurl = 's3://a/b'\nreturn open('TMP/n.txt').read()",
             "URL",
         ),
         ("return dict(os.environ)['FLEET_NUMBER']", "reads the whole environment"),
@@ -213,6 +216,26 @@ def test_a_private_package_counts_for_each_stage_of_a_worker_that_imported_it_on
         assert fleet.run().ok and [number_validated_on(fleet, name) for name in "ab"] == [number, number]
         assert not ran(fleet.run())
         del sys.modules["acme_loader"], sys.modules["acme_units"]  # a new night has new workers
+
+
+def test_a_package_that_may_have_kept_what_it_read_ends_its_worker(fleet, tmp_path, monkeypatch):
+    cached = f"import functools, numpy\nn = functools.cache(lambda: numpy.loadtxt('{tmp_path}/n.txt'))"
+    write(tmp_path / "site-packages/acme_cached.py", cached)
+    write(tmp_path / "n.txt", 2)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    monkeypatch.setattr(usercode, "patchers", [])
+    with_data(fleet, "import acme_cached\nreturn acme_cached.n()")
+    assert fleet.run().ok and set(usercode.patchers) == {"acme_cached"}
+
+
+def test_a_file_too_large_to_send_is_linked_on_the_driver_and_refused_on_a_cluster(fleet, monkeypatch):
+    monkeypatch.setattr(beside, "_MOST_BYTES", 1)
+    with_data(fleet, "try:\n    return (HERE / 'n.txt').read_text()\nexcept Exception:\n    return 1")
+    write(fleet.folder / "n.txt", 20)
+    assert fleet.run().ok and number_validated_on(fleet) == 20
+    monkeypatch.setattr("tests.support.fleet.execute", partial(execute, ask=beside.answer))
+    error = fleet.run(force=True).variants[0].error
+    assert f"{fleet.folder}/n.txt cannot be sent" in error and "`args`" in error
 
 
 def test_a_metric_is_measured_again(fleet):
