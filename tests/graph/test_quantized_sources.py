@@ -75,7 +75,7 @@ def test_a_quantized_model_needs_no_calibration_and_builds_an_engine(tmp_path, l
 @pytest.mark.parametrize("factory", ["assorted", "functional"])
 def test_less_common_operators_convert(tmp_path, factory):
     # A mean over noise would vary by less than one of the source's own steps, so each sample has a level.
-    np.savez(tmp_path / "x.npz", x=quantized_nets.samples(64) / 2 + torch.linspace(-2, 2, 64)[:, None, None])
+    np.savez(tmp_path / "x.npz", x=quantized_nets.samples(64) / 2 + torch.linspace(0, 2, 64)[:, None, None])
     _, conversion = from_checkpoint(tmp_path, factory, "data: {validation: x.npz}")
     for dialect in ("onnxruntime", "tensorrt"):
         assert conversion.misses(conversion.lower(dialect, "int8"), "int8") == []
