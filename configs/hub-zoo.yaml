@@ -18,7 +18,7 @@ defaults:
 models:
   - name: timm-resnet50
     source: hf://timm/resnet50.a1_in1k
-    data: &photos {validation: {factory: "demo_data.py:photos", args: {split: validation}}}
+    data: &photos {validation: {factory: "hub_data.py:some_photos"}}
   - name: resnet50
     source: hf://microsoft/resnet-50
     data: *photos

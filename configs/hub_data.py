@@ -5,13 +5,18 @@ from collections.abc import Iterator
 
 import numpy as np
 import soundfile
-from demo_data import sentences
+from demo_data import photos, sentences
 
 _RATE = 16_000
 # The first three resonances of five vowels, in Hz.
 _VOWELS = np.array(
     [(730, 1090, 2440), (530, 1840, 2480), (270, 2290, 3010), (570, 840, 2410), (300, 870, 2240)]
 )
+
+
+def some_photos() -> list[np.ndarray]:
+    """Of a list, only the chosen ones are resized, which counts at DETR's 800 pixels."""
+    return list(photos("validation"))
 
 
 def pairs() -> list[tuple[str, str]]:

@@ -43,9 +43,9 @@ class Rehearsal:
             comparison.add(batch.arrays, batch)
         return comparison.yardsticks()
 
-    def few(self, ranges: Ranges) -> int:
-        """How many samples tell a better choice from a worse."""
-        return max(32 if self.is_narrow else 8, int(_TRIAL_WORK / 4 / _work_of_a_sample(ranges)))
+    def few(self, ranges: Ranges, least: int = 8) -> int:
+        """How many samples tell a better choice from a worse: more where they are cheap, or say little."""
+        return max(least * (4 if self.is_narrow else 1), int(_TRIAL_WORK / 4 / _work_of_a_sample(ranges)))
 
     def first(self, samples: int, corners: Iterable[str] = ()) -> "Rehearsal":
         """The first batches that hold this many samples, and the named corners."""

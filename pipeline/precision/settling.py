@@ -4,6 +4,7 @@ The search for a scheme only simulates its layers. A written graph also rounds w
 way of each backend's own, and it has to hold at the corners of the profiles too.
 """
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -46,7 +47,7 @@ class Settling:
         self._rehearsal = rehearsal
         self._goal = replace(goal, least_margin=_LEAST_MARGIN)
         self._work = ranges.multiply_accumulates
-        self._few = rehearsal.few(ranges)
+        self._few = rehearsal.few(ranges, least=2)
         self._written: tuple[Form, Info] | None = None
 
     def settle(self, precision: str, scheme: Scheme | None) -> Info:
@@ -161,5 +162,6 @@ class Settling:
 
     def _write(self, form: Form) -> Info:
         if self._written is None or self._written[0] != form:
+            gc.collect(1)  # a graph has cycles, and the last trial's still maps its files
             self._written = form, self._save(form)
         return self._written[1]
