@@ -87,7 +87,6 @@ class Mirror:
         if if_file and given.fact.content in (ABSENT, FOLDER):
             return
         allowance.take(given.size)
-        self.facts[kind, original] = given.fact
         for folder in given.folders:
             self.copy_of(folder).mkdir(parents=True, exist_ok=True)
         for path, file in given.files.items():
@@ -95,6 +94,7 @@ class Mirror:
                 self._write(path, *file)
             elif not self.copy_of(path).exists():
                 self._link(path, original)
+        self.facts[kind, original] = given.fact  # last, so that a file that was refused is refused again
 
     def supply_module(self, name: str, folders: list[str], supply: Callable[[Kind, str], None]) -> bool:
         """Whether one of the folders of an import path now has the module."""

@@ -62,8 +62,8 @@ def describe_inputs(recipe: VariantRecipe) -> dict[str, str]:
 def _what_was_read(observed: dict[tuple[str, str], Result]) -> dict[str, set[str]]:
     """By content, for each kind of input. A result stands in for what could not be seen."""
     read = defaultdict(set)
-    for (stage, part), result in observed.items():
-        if stage not in _MAKING_THE_MODEL or (stage == Reference.name and part):  # those come later
+    for (stage, _), result in observed.items():
+        if stage not in _MAKING_THE_MODEL:  # a metric decides nothing of what a release holds
             continue
         kind, seen = "data" if stage == Samples.name else "code", Seen.from_json(result.seen or {})
         if seen.unseen and stage != Reference.name:  # whose result also changes with the data

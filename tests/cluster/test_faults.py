@@ -149,6 +149,8 @@ def test_two_runs_on_one_bucket_both_finish(ray_cluster, minio, fleet):
     assert command("verify", output).exit_code == 0 and pipeline.read_history(output).num_rows == 4
     for row in pipeline.read_report(output).to_pylist():
         assert row["release"][-64:].encode() in open_store(output).read(f"{row['release'][:-64]}current.json")
+    # The factory may have seen its gate shut, and it is open now.
+    assert set(ran(fleet.run(address=ray_cluster.address))) <= {"samples"}
     assert not ran(fleet.run(address=ray_cluster.address))
 
 
@@ -161,7 +163,10 @@ def test_one_models_patch_of_a_library_does_not_reach_the_next(fleet):
     )
     for name in ("patcher", "victim"):
         fleet.onnx_model(
-            name, data={"validation": {"factory": f"{name}.py:samples"}}, resources={"cpus": usable_cpus()}
+            name,
+            data={"validation": {"factory": f"{name}.py:samples"}},
+            golden="validation",
+            resources={"cpus": usable_cpus()},
         )
     assert fleet.start().wait(200) == 0  # each takes every CPU, so one worker serves both in turn
     release = pipeline.read_report(fleet.out)["release"][1].as_py()
