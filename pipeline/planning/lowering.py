@@ -64,8 +64,8 @@ async def lower(
         stage = replace(stage, audition=audition)
     lowered = await steps.run(stage, precision=precision, part=dialect)
     info |= lowered.info
-    share = info.get("quantized_share", 1)
-    if needs_scheme and "rejection" not in info and share < model.tolerance[precision].min_quantized_share:
+    share, least = info.get("quantized_share"), model.tolerance[precision].min_quantized_share
+    if needs_scheme and "rejection" not in info and share is not None and share < least:
         # The limit is on the work that could be quantized, which may be little of the model.
         warning = f"Only {share:.1%} of the work is in {precision}. layers.arrow says why."
         info["warnings"] = [*info["warnings"], warning]

@@ -76,7 +76,13 @@ def lower_model(
     if precision in QUANTIZED_PRECISIONS:
         reasons = scheme.reasons if scheme else {layer.name: "it is float in the source" for layer in layers}
     rows = [_row(layer, peaks.get(layer.name), reasons, scheme) for layer in layers]
-    quantized_share = share((layer for layer in layers if layer.quantized_type), layers, ranges)
+    quantized_share: float | None = share((layer for layer in layers if layer.quantized_type), layers, ranges)
+    if quantized_share and (inner := len(find_layers(model.graph.all_nodes())) - len(layers)):
+        quantized_share = None
+        warnings.append(
+            f"The quantized share is not known: an If or a Loop holds {inner} of the layers, "
+            "whose work cannot be counted and which convert-fleet does not quantize."
+        )
     passes = {**passes, **after_precision(model, dialect, precision, skip_passes)}
     findings = lint(model) if dialect == "tensorrt" else []
     return {

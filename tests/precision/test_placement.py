@@ -190,7 +190,7 @@ def test_work_that_cannot_be_quantized_counts_against_the_share(stages):
     assert rows(lowered)["states"]["reason"] == "GRU has no quantized form"
 
 
-def test_a_quantized_source_keeps_its_scales_and_needs_no_data(stages):
+def test_a_quantized_source_keeps_its_scales_and_needs_no_calibration(stages):
     proto = parse(
         """(float[batch,32] x) => (float[batch,32] y) {
             q = QuantizeLinear(x, step, zero)\n d = DequantizeLinear(q, step, zero)
@@ -201,7 +201,7 @@ def test_a_quantized_source_keeps_its_scales_and_needs_no_data(stages):
         zero=np.int8(0),
         stored=(normal(32, 32) * 20).astype(np.int8),
     )
-    subject = Subject(stages, proto, None)
+    subject = Subject(stages, proto, None, {"x": normal(40, 32)})
     lowered = subject.lower("int8")
     scales = {
         float(n.inputs[1].const_value.numpy().flat[0])
@@ -227,3 +227,19 @@ def test_a_mostly_float_graph_says_so(stages, equation):
     assert lowered.info["quantized_share"] == pytest.approx(1 / 4)
     assert rows(lowered)["mixed"]["reason"] == "Einsum has no quantized form"
     assert "Only 25.0% of the work is in int8" in lowered.info["warnings"][0]
+
+
+def test_no_share_is_claimed_where_a_branch_holds_layers(stages):
+    proto = parse(
+        """(float[batch,32] x) => (float[batch,32] y) {
+            h = MatMul(x, w0)\n top = ReduceMax<keepdims=0>(h)\n up = Greater(top, zero)
+            y = If(up) <then_branch = a () => (float[batch,32] p) { p = MatMul(h, w1) },
+                        else_branch = b () => (float[batch,32] q) { q = Neg(h) }>
+        }""",
+        w0=weights(32, 32),
+        w1=weights(32, 32, seed=1),
+        zero=-100.0,
+    )
+    info = Subject(stages, proto, {"x": normal(40, 32)}).lower("int8", "onnxruntime").info
+    assert info["quantized_share"] is None
+    assert "an If or a Loop holds 1 of the layers" in info["warnings"][0]
