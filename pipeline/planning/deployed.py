@@ -1,6 +1,8 @@
 """Judging a variant's current release again, when nothing replaces it."""
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from pipeline.backends.traits import TRAITS
@@ -11,16 +13,19 @@ from pipeline.planning.steps import Prepared
 from pipeline.planning.variant import VariantRecipe
 from pipeline.releases.compatibility import input_breaks
 from pipeline.reports.wording import first_line, some_of
+from pipeline.stages.base import Stage
 from pipeline.stages.check import Check
 from pipeline.stages.publish import Publish
+from pipeline.stages.remeasure import Remeasure
 from pipeline.stages.validate import Validate
-from pipeline.store.artifact import Artifact
+from pipeline.store.artifact import Artifact, Result
 from pipeline.tensors.signature import Signature
 from pipeline.validation.verdict import judge
 from pipeline.zoo.schema import Tolerance
 
 _STILL_DEPLOYED = "The current release no longer passes, and is still deployed."
 _MISSES_SHOWN = 3
+_FEWEST_SAMPLES = 8
 
 
 async def judge_deployed(recipe: VariantRecipe, standing: Standing, prepared: Prepared | None) -> None:
@@ -54,13 +59,18 @@ async def _fault(recipe: VariantRecipe, standing: Standing, prepared: Prepared |
             return _worded(await _measured_misses(recipe, standing, prepared), "on today's data")
         except StageFailedError as error:
             row.warnings.append(f"The current release could not be measured again: {first_line(str(error))}")
-    if not _has_signal(standing.metrics):
-        row.warnings.append(
-            "The current release stays. Its error against the signal was never measured, and cannot be now: "
-            "it was judged again only by the figures in its manifest."
-        )
-    missed = judge(standing.metrics, _as_far_as_measured(recipe.tolerance, standing.metrics))
-    return _worded(missed, "by the figures in its manifest")
+    if missed := judge(standing.metrics, _as_far_as_measured(recipe.tolerance, standing.metrics)):
+        return _worded(missed, "by the figures in its manifest")
+    if _has_signal(standing.metrics):
+        return None
+    with suppress(StageFailedError):
+        if missed := await _golden_misses(recipe, standing):
+            return _worded(missed, "on its own golden samples")
+    row.warnings.append(
+        "The current release stays, but its error against the signal was never measured on a validation set, "
+        "and today's reference outputs are not its own."
+    )
+    return None
 
 
 def _holds(standing: Standing, recipe: VariantRecipe) -> bool:
@@ -86,18 +96,31 @@ def _is_evidence_for(standing: Standing, prepared: Prepared) -> bool:
 
 async def _measured_misses(recipe: VariantRecipe, standing: Standing, prepared: Prepared) -> list[str]:
     """Of its graph, on a CPU, as a candidate's is measured."""
-    graph, evidence, variant = (
-        standing.artifact(GRAPH_FILE),
-        await recipe.gather_evidence(prepared),
-        recipe.variant,
-    )
+    graph, evidence = standing.artifact(GRAPH_FILE), await recipe.gather_evidence(prepared)
     stage: Check | Validate = Check(graph, evidence)
-    if not TRAITS[standing.backend].builds and variant.precision not in ("fp16", "bf16"):
+    if not TRAITS[standing.backend].builds and recipe.variant.precision not in ("fp16", "bf16"):
         stage = Validate(standing.backend, Artifact(), graph, prepared.signature, evidence)
-    measured = await recipe.steps.run(
+    measured = await _run(recipe, stage)
+    return [] if measured.pending else judge(measured.info["metrics"], recipe.tolerance)
+
+
+async def _golden_misses(recipe: VariantRecipe, standing: Standing) -> list[str]:
+    """One batch cannot prove a release, but it does show a signal that is gone."""
+    limit = recipe.tolerance.max_signal_error
+    stage = Remeasure(standing.artifact(GRAPH_FILE), standing.artifact("golden/").subfolder("golden"))
+    return [
+        f"output {name} has signal error {error:.3g}, above max_signal_error {limit:g}"
+        for name, figures in (await _run(recipe, stage)).info.get("outputs", {}).items()
+        if limit is not None and figures.get("samples", 0) >= _FEWEST_SAMPLES
+        if (error := figures.get("signal_error") or 0) > limit * (1 + 2 / math.sqrt(figures["samples"]))
+    ]
+
+
+async def _run(recipe: VariantRecipe, stage: Stage) -> Result:
+    variant = recipe.variant
+    return await recipe.steps.run(
         stage, target=variant.target, precision=variant.precision, part="current release"
     )
-    return [] if measured.pending else judge(measured.info["metrics"], recipe.tolerance)
 
 
 def _has_signal(metrics: Mapping[str, Any]) -> bool:

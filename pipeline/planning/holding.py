@@ -97,14 +97,13 @@ async def _output_breaks(recipe: VariantRecipe, standing: Standing, lowered: Art
     if lowered.pending or lowered.files[GRAPH_FILE].sha256 == standing.files[GRAPH_FILE]["sha256"]:
         return []
 
-    async def outputs_of(graph: Artifact) -> dict | None:
+    async def outputs_of(graph: Artifact, part: str = "") -> dict | None:
         stage, variant = Interface(Artifact({GRAPH_FILE: graph.files[GRAPH_FILE]})), recipe.variant
-        result = await recipe.steps.run(stage, target=variant.target, precision=variant.precision)
+        result = await recipe.steps.run(stage, target=variant.target, precision=variant.precision, part=part)
         return result.info.get("outputs")
 
-    # The candidate's comes last, so that it is remembered for when it is the current release's.
     try:
-        old = await outputs_of(standing.artifact(GRAPH_FILE))
+        old = await outputs_of(standing.artifact(GRAPH_FILE), "current release")
     except StageFailedError:
         if standing.is_whole:
             raise

@@ -62,8 +62,8 @@ def test_one_that_a_rollback_keeps_fails_the_run_once_it_no_longer_passes(fleet)
     assert report.exit_code == 1 and report.deployed_failing
 
 
-def test_a_figure_that_it_was_published_without_is_neither_a_miss_nor_a_pass(fleet):
-    model = fleet.onnx_model("net")
+def test_a_figure_that_it_was_published_without_is_sought_in_its_golden_samples(fleet):
+    model = fleet.onnx_model("net", precisions=["fp16"], golden="validation")
     file = fleet.out / fleet.run().variants[0].release / "manifest.json"
     manifest = unseal(file.read_bytes(), "")
     manifest["metrics"] = json.loads(
@@ -75,3 +75,5 @@ def test_a_figure_that_it_was_published_without_is_neither_a_miss_nor_a_pass(fle
     model["source"] = "nowhere.onnx"
     (row,) = fleet.run().variants
     assert row.deployed_error is None and "never measured" in row.warnings[0]
+    model["tolerance"] = {"fp16": {"max_signal_error": 1e-6}}
+    assert "on its own golden samples: output y has signal error" in fleet.run().variants[0].deployed_error

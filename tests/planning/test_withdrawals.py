@@ -38,6 +38,14 @@ def record(fleet):
     return fleet.out / "models/net/withdrawn.json"
 
 
+def keep_only_the_pointer(fleet, release):
+    """As the first version left a rollback after `gc --keep 1`."""
+    record(fleet).unlink()
+    for manifest in list((fleet.out / "models" / NET).glob("*/manifest.json")):
+        if manifest.parent.name != release:
+            shutil.rmtree(manifest.parent)
+
+
 @pytest.fixture
 def good(fleet):
     """The release of checkpoint 0, current again after a rollback from checkpoint 1."""
@@ -49,8 +57,8 @@ def good(fleet):
 
 @pytest.mark.parametrize("recorded", [True, False])
 def test_it_outlasts_gc_new_data_a_lost_cache_and_newer_releases(fleet, good, recorded):
-    if not recorded:  # the pointer alone, which is all that the first version wrote
-        record(fleet).unlink()
+    if not recorded:
+        keep_only_the_pointer(fleet, good)
     command("gc", fleet.out, "--keep", "1")
     shutil.rmtree(fleet.out / "cache")
     newer = publish(fleet, 2)
@@ -64,8 +72,7 @@ def test_it_outlasts_gc_new_data_a_lost_cache_and_newer_releases(fleet, good, re
 
 
 def test_with_nothing_left_to_say_what_was_withdrawn_nothing_is_published(fleet, good):
-    record(fleet).unlink()
-    command("gc", fleet.out, "--keep", "1")
+    keep_only_the_pointer(fleet, good)
     shutil.rmtree(fleet.out / "runs")
     assert publish(fleet, 2) == good
     command("reinstate", fleet.out, "net")
