@@ -1,14 +1,13 @@
 """Judging a variant's current release again, when nothing replaces it."""
 
 import math
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from pipeline.backends.traits import TRAITS
 from pipeline.graph.layout import GRAPH_FILE
 from pipeline.planning.model_steps import StageFailedError
-from pipeline.planning.published import Standing
+from pipeline.planning.published import Standing, has_signal
 from pipeline.planning.steps import Prepared
 from pipeline.planning.variant import VariantRecipe
 from pipeline.releases.compatibility import input_breaks
@@ -31,6 +30,12 @@ _FEWEST_SAMPLES = 8
 async def judge_deployed(recipe: VariantRecipe, standing: Standing, prepared: Prepared | None) -> None:
     """Leaves the verdict in the recipe's row, which already says what became of the candidate."""
     row = recipe.row
+    if standing.shows_samples and recipe.steps.model.golden != "validation":
+        row.warnings.append(
+            "The current release stays, and its golden cases hold samples of the model's data."
+        )
+    if standing.shows_args:
+        row.warnings.append("The current release stays, and its manifest holds the `args` of a metric.")
     fault = await _fault(recipe, standing, prepared)
     if fault is None:
         return
@@ -61,7 +66,7 @@ async def _fault(recipe: VariantRecipe, standing: Standing, prepared: Prepared |
             row.warnings.append(f"The current release could not be measured again: {first_line(str(error))}")
     if missed := judge(standing.metrics, _as_far_as_measured(recipe.tolerance, standing.metrics)):
         return _worded(missed, "by the figures in its manifest")
-    if _has_signal(standing.metrics):
+    if has_signal(standing.metrics):
         return None
     with suppress(StageFailedError):
         if missed := await _golden_misses(recipe, standing):
@@ -123,13 +128,9 @@ async def _run(recipe: VariantRecipe, stage: Stage) -> Result:
     )
 
 
-def _has_signal(metrics: Mapping[str, Any]) -> bool:
-    return any("signal_error" in figures for figures in metrics["outputs"].values())
-
-
-def _as_far_as_measured(tolerance: Tolerance, metrics: Mapping[str, Any]) -> Tolerance:
+def _as_far_as_measured(tolerance: Tolerance, metrics: dict[str, Any]) -> Tolerance:
     """A limit on a figure that the release was published without says nothing about it."""
-    known = {"max_signal_error": _has_signal(metrics), "metric": "metric" in metrics}
+    known = {"max_signal_error": has_signal(metrics), "metric": "metric" in metrics}
     return tolerance.model_copy(update={limit: None for limit, is_known in known.items() if not is_known})
 
 

@@ -1,5 +1,6 @@
 """What a model has published so far, from one listing and what the last run remembered."""
 
+import json
 import tempfile
 from collections.abc import Container
 from contextlib import suppress
@@ -11,7 +12,7 @@ from pipeline.errors import FleetError, NotFoundError
 from pipeline.planning.history import History
 from pipeline.planning.inputs import inputs_digest
 from pipeline.releases.current import Current, current_path, validation_path
-from pipeline.releases.manifest import Files, read_manifest
+from pipeline.releases.manifest import Files, Manifest, read_manifest
 from pipeline.releases.sealed import DamagedError, unseal
 from pipeline.releases.withdrawals import (
     Withdrawal,
@@ -29,7 +30,7 @@ from pipeline.validation.verdict import headline
 from pipeline.variants import BackendName, Variant
 
 _FIGURES = ("validated_on", "latency_ms", "quantized_share", "calibration_samples", "validation_data")
-_FORM = 2  # of what is remembered
+_FORM = 3  # of what is remembered
 _WITHDRAWALS = "withdrawals"
 
 
@@ -48,6 +49,7 @@ class Standing:
     metrics: dict[str, Any]
     facts: dict[str, Any]  # its other columns of a report row
     shows_args: bool  # in its manifest
+    shows_samples: bool  # in its golden cases, and not by the user's choice
     is_whole: bool = True  # whether it has all its files
 
     @property
@@ -167,5 +169,20 @@ def _read(store: Store, variant: Variant, version: str, listed: Container[str]) 
         "source_digest": manifest.source["digest"],
         "facts": {name: measured[name] for name in _FIGURES},
         "shows_args": bool((manifest.tolerance.get("metric") or {}).get("args")),
+        "shows_samples": _shows_samples(store, f"{variant.folder}/{current.release}", manifest),
     }
     return {**known, "release": release}
+
+
+def has_signal(metrics: dict[str, Any]) -> bool:
+    return any("signal_error" in figures for figures in metrics["outputs"].values())
+
+
+def _shows_samples(store: Store, folder: str, manifest: Manifest) -> bool:
+    """Only releases from before the signal was measured hold them by default."""
+    if has_signal(manifest.metrics) or manifest.validation_data == "random":
+        return False
+    try:
+        return "measured" not in json.loads(store.read(f"{folder}/golden/opt.json"))
+    except (NotFoundError, ValueError):
+        return False

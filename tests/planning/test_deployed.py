@@ -75,5 +75,7 @@ def test_a_figure_that_it_was_published_without_is_sought_in_its_golden_samples(
     model["source"] = "nowhere.onnx"
     (row,) = fleet.run().variants
     assert row.deployed_error is None and "never measured" in row.warnings[0]
-    model["tolerance"] = {"fp16": {"max_signal_error": 1e-6}}
-    assert "on its own golden samples: output y has signal error" in fleet.run().variants[0].deployed_error
+    model.update(tolerance={"fp16": {"max_signal_error": 1e-6}}, golden="synthetic")
+    (row,) = fleet.run().variants
+    assert "on its own golden samples: output y has signal error" in row.deployed_error
+    assert "hold samples of the model's data" in row.warnings[0]
