@@ -1,12 +1,19 @@
 """By default a release holds none of the user's samples, and still proves itself."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
+from pipeline.samples.layout import Layout
 from pipeline.tensors.golden_cases import read_case
-from tests.support.backend_graphs import graph, normal
+from pipeline.tensors.made_up import made_up_inputs
+from pipeline.validation.made_up_cases import made_up_cases
+from pipeline.validation.replay import signal_misses
+from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+from tests.support.backend_graphs import graph, normal, signature_of
 from tests.support.releases import rewritten
 from tests.support.reports import command
 
@@ -173,3 +180,22 @@ def test_the_next_run_replaces_a_release_that_holds_samples(release_of, fleet):
     assert ["hold samples" in command("verify", each).stdout for each in (holding, clean)] == [True, False]
     assert fleet.current("net/cpu/int8")["release"] == clean.name != holding.name
     assert not (made_up_rows(clean)[:, None] == TABLE).all(-1).any()
+
+
+def test_where_a_variant_is_far_from_fp32_on_noise_its_own_answers_are_the_truth():
+    layout = Layout(signature_of(tabular()))
+
+    def exact(inputs):
+        return {"y": inputs["x"]}
+
+    def clipping(inputs):
+        return {"y": inputs["x"].clip(-0.3, 0.3)}
+
+    cases = made_up_cases([partial(made_up_inputs, layout.signature)], layout, exact, clipping, [])
+    sound = [clipping(case.inputs) for case in cases]
+    constant = [{"y": np.zeros_like(answer["y"])} for answer in sound]
+    int8 = Tolerance(**DEFAULT_TOLERANCES["int8"])
+    assert all(np.array_equal(case.outputs["y"], own["y"]) for case, own in zip(cases, sound, strict=True))
+    assert not list(signal_misses(cases, sound, int8))
+    (miss,) = signal_misses(cases, constant, int8)
+    assert miss.endswith("above 0.85")
