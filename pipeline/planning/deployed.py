@@ -85,7 +85,7 @@ def _holds(standing: Standing, recipe: VariantRecipe) -> bool:
 
 def _undescribed_inputs(recipe: VariantRecipe, prepared: Prepared | None) -> list[str]:
     """Those whose made-up values say nothing of what this precision loses."""
-    if prepared is None or recipe.variant.precision == "fp32" or prepared.exported.info.get("quantized"):
+    if prepared is None or recipe.variant.precision == "fp32":
         return []
     return prepared.samples.info.get("undescribed_inputs") or []
 

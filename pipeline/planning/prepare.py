@@ -55,13 +55,6 @@ async def prepare(steps: Steps, model: Model, meanwhile: Meanwhile | None = None
     return Prepared(source, described, samples, *both, reference)
 
 
-async def reference_on(steps: Steps, model: Model, prepared: Prepared, inputs: Artifact, part: str) -> Result:
-    """The true outputs for other inputs than the model's samples, under `shapes/` in both."""
-    _, opening = await _open(steps, model)
-    stage = Reference(**opening, signature=prepared.signature, samples=inputs, outputs=model.outputs)
-    return await steps.run(stage, part=part)
-
-
 async def _export(steps: Steps, model: Model, opening: dict[str, Any], described: Result) -> Result:
     """By binding the weights to the architecture's template, unless a stage finds that this would not do."""
     fields = {**opening, "signature": described.artifact.subfolder("signature"), "outputs": model.outputs}

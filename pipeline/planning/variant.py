@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline import hardware
 from pipeline.backends.traits import TRAITS
-from pipeline.planning.golden import golden
+from pipeline.planning.golden import UNPROVABLE, golden
 from pipeline.planning.jobs import Pin
 from pipeline.planning.lowering import builder_refusal, diagnose, lower
 from pipeline.planning.model_steps import ModelSteps, StageFailedError
@@ -115,7 +115,8 @@ class VariantRecipe:
         assert measured is not None  # a backend with no check always validates
         self.doing = "publish"
         cases = await golden(steps, model, prepared, lowered, self.variant.target, precision)
-        return Candidate(prepared, lowered, built, cases, measured)
+        self.row.warnings += [] if cases.info.get("telling", True) else [UNPROVABLE]
+        return Candidate(prepared, lowered, built, cases.artifact, measured)
 
     async def gather_evidence(self, prepared: Prepared) -> Evidence:
         samples, metric = prepared.samples.artifact, self.tolerance.metric

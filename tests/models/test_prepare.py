@@ -12,7 +12,7 @@ import torch
 
 from pipeline.errors import ModelError
 from pipeline.models import archives
-from pipeline.planning.prepare import prepare, reference_on
+from pipeline.planning.prepare import prepare
 from pipeline.tensors.batches import read_batches
 from pipeline.tensors.signature import DimRange, Signature
 from tests.support.models import assert_prepared_graph_matches, write_code, zoo_model
@@ -69,9 +69,6 @@ def test_a_factory_and_a_sagemaker_archive(stages, tmp_path):
             got.arrays["score"], given.arrays["features"] @ weight.T.numpy(), atol=1e-5
         )
     assert_prepared_graph_matches(stages, prepared)
-    corners = prepared.samples.artifact.subfolder("shapes").under("shapes")
-    again = stages.recipe(reference_on, model, prepared, corners, "again").artifact
-    assert again.digest == prepared.reference.artifact.subfolder("shapes").under("shapes").digest
 
     stages.ran.clear()
     write_code(tmp_path / "layers.py", "WIDTH = 5")

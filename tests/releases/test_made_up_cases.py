@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+import pipeline
 from pipeline.samples.layout import Layout
 from pipeline.tensors.golden_cases import read_case
 from pipeline.tensors.made_up import made_up_inputs
@@ -163,12 +164,12 @@ def test_inputs_that_depend_on_each_other_do_not_fail_the_model(release_of):
     assert "Golden cases extra1, extra2, extra3, max, min, opt pass" in command("verify", release).stdout
 
 
-def test_a_model_that_takes_only_its_real_inputs_is_published_and_not_called_proven(release_of, caplog):
+def test_a_model_that_takes_only_its_real_inputs_is_published_and_not_called_proven(release_of, fleet):
     text = """g (float[batch, 16] x) => (float[batch, 16] y) {
         r = Round(x) d = Sub(x, r) a = Abs(d) e = Sub(tiny, a) s = Sqrt(e) y = Mul(s, x) }"""
     whole_numbers = np.float32(random.integers(5, 50, (40, 16)))
     release = release_of(graph(text, tiny=np.float32(0.01)), {"x": whole_numbers}, "fp32")
-    assert "`verify` cannot prove it" in caplog.text
+    assert "`verify` cannot prove it" in pipeline.read_report(fleet.out)["warnings"][0].as_py()[-1]
     result = command("verify", release)
     assert result.exit_code == 1 and "golden: validation" in result.stdout
 
