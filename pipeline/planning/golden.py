@@ -1,7 +1,8 @@
 """The recipe for a release's golden cases."""
 
+from dataclasses import replace
+
 from pipeline.planning.steps import Prepared, Steps
-from pipeline.stages.base import Stage
 from pipeline.stages.golden import MadeUpGolden, OutlineSamples, SampledGolden
 from pipeline.store.artifact import Result
 from pipeline.variants import Precision
@@ -18,13 +19,15 @@ async def golden(
 ) -> Result:
     """Info has `telling`: whether the cases can prove the release."""
     samples, reference = prepared.samples.artifact, prepared.reference.artifact
-    stage: Stage
     if model.golden == "validation":
-        stage = SampledGolden(samples, reference, lowered.artifact)
-    else:
-        outlines = (await steps.run(OutlineSamples(prepared.signature, samples))).artifact
-        exact = None if precision == "fp32" else prepared.rewritten.artifact
-        stage = MadeUpGolden(
-            prepared.signature, outlines, reference.subfolder("validation"), lowered.artifact, exact
-        )
+        sampled = SampledGolden(samples, reference, lowered.artifact)
+        return await steps.run(sampled, target=target, precision=precision)
+    outlines = (await steps.run(OutlineSamples(prepared.signature, samples))).artifact
+    stage = MadeUpGolden(
+        prepared.signature, outlines, reference.subfolder("validation"), prepared.rewritten.artifact
+    )
+    shared = await steps.run(stage)
+    if precision == "fp32":
+        return shared
+    stage = replace(stage, variant=lowered.artifact, chosen=shared.artifact)
     return await steps.run(stage, target=target, precision=precision)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,22 +52,28 @@ class MadeUpGolden(Stage):
     signature: Artifact
     outlines: Artifact
     real_outputs: Artifact  # only to tell whether the cases saturate the model
-    graph: Artifact
-    exact: Artifact | None = None  # the graph in fp32, where `graph` is not
+    exact: Artifact  # the graph in fp32
+    # For a narrower precision: its graph, and this stage's result for fp32, which all variants share.
+    variant: Artifact | None = None
+    chosen: Artifact | None = None
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
         from pipeline.samples.layout import Layout
         from pipeline.samples.lookalikes import lookalikes
         from pipeline.samples.outlines import load_outlines
         from pipeline.tensors.batches import read_batches
+        from pipeline.tensors.golden_cases import read_case
         from pipeline.validation.made_up_cases import made_up_cases
 
         layout = Layout(Signature.load(workspace.open(self.signature)))
         ways = lookalikes(layout, load_outlines(workspace.open(self.outlines)))
-        variant = _session(workspace, self.graph)
-        exact = _session(workspace, self.exact) if self.exact else variant
+        load_exact = cache(partial(_session, workspace, self.exact))  # a variant seldom needs it
+        variant = _session(workspace, self.variant) if self.variant else load_exact()
+        exact: Run = (lambda inputs: load_exact()(inputs)) if self.variant else variant
+        chosen = sorted(workspace.open(self.chosen).glob("*.json")) if self.chosen else []
         real_outputs = read_batches(workspace.open(self.real_outputs))
-        return _write(workspace.out, made_up_cases(ways, layout, exact, variant, real_outputs))
+        cases = made_up_cases(ways, layout, exact, variant, real_outputs, list(map(read_case, chosen)))
+        return _write(workspace.out, cases)
 
 
 @dataclass(frozen=True)

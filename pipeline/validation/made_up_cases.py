@@ -38,15 +38,26 @@ class _Attempt:
 
 
 def made_up_cases(
-    ways: Iterable[MakeInputs], layout: Layout, exact: Run, variant: Run, real_outputs: Iterable[Batch]
+    ways: Iterable[MakeInputs],
+    layout: Layout,
+    exact: Run,
+    variant: Run,
+    real_outputs: Iterable[Batch],
+    chosen: Sequence[GoldenCase] = (),
 ) -> list[GoldenCase]:
-    """The cases of the first good way, or else of the best. Empty if none gives a finite answer."""
-    usual, best = _variation(itertools.islice(real_outputs, FEWEST_SAMPLES)), None
-    for make in ways:
-        attempt = _attempt(make, layout, exact, variant, usual)
+    """The cases of the first good way, or else of the best. Empty if none gives a finite answer.
+
+    `chosen` are the best for fp32 alone. They stand, and `exact` is not run, unless the variant spoils them.
+    """
+    usual, best, least = _variation(itertools.islice(real_outputs, FEWEST_SAMPLES)), None, (0, 0, 0)
+    drawn: Iterator[tuple[Sequence[GoldenCase], int]] = (_drawn(make, layout, exact) for make in ways)
+    if chosen:
+        least, drawn = _attempt(chosen, 0, None, usual).faults, itertools.chain([(chosen, 0)], drawn)
+    for cases, failed in drawn:
+        attempt = _attempt(cases, failed, None if variant is exact else variant, usual)
         if attempt.cases and (best is None or attempt.rank < best.rank):
             best = attempt
-        if best and best.rank == (0, 0, 0, _MOST_ERROR):
+        if best and best.rank <= (*least, _MOST_ERROR):
             break
     if best is None:
         return []
@@ -59,27 +70,40 @@ def made_up_cases(
     ]
 
 
-def _attempt(
-    make: MakeInputs, layout: Layout, exact: Run, variant: Run, usual: Mapping[str, float]
-) -> _Attempt:
+def _drawn(make: MakeInputs, layout: Layout, exact: Run) -> tuple[list[GoldenCase], int]:
+    """The cases to which fp32 has a finite answer, and the number of corners to which it has none."""
     cases: list[GoldenCase] = []
-    answers, failed = [], 0
+    failed = 0
     for seed, (name, sizes) in enumerate(_shapes(layout, cases), _SEED):
         case = GoldenCase(name, make(sizes, seed), {}, layout.batch_size(sizes))
         try:
             if case.is_too_large or (case := replace(case, outputs=exact(case.inputs))).is_too_large:
                 continue
-            answer = case.outputs if variant is exact else variant(case.inputs)
+            cases.append(_measured(case, case.outputs))
         except ModelError:
             failed += not name.startswith("extra")
-            continue
-        measured = figures_on([case], [answer])
-        is_empty = not any(figures.get("values") for figures in measured.values())
-        if is_empty or any("problem" in figures for figures in measured.values()):
-            failed += not name.startswith("extra")
-        else:
-            cases.append(replace(case, measured=measured))
+    return cases, failed
+
+
+def _measured(case: GoldenCase, answer: Arrays) -> GoldenCase:
+    measured = figures_on([case], [answer])
+    is_empty = not any(figures.get("values") for figures in measured.values())
+    if is_empty or any("problem" in figures for figures in measured.values()):
+        raise ModelError(f"{case.name} has no finite answer")
+    return replace(case, measured=measured)
+
+
+def _attempt(
+    drawn: Sequence[GoldenCase], failed: int, variant: Run | None, usual: Mapping[str, float]
+) -> _Attempt:
+    cases, answers = [], []
+    for case in drawn:
+        try:
+            answer = variant(case.inputs) if variant else case.outputs
+            cases.append(_measured(case, answer) if variant else case)
             answers.append(answer)
+        except ModelError:
+            failed += not case.name.startswith("extra")
     varied = _variation(case.expected for case in cases)
     own = _variation(
         replace(case.expected, arrays=answer) for case, answer in zip(cases, answers, strict=True)

@@ -200,3 +200,38 @@ def test_where_a_variant_is_far_from_fp32_on_noise_its_own_answers_are_the_truth
     assert not list(signal_misses(cases, sound, int8))
     (miss,) = signal_misses(cases, constant, int8)
     assert miss.endswith("above 0.85")
+
+
+def test_variants_share_the_answers_of_fp32(release_of, fleet):
+    release_of(*MODELS["unscaled"]())
+    fleet.models["net"]["precisions"] = ["fp32", "int8", "fp16"]
+    report = fleet.run()
+    assert [row.precision for row in report.stages if (row.stage, row.outcome) == ("golden", "ran")] == [
+        "fp16"
+    ]
+    expected = [
+        [case.outputs["y"].tolist() for case in cases_of(fleet.out / row.release)] for row in report.variants
+    ]
+    assert expected[0] == expected[1] == expected[2]
+    assert command("verify", fleet.out).exit_code == 0
+
+
+def test_other_inputs_are_tried_only_for_a_variant_that_spoils_the_shared_ones():
+    layout, calls = Layout(signature_of(tabular())), []
+    plain = partial(made_up_inputs, layout.signature)
+    ways = [lambda sizes, seed: {"x": 1000 * plain(sizes, seed)["x"]}, plain]
+
+    def exact(inputs):
+        calls.append(inputs)
+        return {"y": inputs["x"]}
+
+    def largest_input(variant):
+        cases = made_up_cases(ways, layout, exact, variant, [], shared)
+        return max(np.abs(case.inputs["x"]).max() for case in cases)
+
+    shared = made_up_cases(ways, layout, exact, exact, [])
+    calls.clear()
+    assert largest_input(lambda inputs: {"y": inputs["x"].round()}) > 100 and not calls
+    assert (
+        largest_input(lambda inputs: {"y": np.where(inputs["x"] > 100, np.float32("inf"), inputs["x"])}) < 100
+    )
