@@ -15,6 +15,7 @@ from pipeline.library_patches import LibraryWatch
 
 # Whose code has left something behind, such as a patched library. Its process serves no other stage.
 patchers: list[str] = []
+variables_read: set[str] = set()  # by any user's code in this process, which may print their values
 _folders: list[Path] = []  # those that are imported from now
 
 

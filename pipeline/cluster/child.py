@@ -115,4 +115,4 @@ def main(connection_fd: str, threads: str) -> None:
         if process.memory_info().rss > settled + _GARBAGE_BYTES:
             _free_memory()
             settled = process.memory_info().rss
-        connection.send((answer, bool(usercode.patchers)))
+        connection.send((answer, bool(usercode.patchers), usercode.variables_read))

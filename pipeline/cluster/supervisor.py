@@ -18,6 +18,7 @@ from pipeline.cluster.child import STACK_SIGNAL, Request
 from pipeline.cluster.fork_server import ForkedChild
 from pipeline.cluster.launching import FORK_SERVER_VARIABLE, command_for, stage_settings
 from pipeline.observing.beside import Ask, Question
+from pipeline.observing.masks import UNMISTAKABLE, Masks
 from pipeline.stages.execution import Failure, Outcome
 from pipeline.store.artifact import Result
 
@@ -37,6 +38,7 @@ class Supervisor:
         self._uses_gpu = uses_gpu
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the worker
         self._child: _Child | None = None
+        self._variables_read: set[str] = set()
 
     def run(self, request: Request, timeout: float, memory_limit: int) -> Outcome:
         self._log.truncate(0)
@@ -48,6 +50,7 @@ class Supervisor:
         outcome.wall_s = time.monotonic() - started
         outcome.cpu_s = max(outcome.cpu_s - cpu_before, 0.0)
         outcome.gpu_s = outcome.wall_s if self._uses_gpu else 0.0
+        without_secrets = _secrets(self._variables_read)
         outcome.log = without_secrets(self._read_log())
         if isinstance(result, Failure):
             result = Failure(result.kind, without_secrets(result.message), result.digest)
@@ -78,7 +81,7 @@ class Supervisor:
                 if isinstance(message, Question):
                     self._connection.send(self._ask_driver(message))
                 elif message:
-                    answer, is_tainted = message
+                    answer, is_tainted, self._variables_read = message
                     if is_tainted:
                         self._stop()
                     return answer
@@ -141,11 +144,14 @@ def kill_tree(root: psutil.Process) -> list[psutil.Process]:
     return processes
 
 
-def without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name):
-            text = text.replace(value, f"<{name}>")
-    return text
+def _secrets(read_by_users_code: set[str]) -> Masks:
+    """Any variable that the code read may be one, unless it is a path. Libraries read the others."""
+    return Masks(
+        (name, value)
+        for name, value in os.environ.items()
+        if len(value) >= UNMISTAKABLE
+        and (_SECRET_NAME.search(name) or (name in read_by_users_code and not os.path.exists(value)))  # noqa: PTH110
+    )
 
 
 def _death(status: int | None) -> Failure:

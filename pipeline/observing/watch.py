@@ -117,6 +117,7 @@ class Watch:
         if name in _SET_FOR_EACH_STAGE or (caller.package and name.startswith(_SET_FOR_WORKERS)):
             return
         self._ledger.note(caller, "variable", name)
+        usercode.variables_read.add(name)
         if not caller.package and native.may_be_path(value := os.environ.get(name, "")):
             self._names_a_url |= native.is_url(value)
             self.paths.guess(value)

@@ -6,8 +6,12 @@ from io import StringIO
 
 import pytest
 
+from pipeline.cluster.child import Request, versions_in_key
+from pipeline.cluster.supervisor import Supervisor
+from pipeline.observing.beside import answer
 from pipeline.releases.sealed import seal, unseal
 from pipeline.reports.notify import webhook_payload
+from tests.support.reading import with_data
 from tests.support.reports import command
 
 CODE = """
@@ -64,3 +68,18 @@ def test_a_current_release_that_holds_them_is_replaced(fleet, metric):
     (fleet.out / "cache/models/net.json").unlink()
     new = fleet.run().variants[0].release
     assert new != old and "tr0ub4dor" not in (fleet.out / new / "manifest.json").read_text()
+
+
+def test_nor_the_value_of_a_variable_that_the_code_read(fleet, in_process, monkeypatch):
+    supervisor = Supervisor(1, answer, uses_gpu=False)
+
+    async def in_a_child(job, on_start):
+        request = Request(job.stage, job.key, versions_in_key(job.stage), str(fleet.out), {}, None)
+        return supervisor.run(request, 120, 1 << 32)
+
+    monkeypatch.setattr(in_process, "execute", in_a_child)
+    monkeypatch.setenv("CONVERT_FLEET_NODE_CACHE", str(fleet.folder / "node"))
+    monkeypatch.setenv("WAREHOUSE", "db://me:tr0ub4dor@host/rows")
+    with_data(fleet, "print(where := os.environ['WAREHOUSE'])\nraise OSError(where[8:17] + ' is refused')")
+    assert "<WAREHOUSE> is refused" in fleet.run().variants[0].error
+    assert not any(b"tr0ub4dor" in file.read_bytes() for file in fleet.out.rglob("*") if file.is_file())
