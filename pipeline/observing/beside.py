@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.errors import ModelError
-from pipeline.observing.facts import ABSENT, FOLDER, Allowance, Fact, Kind, UncheckableError, look
+from pipeline.observing.facts import ABSENT, FOLDER, Allowance, Fact, Kind, UncheckableError, is_output, look
 
 MIRROR_NAME = "users-code"
 _MOST_BYTES = 128 << 20  # in one answer
@@ -41,7 +41,7 @@ def answer(question: Question) -> Answer:
         size = sum(file.stat().st_size for file in files)
         return Answer(
             fact,
-            [str(entry) for entry in entries if entry.is_dir()],
+            [str(entry) for entry in entries if entry.is_dir() and (entry == path or not is_output(entry))],
             {str(f): (f.read_bytes(), f.stat()) if size <= _MOST_BYTES else None for f in files},
             size,
         )

@@ -15,7 +15,7 @@ LIBRARIES = frozenset(
     {
         *(OWN_PACKAGE, "PIL", "boto3", "botocore", "huggingface_hub", "numpy", "onnx", "onnx_ir"),
         *("onnxruntime", "onnxscript", "pyarrow", "ray", "safetensors", "sympy", "timm", "tokenizers"),
-        *("torch", "transformers"),
+        *("torch", "tqdm", "transformers"),
     }
 )
 # What these read is about Python and the machine: source lines, free names, the system's description.
@@ -67,6 +67,14 @@ def find_caller(packages: Container[str], *, of_import: bool = False, direct: bo
                 break
     # A thread may have been given a function of the standard library to run.
     return Caller(bool(package) or not in_library, package, None)
+
+
+def innermost_package() -> str:
+    """Whose function made the call that is being heard."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(__package__):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0] if frame else ""
 
 
 def is_users_code(top_level: str, file: str) -> bool:

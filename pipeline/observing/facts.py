@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from pipeline.installed import is_installed, places_of
 from pipeline.store.artifact import digest_of, file_sha256
+from pipeline.store.cache import BLOBS, RESULTS
 from pipeline.store.folder import version_of
 
 Kind = Literal["path", "listing", "tree", "package", "variable", "working directory"]
@@ -89,6 +90,11 @@ def holds(fact: Fact) -> bool:
     return _marker(found) == fact.marker or (fact.content is not None and _content(found) == fact.content)
 
 
+def is_output(folder: Path) -> bool:
+    """Every run changes it, so it is no part of a folder that holds it."""
+    return all(os.path.isdir(folder / part) for part in (BLOBS, RESULTS))  # noqa: PTH112 - it never raises
+
+
 def _survey(kind: Kind, subject: str) -> list[_Found] | str:
     """The files that the fact is about, or else its whole content."""
     if kind == "variable":
@@ -139,7 +145,9 @@ def _under(top: Path, name: str) -> Iterator[_Found]:
         yield _found(name, top)
     visited = set()
     for folder, subfolders, files in os.walk(top, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:
+        if (real := os.path.realpath(folder)) in visited or (
+            "cache" in subfolders and folder != str(top) and is_output(Path(folder))
+        ):
             subfolders.clear()
             continue
         visited.add(real)

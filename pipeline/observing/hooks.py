@@ -7,14 +7,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, wraps
+from functools import cache, reduce, wraps
 from multiprocessing.process import BaseProcess
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from pipeline.observing.beside import MIRROR_NAME
 from pipeline.observing.callers import is_library
-from pipeline.observing.native import SUFFIXES, URL_READERS
+from pipeline.observing.native import OPENERS, SUFFIXES, URL_READERS
 
 if TYPE_CHECKING:
     from pipeline.observing.watch import Watch
@@ -41,6 +41,7 @@ _EVENTS: dict[str, Callable[..., object]] = {
     ),
 }
 _local = threading.local()  # `is_deaf`
+_openers: set[Callable[..., Any]] = set()  # the wrappers
 _threads: dict[threading.Thread, "Watch"] = {}  # a stage's own, and those that it started
 
 
@@ -104,7 +105,10 @@ def _wrapper(original: Callable[..., Any], listener: Callable[..., Any], when: s
         is_of_interest = top_level and (top_level in URL_READERS or not is_library(top_level))
         if is_of_interest and not (keywords.get("level") or any(arguments[3:])):
             _tell(listener, top_level)
-        return original(name, *arguments, **keywords)
+        module = original(name, *arguments, **keywords)
+        for opener in OPENERS.get(top_level, ()):
+            _wrap_opener(opener)
+        return module
 
     @wraps(original)
     def after(*arguments: Any, **keywords: Any) -> Any:
@@ -116,6 +120,29 @@ def _wrapper(original: Callable[..., Any], listener: Callable[..., Any], when: s
         return result
 
     return {"before": before, "importing": importing}.get(when, after)
+
+
+def _wrap_opener(opener: str) -> None:
+    """For good, since the code keeps what it imports. Outside a block the wrapper tells nobody."""
+    module, _, attribute = opener.partition(":")
+    *classes, name = attribute.split(".")
+    try:
+        owner = reduce(getattr, classes, sys.modules[module])
+        original = getattr(owner, name)
+    except (KeyError, AttributeError):  # not imported yet
+        return
+
+    if original not in _openers:
+
+        @wraps(original, updated=())
+        def opening(*arguments: Any, **keywords: Any) -> Any:
+            given = (each for each in (*arguments, *keywords.values()) if isinstance(each, str | os.PathLike))
+            if path := next(given, None):
+                _tell(lambda watch: watch.paths.opened_natively(path))
+            return original(*arguments, **keywords)
+
+        _openers.add(opening)
+        setattr(owner, name, opening)
 
 
 class _Finder:
@@ -143,6 +170,7 @@ _WRAPPED: list[tuple[Any, str, Callable[..., Any], str]] = [
     (importlib, "import_module", lambda watch, name: watch.imported(name), "importing"),
     (threading.Thread, "start", _adopt, "before"),
     (BaseProcess, "start", lambda watch, _: watch.lost_sight(_PROCESS), "before"),
+    (os.path, "expanduser", lambda watch, path: watch.paths.expanded(path), "after"),
     (os.path, "join", lambda watch, path: watch.paths.spelled(path), "after a native path"),
     (PurePath, "__str__", lambda watch, path: watch.paths.spelled(path), "after a native path"),
 ]

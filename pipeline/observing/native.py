@@ -13,6 +13,17 @@ _BINARY = (
 )
 _TEXT, _TEXT_READERS = (".csv", ".json", ".jsonl", ".tsv"), ("polars", "pyarrow", "tokenizers")
 SUFFIXES = _BINARY + _TEXT
+# For each package, the functions that hand a path to native code, as `module:attribute`.
+OPENERS = {
+    "cv2": ("cv2:imread",),
+    "h5py": ("h5py:File.__init__",),
+    "onnxruntime": ("onnxruntime:InferenceSession.__init__",),
+    "safetensors": ("safetensors:safe_open", "safetensors.numpy:load_file", "safetensors.torch:load_file"),
+    "soundfile": ("soundfile:SoundFile.__init__",),
+    "torchvision": ("torchvision.io:read_file", "torchvision.io.image:read_file"),
+}
+# These expand `~` in every file, folder or pattern that they are about to open.
+TABLE_READERS = ("pandas", "polars", "pyarrow")
 DATABASE_CLIENTS = frozenset(
     {
         *("MySQLdb", "_mysql_connector", "adbc_driver_manager", "apsw", "confluent_kafka", "connectorx"),

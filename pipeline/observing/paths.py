@@ -9,8 +9,8 @@ from pipeline.errors import FleetError
 from pipeline.installed import is_installed
 from pipeline.observing import native
 from pipeline.observing.beside import Mirror
-from pipeline.observing.callers import REMOTE_CODE, STANDARD_LIBRARY, USER, Caller
-from pipeline.observing.facts import Kind, UncheckableError
+from pipeline.observing.callers import REMOTE_CODE, STANDARD_LIBRARY, USER, Caller, innermost_package
+from pipeline.observing.facts import Kind, UncheckableError, is_output
 from pipeline.observing.ledger import Ledger
 
 _OF_THE_MACHINE = ("/proc/", "/sys/", "/dev/", STANDARD_LIBRARY, f"{Path(__file__).parents[1]}/")
@@ -26,6 +26,7 @@ class Paths:
         self._ours = {str(form) for folder in ours for form in (folder.absolute(), folder.resolve())}
         self._above_ours = {str(parent) for folder in self._ours for parent in Path(folder).parents}
         self._made: set[str] = set()
+        self._listed: set[Path] = set()
         self._written: set[str] = set()  # also those that it only added to
 
     def opened(self, path: Any, flags: int) -> None:
@@ -59,6 +60,8 @@ class Paths:
             if kind == "path" or self._ledger.caller():  # Python lists each folder that it imports from
                 self.supply(kind, original, if_file=if_file)
         elif not self._is_incidental(kind, whole) and (caller := by or self._ledger.caller()):
+            if kind == "listing" and self._has_walked_into_an_output(Path(whole)):
+                return
             stays_relative = str(Path.cwd()) == self.started_in  # a later run may start elsewhere
             self._ledger.note(caller, kind, os.fsdecode(path) if stays_relative else whole, if_file=if_file)
 
@@ -73,6 +76,23 @@ class Paths:
         if (caller := self._ledger.caller()) and caller.is_users and not caller.importing:
             is_sure = path.startswith("/") and path.endswith(native.SUFFIXES)
             self.read("path", path, by=caller, if_file=not is_sure)
+
+    def expanded(self, path: Any) -> None:
+        if innermost_package() in native.TABLE_READERS:
+            self.opened_natively(path)
+
+    def opened_natively(self, path: Any) -> None:
+        """A file, a pattern, or a folder that is read as a whole."""
+        caller, text = self._ledger.caller(), os.fsdecode(path)
+        if not (caller and caller.is_users and native.may_be_path(text)) or native.is_url(text):
+            return
+        whole = absolute(text)
+        if self._mirror.original(whole):
+            self._supply_all(Path(whole.partition("*")[0].rpartition("/")[0] if "*" in text else whole))
+        else:
+            self.read(
+                "tree" if "*" in text or Path(whole).is_dir() else "path", text, by=caller, if_file=True
+            )
 
     def guess(self, text: str) -> None:
         """Only a file that is there counts: any other text may be a secret."""
@@ -105,12 +125,24 @@ class Paths:
                 self.refusal = error
                 raise
 
+    def _supply_all(self, copy: Path) -> None:
+        self.read("path", copy)
+        if copy.is_dir():
+            self.read("listing", copy)
+            for folder in filter(Path.is_dir, copy.iterdir()):
+                self._supply_all(folder)
+
     def _before_writing(self, path: str) -> None:
         self._written.add(path)
         if original := self._mirror.original(path):
             self.supply("path", str(Path(original).parent))
             if Path(path).is_symlink():  # the user's own file stays as it is
                 Path(path).unlink()
+
+    def _has_walked_into_an_output(self, folder: Path) -> bool:
+        """As a search of the zoo's folder does. What it opens there still counts."""
+        self._listed.add(folder)
+        return any(top.parent in self._listed and is_output(top) for top in (folder, *folder.parents))
 
     def _is_incidental(self, kind: Kind, path: str) -> bool:
         if _is_under(path, self._ours) or (kind == "path" and path in self._above_ours):

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import soundfile
 import torch
 from safetensors.numpy import load_file, save_file
 
@@ -32,6 +33,10 @@ def save_number(place, number):
     write(place / "settings.py", f"N = {number}")
     pyarrow.parquet.write_table(pyarrow.table({"n": [number]}), place / "n.parquet")
     save_file({"n": np.array([number])}, place / "n.weights")
+    write(place / "where", place / "n.weigh")
+    (place / "parts/a").mkdir(parents=True, exist_ok=True)
+    shutil.copy(place / "n.parquet", place / "parts/a/0.parquet")
+    soundfile.write(place / "n.wav", np.zeros(number), 8000)
 
 
 PARQUET = "import pyarrow.parquet\nreturn pyarrow.parquet.read_table({})['n'][0].as_py()"
@@ -54,6 +59,20 @@ READERS = {
         "far",
         None,
         "n.parquet",
+    ),
+    "a native path from a file": (
+        TENSORS.format("open('FAR/where').read() + 'ts'"),
+        "far",
+        None,
+        "n.weights",
+    ),
+    "a folder of tables": (PARQUET.format("'FAR' + '/parts'[:9]"), "far", None, "far/parts"),
+    "a folder of tables beside": (PARQUET.format("HERE / 'sub/parts'"), "fleet/sub", None, "sub/parts"),
+    "a sound": (
+        "import soundfile\nreturn len(soundfile.read('{}/n.wav'.format('FAR'))[0])",
+        "far",
+        None,
+        "n.wav",
     ),
     "a folder added to sys.path": (
         "sys.path.insert(0, 'FAR')\nimport settings\nreturn settings.N",
@@ -139,6 +158,25 @@ with tempfile.TemporaryDirectory() as folder:
     with_data(fleet, body, place=str(tmp_path / "log"))
     assert fleet.run().ok and number_validated_on(fleet) == 3
     assert not fleet.plan().to_run and not ran(fleet.run())
+
+
+@pytest.mark.parametrize(
+    "found", ["HERE.rglob('n.txt')", "glob.glob('**/n.txt', recursive=True)", "[place + '/sub/n.txt']"]
+)
+def test_the_output_is_no_part_of_the_folder_that_holds_it(fleet, monkeypatch, found):
+    monkeypatch.chdir(fleet.folder)
+    with_data(fleet, f"return sum(int(open(file).read()) for file in {found})", place=".")
+    for number in (2, 3):
+        write(fleet.folder / "sub/n.txt", number)
+        assert fleet.run().ok and not fleet.plan().to_run
+        assert number_validated_on(fleet) == number
+
+
+def test_a_progress_bar_causes_no_work(fleet, monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "tqdm"]:
+        monkeypatch.delitem(sys.modules, name)  # it goes through the environment as it is imported
+    with_data(fleet, "from tqdm import tqdm\nreturn sum(tqdm([1, 2]))")
+    assert fleet.run().ok and not fleet.plan().to_run
 
 
 def test_equal_code_in_two_folders_reads_its_own_files_and_may_be_moved(fleet, tmp_path):
