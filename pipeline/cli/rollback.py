@@ -21,7 +21,7 @@ def rollback(
     ] = None,
 ) -> None:
     """Make an earlier release current. No run publishes what it replaces until `reinstate` allows it."""
-    from pipeline.releases.rollback import roll_back, still_serving
+    from pipeline.releases.rollback import kept_its_checkpoint, roll_back, still_serving
     from pipeline.store import open_store
 
     variant, store = Variant(model, target, precision), open_store(output)
@@ -32,6 +32,8 @@ def rollback(
     hold = " No run publishes that checkpoint again until `convert-fleet reinstate` allows it."
     replaced = f"{after.release} ({after.status}) replaces {before.release[:12]}."
     say("written", str(variant), replaced + (hold if after.rolled_back else ""))
+    if kept_its_checkpoint(store, model, before.release):
+        say("note", str(variant), "Both are of one checkpoint. If that is at fault, roll back further.")
     for other in still_serving(store, model):
         say("note", str(other), "Its current release is of a withdrawn checkpoint. Roll it back too.")
 

@@ -20,6 +20,7 @@ from pipeline.stages.validate import Validate
 from pipeline.store.artifact import Artifact, Result
 from pipeline.tensors.signature import Signature
 from pipeline.validation.verdict import judge
+from pipeline.variants import Precision
 from pipeline.zoo.schema import Tolerance
 
 _STILL_DEPLOYED = "The current release no longer passes, and is still deployed."
@@ -56,14 +57,13 @@ async def _fault(recipe: VariantRecipe, standing: Standing, prepared: Prepared |
     ):
         return f"has the very files that were rejected. {first_line(row.error or '')}"
     undescribed = _undescribed_inputs(recipe, prepared)
-    ranged = {spec["name"] for spec in standing.signature["inputs"] if spec.get("value_range")}
-    if standing.facts["validation_data"] == "random" and set(undescribed) - ranged:
-        return f"was only ever run on made-up inputs, which prove nothing of {recipe.variant.precision}."
     if prepared and not undescribed and _is_evidence_for(standing, prepared):
         try:
             return _worded(await _measured_misses(recipe, standing, prepared), "on today's data")
         except StageFailedError as error:
             row.warnings.append(f"The current release could not be measured again: {first_line(str(error))}")
+    if _was_run_blind(standing, recipe.variant.precision, undescribed):
+        return f"was only ever run on made-up inputs, which prove nothing of {recipe.variant.precision}."
     if missed := judge(standing.metrics, _as_far_as_measured(recipe.tolerance, standing.metrics)):
         return _worded(missed, "by the figures in its manifest")
     if has_signal(standing.metrics):
@@ -88,6 +88,17 @@ def _undescribed_inputs(recipe: VariantRecipe, prepared: Prepared | None) -> lis
     if prepared is None or recipe.variant.precision == "fp32":
         return []
     return prepared.samples.info.get("undescribed_inputs") or []
+
+
+def _was_run_blind(standing: Standing, precision: Precision, undescribed: list[str]) -> bool:
+    """A release from before the signal was measured got plain noise for each float input with no range."""
+    if precision == "fp32" or standing.facts["validation_data"] != "random":
+        return False
+    return any(
+        spec.name in undescribed or ("float" in spec.dtype and not has_signal(standing.metrics))
+        for spec in Signature.from_json(standing.signature).inputs
+        if not spec.value_range
+    )
 
 
 def _is_evidence_for(standing: Standing, prepared: Prepared) -> bool:

@@ -116,7 +116,7 @@ class _ModelConversion:
         try:
             prepared = await self._prepare(recipe)
             require_not_withdrawn(recipe, published.withdrawals, prepared)
-            await Release(recipe, await recipe.make(prepared), published, self.run).settle()
+            await Release(recipe, await recipe.make(prepared), self.run).settle(standing)
         except StartOverError:
             raise
         except Exception as error:
@@ -126,9 +126,8 @@ class _ModelConversion:
             else:
                 self._record(recipe, error)
             if standing:
-                # What was held back is not the model that is deployed, so its outputs are no reference.
-                is_held = isinstance(error, HeldBackError)
-                await judge_deployed(recipe, standing, None if is_held else prepared)
+                is_other_model = isinstance(error, HeldBackError) and error.may_be_other_code
+                await judge_deployed(recipe, standing, None if is_other_model else prepared)
 
     async def _prepare(self, recipe: VariantRecipe) -> Prepared:
         recipe.refuse_the_impossible()

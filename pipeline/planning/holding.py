@@ -11,7 +11,6 @@ from pipeline.planning.published import Standing
 from pipeline.planning.steps import Prepared
 from pipeline.planning.variant import Candidate, RejectedError, VariantRecipe
 from pipeline.releases.compatibility import input_breaks, output_breaks
-from pipeline.releases.manifest import Files
 from pipeline.releases.withdrawals import Withdrawal, checkpoint_of, graph_of
 from pipeline.stages.interface import Interface
 from pipeline.stages.publish import Publish
@@ -21,29 +20,35 @@ from pipeline.zoo.schema import Model
 
 
 class HeldBackError(RejectedError):
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, *, may_be_other_code: bool = True) -> None:
         super().__init__(Publish.name, reason)
+        # If so, its outputs are no reference for a deployed release, even of the same checkpoint.
+        self.may_be_other_code = may_be_other_code
 
 
 class WithdrawnError(HeldBackError):
     pass
 
 
+def float_graph(prepared: Prepared) -> str:
+    """By which a checkpoint that was saved again is known, in any precision and with any data."""
+    return graph_of(prepared.rewritten.artifact.to_json())
+
+
 def require_not_withdrawn(
-    recipe: VariantRecipe, withdrawals: Sequence[Withdrawal], prepared: Prepared, files: Files | None = None
+    recipe: VariantRecipe, withdrawals: Sequence[Withdrawal], prepared: Prepared
 ) -> None:
-    """With a candidate's `files`, it also knows a checkpoint that was saved again, by its graph."""
     if not withdrawals:
         return
     variant = recipe.variant
     checkpoint = checkpoint_of({path: blob.sha256 for path, blob in prepared.source.artifact.files.items()})
     for entry in sorted(withdrawals, key=lambda entry: not entry.is_of(variant)):
         if entry.checkpoint:
-            is_it = entry.has_checkpoint(checkpoint) or bool(files and entry.graph == graph_of(files))
+            is_it = entry.has_checkpoint(checkpoint, float_graph(prepared))
         else:  # where nothing says what was withdrawn, any source may be it
             is_it = entry.source in ("", recipe.row.inputs["source"])
         if is_it and (entry.every_variant or entry.is_of(variant)):
-            raise WithdrawnError(_why_withdrawn(recipe, entry))
+            raise WithdrawnError(_why_withdrawn(recipe, entry), may_be_other_code=not entry.every_variant)
 
 
 def _why_withdrawn(recipe: VariantRecipe, entry: Withdrawal) -> str:

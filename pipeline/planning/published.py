@@ -102,7 +102,7 @@ def read_published(store: Store, variants: list[Variant], history: History, *, m
     known = remembered.get(_WITHDRAWALS)
     if known is None or known["seen"] != seen:
         found = _withdrawals(store, model, pointers, may_write=may_write)
-        known = {"seen": seen, "entries": [{**vars(e), "checkpoint": list(e.checkpoint)} for e in found]}
+        known = {"seen": seen, "entries": [vars(entry) for entry in found]}
     history.releases[_WITHDRAWALS] = known
     return Published(standings, [Withdrawal(**entry) for entry in known["entries"]])
 

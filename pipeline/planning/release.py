@@ -4,10 +4,10 @@ import asyncio
 from dataclasses import replace
 from typing import NamedTuple
 
-from pipeline.planning.holding import require_compatible, require_not_withdrawn
+from pipeline.planning.holding import float_graph, require_compatible
 from pipeline.planning.inputs import inputs_digest, library_versions, without_locations
 from pipeline.planning.model_steps import StageFailedError
-from pipeline.planning.published import Published, Standing
+from pipeline.planning.published import Standing
 from pipeline.planning.variant import Candidate, VariantRecipe
 from pipeline.releases.current import Current, promote, write_validation
 from pipeline.releases.manifest import Files, Manifest, release_id
@@ -47,10 +47,8 @@ def _show(recipe: VariantRecipe, release: str, status: Status, files: Files) -> 
 class Release:
     """A candidate beside what is published. `settle` leaves the outcome in the recipe's row."""
 
-    def __init__(
-        self, recipe: VariantRecipe, candidate: Candidate, published: Published, run: ThisRun
-    ) -> None:
-        self.recipe, self.candidate, self.published, self.run = recipe, candidate, published, run
+    def __init__(self, recipe: VariantRecipe, candidate: Candidate, run: ThisRun) -> None:
+        self.recipe, self.candidate, self.run = recipe, candidate, run
         self.run_id = run.id
         self.row, self.variant = recipe.row, recipe.variant
         self.store = recipe.steps.resolver.cache.store
@@ -70,9 +68,7 @@ class Release:
         }
         self.built_for = candidate.built.info.get("built_for", {})
 
-    async def settle(self) -> None:
-        require_not_withdrawn(self.recipe, self.published.withdrawals, self.candidate.prepared, self.files)
-        standing = self.published.standings.get(self.variant)
+    async def settle(self, standing: Standing | None) -> None:
         if standing and not self.run.accept_breaking:
             await require_compatible(self.recipe, standing, self.candidate)
         if standing and not standing.is_whole:
@@ -171,6 +167,7 @@ class Release:
                 "digest": source.digest,
                 "files": {path: blob.sha256 for path, blob in source.files.items()},
                 "commit": prepared.source.info.get("commit"),
+                "graph": float_graph(prepared),
             },
             versions=library_versions(),
             hardware={"gpu": recipe.target.gpu, "compute_capability": recipe.compute_capability},

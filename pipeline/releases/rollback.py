@@ -64,12 +64,14 @@ def roll_back(store: Store, variant: Variant, release: str | None = None) -> tup
         return after.to_bytes()
 
     store.update(path, swap)
-    # To name a release is to want it. Going forward to the newest undoes the whole rollback.
+    # To name a release is to want it, so an earlier one of its checkpoint no longer holds that back.
+    earlier, checkpoint = manifests.keys() - left, checkpoint_in(manifests[chosen])
     wanted = [
         entry
         for entry in merged(known, entries)
         if entry.is_of(variant)
-        and (_withdraws(entry, chosen, manifests) or (not left and entry.inputs == after.inputs))
+        if _withdraws(entry, chosen, manifests)
+        or (entry.release in earlier and entry.has_checkpoint(*checkpoint))
     ]
     record(store, variant.model, [replace(entry, reinstated=True) for entry in wanted])
     return before, after
@@ -100,6 +102,12 @@ def reinstate(store: Store, model: str, release: str | None = None) -> list[With
     return lifted
 
 
+def kept_its_checkpoint(store: Store, model: str, left: str) -> bool:
+    """Whether the rollback that left this release went to another of the same checkpoint."""
+    entries = read_withdrawals(store, model)
+    return any(e.release == left and e.checkpoint and not (e.every_variant or e.reinstated) for e in entries)
+
+
 def still_serving(store: Store, model: str) -> list[Variant]:
     """The variants whose current release is of a checkpoint that a rollback of another has withdrawn."""
     entries = [entry for entry in read_withdrawals(store, model) if not entry.reinstated]
@@ -125,7 +133,7 @@ def _pointers(store: Store, model: str) -> dict[Variant, Current]:
 
 def _withdraws(entry: Withdrawal, release: str, manifests: dict[str, Manifest]) -> bool:
     return entry.release == release or (
-        entry.every_variant and entry.has_checkpoint(checkpoint_in(manifests[release]))
+        entry.every_variant and entry.has_checkpoint(*checkpoint_in(manifests[release]))
     )
 
 
@@ -133,7 +141,7 @@ def _go_together(entry: Withdrawal, named: Withdrawal) -> bool:
     """Whether `entry` would go on holding back what `named` does."""
     same_variant = (entry.target, entry.precision) == (named.target, named.precision)
     return entry.release == named.release or (
-        entry.has_checkpoint(named.checkpoint) and (same_variant or entry.every_variant)
+        entry.has_checkpoint(named.checkpoint, named.graph) and (same_variant or entry.every_variant)
     )
 
 

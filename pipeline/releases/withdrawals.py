@@ -1,7 +1,7 @@
 """`withdrawn.json`: what rollbacks took out of service. It outlives the releases that it names."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.errors import NotFoundError
@@ -22,8 +22,8 @@ class Withdrawal:
     precision: Precision
     release: str
     inputs: str  # those of the pointer that the rollback wrote
-    checkpoint: Sequence[str] = ()  # empty if the release's manifest was gone
-    graph: str = ""
+    checkpoint: Mapping[str, str] = field(default_factory=dict)  # empty if the release's manifest was gone
+    graph: str = ""  # the digest of the float graph that all precisions start from
     source: str = ""  # in place of `checkpoint`: the digest that a run's report gave its source
     # False if the rollback went to a release of the same checkpoint, which was therefore not at fault.
     every_variant: bool = False
@@ -32,16 +32,19 @@ class Withdrawal:
     def is_of(self, variant: Variant) -> bool:
         return (self.target, self.precision) == (variant.target, variant.precision)
 
-    def has_checkpoint(self, checkpoint: Sequence[str]) -> bool:
-        """Files that come or go beside the weights, such as an optimizer's state, make no new checkpoint."""
-        ours, theirs = set(self.checkpoint), set(checkpoint)
-        return bool(ours and theirs) and (ours <= theirs or theirs <= ours)
+    def has_checkpoint(self, checkpoint: Mapping[str, str], graph: str) -> bool:
+        """Files that are renamed, or come or go as an optimizer's state does, make no new checkpoint."""
+        ours, theirs = set(self.checkpoint.values()), set(checkpoint.values())
+        # A trainer's folder keeps the last weights in a subfolder when it writes the next.
+        is_overwritten = any(checkpoint.get(path, sha) != sha for path, sha in self.checkpoint.items())
+        has_files = (ours <= theirs or theirs <= ours) and not is_overwritten
+        return bool(ours and theirs) and (has_files or self.graph == graph)
 
 
-def checkpoint_of(source_files: Mapping[str, str]) -> list[str]:
-    """The digests of a source's weights, whatever their files are called."""
-    weights = {sha for path, sha in source_files.items() if not path.lower().endswith(_BESIDE_THE_WEIGHTS)}
-    return sorted(weights or source_files.values())
+def checkpoint_of(source_files: Mapping[str, str]) -> dict[str, str]:
+    """The digests of those of a source's files that may hold weights."""
+    weights = {p: sha for p, sha in source_files.items() if not p.lower().endswith(_BESIDE_THE_WEIGHTS)}
+    return weights or dict(source_files)
 
 
 def graph_of(files: Files) -> str:
@@ -60,14 +63,19 @@ def withdraw(
     for release in releases:
         entry = Withdrawal(variant.target, variant.precision, release, pointer.inputs)
         if manifest := manifests.get(release):
-            entry = replace(entry, checkpoint=checkpoint_in(manifest), graph=graph_of(manifest.files))
-            entry = replace(entry, every_variant=bool(kept and not entry.has_checkpoint(checkpoint_in(kept))))
+            checkpoint, graph = checkpoint_in(manifest)
+            entry = replace(entry, checkpoint=checkpoint, graph=graph)
+            entry = replace(
+                entry, every_variant=bool(kept and not entry.has_checkpoint(*checkpoint_in(kept)))
+            )
         entries.append(entry)
     return entries
 
 
-def checkpoint_in(manifest: Manifest) -> list[str]:
-    return checkpoint_of(manifest.source["files"] if manifest.source else {})
+def checkpoint_in(manifest: Manifest) -> tuple[dict[str, str], str]:
+    """Its files and its float graph. Where the manifest names none, the release's own graph stands in."""
+    source = manifest.source or {}
+    return checkpoint_of(source.get("files", {})), source.get("graph") or graph_of(manifest.files)
 
 
 def newer_than(release: str, manifests: Mapping[str, Manifest]) -> list[str]:

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from pipeline.errors import UsageError
+from pipeline.releases.withdrawals import Withdrawal
 from tests.support.fleet import ran, statuses, weights
 from tests.support.releases import flip
 from tests.support.reports import command
@@ -128,7 +129,7 @@ def test_a_rollback_within_one_checkpoint_holds_that_variant_alone(fleet):
     good = publish(fleet, 0, precisions=["int8"])
     new_data(fleet, "calibration")
     bad = publish(fleet, 0, precisions=["int8"])
-    roll_back(fleet, precision="int8")
+    assert "Both are of one checkpoint" in roll_back(fleet, precision="int8")
     keys = {"precisions": ["int8", "fp32"], "calibration": {"samples": 40}}
     assert publish(fleet, 0, **keys) == good and current(fleet)
     command("reinstate", fleet.out, "net", "--release", bad[:12])
@@ -152,3 +153,42 @@ def test_a_damaged_record_holds_the_model_until_a_person_resets_it(fleet, good):
         command("reinstate", fleet.out, "other")
     command("reinstate", fleet.out, "net")
     assert publish(fleet, 1) != good
+
+
+def test_saved_again_it_is_known_in_every_precision_and_with_other_data(fleet):
+    precisions = {"precisions": ["int8", "fp16"]}
+    good = publish(fleet, 0, **precisions)
+    publish(fleet, 1, **precisions)
+    assert "one checkpoint" not in roll_back(fleet, precision="int8")
+    serving = current(fleet, "net/cpu/fp16")
+    model = onnx.load(fleet.folder / "net.onnx")
+    model.graph.initializer[0].doc_string = "saved again"
+    onnx.save(model, fleet.folder / "net.onnx")
+    new_data(fleet, "calibration")
+    assert fleet.run().ok
+    assert (current(fleet, "net/cpu/int8"), current(fleet, "net/cpu/fp16")) == (good, serving)
+
+
+def test_weights_that_a_trainer_keeps_in_a_subfolder_are_not_the_checkpoint():
+    withdrawn = Withdrawal("cpu", "fp32", "", "", {"model.pt": "bad", "step-1/model.pt": "good"}, "graph")
+    resumed = {"model.pt": "next", "step-1/model.pt": "good", "step-2/model.pt": "bad"}
+    assert not withdrawn.has_checkpoint(resumed, "other")
+    assert not withdrawn.has_checkpoint({"model.pt": "good"}, "other")
+    assert withdrawn.has_checkpoint({"model.pt": "bad"}, "other")
+
+
+def test_mending_the_pointer_after_gc_ends_no_withdrawal(fleet, good):
+    command("gc", fleet.out, "--keep", "1")
+    pointer = fleet.out / "models" / NET / "current.json"
+    pointer.write_text(pointer.read_text().replace("validated", "built"))
+    roll_back(fleet, "--release", good)
+    assert publish(fleet, 1) == good
+
+
+def test_naming_a_release_wants_no_other_checkpoint_back(fleet):
+    _, second, _ = [publish(fleet, seed) for seed in range(3)]
+    roll_back(fleet)
+    roll_back(fleet)
+    command("gc", fleet.out, "--keep", "2")
+    roll_back(fleet, "--release", second)
+    assert publish(fleet, 2) == second
