@@ -1,8 +1,9 @@
 """What an output's reports say about its zoos: which runs still describe one, and what has left them all."""
 
 import json
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import PurePath
@@ -25,6 +26,7 @@ class PastRun:
     interrupted: bool
     is_full: bool  # it went through the whole zoo
     variants: frozenset[Variant]  # whatever their status
+    faults: Mapping[Variant, str] = field(default_factory=dict)  # of the releases that no longer passed
 
     def lists(self, variant: Variant) -> bool:
         return variant in self.variants or any(
@@ -49,7 +51,9 @@ class PastRuns:
     def __init__(self, store: Store) -> None:
         self.ids = run_ids(store)
         with ThreadPoolExecutor(8) as pool:
-            self.reported = [run for run in pool.map(lambda name: _read(store, name), self.ids) if run]
+            self.reported = [
+                run for run in pool.map(lambda name: read_past_run(store, name), self.ids) if run
+            ]
 
     @cached_property
     def standing(self) -> list[PastRun]:
@@ -76,17 +80,27 @@ class PastRuns:
             return any(variant in run.variants for run in self.reported)
         return any(run.is_full and run.id > published_by for run in self.reported)
 
+    def fault_of(self, variant: Variant, release: str) -> str | None:
+        """Why the release no longer passes, if the last run that judged its variant said so."""
+        judged = (run for run in reversed(self.reported) if variant in run.variants and not run.interrupted)
+        fault = next((run.faults.get(variant, "") for run in judged), "")
+        return fault if release[:12] in fault else None
+
 
 def read_columns(store: Store, run_id: str, table: str, *names: str) -> list[tuple]:
-    columns = pa.ipc.open_file(store.read(f"runs/{run_id}/{table}.arrow")).read_all()
-    return list(zip(*(columns[name].to_pylist() for name in names), strict=True))
+    """A column that was added after that run is null."""
+    rows = pa.ipc.open_file(store.read(f"runs/{run_id}/{table}.arrow")).read_all()
+    kept = rows.select([name for name in names if name in rows.column_names])
+    return [tuple(map(row.get, names)) for row in kept.to_pylist()]
 
 
-def _read(store: Store, run_id: str) -> PastRun | None:
+def read_past_run(store: Store, run_id: str) -> PastRun | None:
     try:
         facts = json.loads(store.read(f"runs/{run_id}/run.json"))
         is_full = not (facts["interrupted"] or facts["only"])
-        variants = frozenset(map(Variant._make, read_columns(store, run_id, "variants", *Variant._fields)))
+        rows = read_columns(store, run_id, "variants", *Variant._fields, "deployed_error")
     except UNREADABLE:
         return None
-    return PastRun(run_id, facts.get("zoo") or "", facts["interrupted"], is_full, variants)
+    variants = frozenset(Variant._make(names) for *names, _ in rows)
+    faults = {Variant._make(names): fault for *names, fault in rows if fault}
+    return PastRun(run_id, facts.get("zoo") or "", facts["interrupted"], is_full, variants, faults)

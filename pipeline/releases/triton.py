@@ -62,18 +62,24 @@ def write_repository(
     yield from failures
     for variant, (current, manifest) in releases.items():
         folder = TritonModel(repository, output, variant, current, manifest)
+        fault = past.fault_of(variant, current.release)
         try:
             if variant in left and not (manifest.backend in PLATFORMS and folder.follows_this_output()):
                 cause = f"{variant} has left the zoo: no zoo's last full run in this output lists it"
                 export = Export(variant.model, "skipped", cause)
+            elif fault and not folder.follows_this_output():
+                remedy = "It was not added. Roll back, or mend the cause and run the zoo again."
+                export = Export(variant.model, "failed", f"{fault} {remedy}")
             else:
-                export = _export(folder, has_left=variant in left, take_over=variant.model in take_over)
+                export = _export(
+                    folder, fault, has_left=variant in left, take_over=variant.model in take_over
+                )
         except FleetError as error:
             export = Export(variant.model, "failed", str(error))
         yield export
 
 
-def _export(model: TritonModel, *, has_left: bool, take_over: bool) -> Export:
+def _export(model: TritonModel, fault: str | None, *, has_left: bool, take_over: bool) -> Export:
     written, notes = model.update(take_over=take_over)
     if written and any(name.startswith(f"{PLUGINS_FOLDER}/") for name in model.manifest.files):
         notes.append(
@@ -81,6 +87,8 @@ def _export(model: TritonModel, *, has_left: bool, take_over: bool) -> Export:
         )
     if has_left:
         notes.append(f"it has left the zoo: delete {model.repository.uri(model.name)} to stop serving it")
+    if fault:
+        notes.append(f"it NO LONGER PASSES: {fault}")
     return Export(model.name, "written" if written else "unchanged", "; ".join(notes))
 
 

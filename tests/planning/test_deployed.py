@@ -9,6 +9,7 @@ from pipeline.releases.sealed import seal, unseal
 from pipeline.reports.notify import prometheus_text, webhook_payload
 from tests.support.fleet import CPU, ran, rtx, weights
 from tests.support.reports import command
+from tests.support.triton import ship
 
 pytestmark = pytest.mark.usefixtures("in_process")
 IMPOSSIBLE = {"fp16": {"max_relative_error": 1e-9, "search": False}}
@@ -62,16 +63,51 @@ def test_one_that_a_rollback_keeps_fails_the_run_once_it_no_longer_passes(fleet)
     assert report.exit_code == 1 and report.deployed_failing
 
 
-def test_a_figure_that_it_was_published_without_is_sought_in_its_golden_samples(fleet):
-    model = fleet.onnx_model("net", precisions=["fp16"], golden="validation")
+def test_one_that_the_rollback_of_another_variant_holds_is_measured_on_todays_data(fleet):
+    for seed in range(2):
+        fleet.onnx_model("net", seed, precisions=["fp32", "int8"])
+        fleet.run()
+    command("rollback", fleet.out, "net", "--target", "cpu", "--precision", "fp32")
+    np.savez(fleet.folder / "validation.npz", x=weights(101, 32, 32) * 50)
+    (row,) = fleet.run().deployed_failing
+    assert row.precision == "int8" and "on today's data" in row.deployed_error
+
+
+def test_triton_adds_none_to_a_repository_and_names_those_that_it_serves(fleet, tmp_path):
+    model = fleet.onnx_model("net", precisions=["fp16"])
+    fleet.run()
+    variant = {"target": "cpu", "precision": "fp16"}
+    ship(fleet.out, tmp_path / "serving", **variant)
+    model["tolerance"] = IMPOSSIBLE
+    fleet.run()
+    assert "NO LONGER PASSES" in ship(fleet.out, tmp_path / "serving", **variant).stdout
+    assert ship(fleet.out, tmp_path / "new", **variant).exit_code == 1 and not (tmp_path / "new/net").exists()
+    del model["tolerance"]
+    fleet.run()
+    assert ship(fleet.out, tmp_path / "new", **variant).exit_code == 0
+
+
+def publish_without_the_signal(fleet, **changes):
     file = fleet.out / fleet.run().variants[0].release / "manifest.json"
-    manifest = unseal(file.read_bytes(), "")
+    manifest = unseal(file.read_bytes(), "") | changes
     manifest["metrics"] = json.loads(
         json.dumps(manifest["metrics"]),
         object_hook=lambda figures: {name: value for name, value in figures.items() if "signal" not in name},
     )
     file.write_bytes(seal(manifest))
     (fleet.out / "cache/models/net.json").unlink()
+
+
+def test_one_that_only_ran_on_noise_is_named_even_if_its_source_is_gone(fleet):
+    model = fleet.onnx_model("net", precisions=["fp16"])
+    publish_without_the_signal(fleet, validation_data="random")
+    model["source"] = "nowhere.onnx"
+    assert "only ever run on made-up inputs" in fleet.run().variants[0].deployed_error
+
+
+def test_a_figure_that_it_was_published_without_is_sought_in_its_golden_samples(fleet):
+    model = fleet.onnx_model("net", precisions=["fp16"], golden="validation")
+    publish_without_the_signal(fleet)
     model["source"] = "nowhere.onnx"
     (row,) = fleet.run().variants
     assert row.deployed_error is None and "never measured" in row.warnings[0]
