@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
-from itertools import islice
 
-from pipeline.errors import FleetError
 from pipeline.planning.expansion import Listed
+from pipeline.planning.fleet import variants_of
+from pipeline.releases.past_runs import PastRun, read_past_run
+from pipeline.releases.running import run_ids
 from pipeline.reports.diff import MAX_RUNS_BACK
-from pipeline.reports.files import read_run, recorded_runs
 from pipeline.reports.wording import plural, some_of
 from pipeline.store import Store
 from pipeline.zoo.names import MATCH
@@ -23,7 +22,9 @@ def vanished_matches(store: Store, zoo: Zoo, listed: Sequence[Listed], only: Seq
     patterns = [model for model in zoo.models if "*" in model.source]
     if not patterns:
         return []
-    gone = _last_models(store, zoo.path) - {each.model.name for each in listed}
+    variants = frozenset(variant for each in listed for variant in variants_of(each.model))
+    this_run = PastRun("", zoo.path, interrupted=False, is_full=not only, variants=variants)
+    gone = _last_models(store, this_run) - {variant.model for variant in variants}
     gone = {name for name in gone if not only or any(fnmatchcase(name, glob) for glob in only)}
     warnings = []
     # A name that fits several patterns is put down to the one that spells out most of it.
@@ -38,19 +39,13 @@ def vanished_matches(store: Store, zoo: Zoo, listed: Sequence[Listed], only: Seq
     return warnings
 
 
-def _last_models(store: Store, zoo_path: str) -> set[str]:
+def _last_models(store: Store, this_run: PastRun) -> set[str]:
     """Those of the last run that listed all of this zoo, and of the partial ones since."""
-    by_zoo: dict[str, set[str]] = {}
-    ended = set()
-    for run_id in islice(recorded_runs(store), MAX_RUNS_BACK):
-        with suppress(FleetError):
-            run = read_run(store, run_id, with_stages=False, with_layers=False)
-            zoo, names = run.zoo or zoo_path, {row.model for row in run.variants}
-            if zoo not in ended:
-                by_zoo.setdefault(zoo, set()).update(name for name in names if MATCH not in name)
-            if names and not run.only and not any(MATCH in name for name in names):
-                ended.add(zoo)
-            if zoo_path in ended:
+    models: set[str] = set()
+    for run_id in run_ids(store)[::-1][:MAX_RUNS_BACK]:
+        if (run := read_past_run(store, run_id)) and this_run.has_the_zoo_of(run):
+            names = {variant.model for variant in run.variants}
+            models |= {name for name in names if MATCH not in name}
+            if run.is_full and names <= models:
                 break
-    # A zoo that has no run here may have moved, as it does with each --working-dir.
-    return by_zoo.get(zoo_path, next(iter(by_zoo.values()), set()))
+    return models

@@ -92,3 +92,18 @@ def test_a_star_that_loses_matches_names_the_models_that_vanished(fleet, in_proc
     assert said in webhook_payload(report)["text"]
     assert said in (fleet.out / "runs" / report.run_id / "report.html").read_text()
     assert not fleet.run().warnings
+
+
+def test_zoos_that_share_an_output_and_move_with_each_job_are_told_apart(fleet, in_process):
+    for name in ("a-1", "a-2", "b-1"):
+        model = fleet.onnx_model(name)
+
+    def submit(team, job):
+        source = f"{fleet.folder}/{team}-*.onnx"
+        fleet.models = {team: {**model, "name": f"{{match}}{team}", "source": source, "data": {}}}
+        (fleet.folder / job).mkdir()
+        return pipeline.run(fleet.save(f"{job}/zoo.yaml")).warnings
+
+    assert not submit("a", "first") and not submit("b", "second")
+    (fleet.folder / "a-2.onnx").unlink()
+    assert "a-*.onnx: 2a." in submit("a", "third")[0]
