@@ -9,6 +9,7 @@ import onnx_ir as ir
 from pipeline.graph.names import original_name
 from pipeline.graph.specialize import after_precision, before_precision
 from pipeline.precision.cpu_form import CpuWriter
+from pipeline.precision.editing import name_of
 from pipeline.precision.layers import Layer, find_layers
 from pipeline.precision.lint import lint
 from pipeline.precision.narrowing import NARROW_TYPES, Narrowed, narrow
@@ -71,7 +72,8 @@ def lower_model(
         QdqWriter(model, scheme).write()
     narrowed = Narrowed({}, [])
     if form.narrows and (narrow_type := _narrow_type(model, dialect, precision, scheme)):
-        narrowed = narrow(model, narrow_type, ranges, keep_float, form.wide)
+        wide = form.wide | _transposed_inputs(layers) if dialect == "onnxruntime" else form.wide
+        narrowed = narrow(model, narrow_type, ranges, keep_float, wide)
     reasons = narrowed.reasons
     if precision in QUANTIZED_PRECISIONS:
         reasons = scheme.reasons if scheme else {layer.name: "it is float in the source" for layer in layers}
@@ -94,6 +96,12 @@ def lower_model(
         "rounds_extra": rounds_extra,
         "narrowed": narrowed.parts,
     }
+
+
+def _transposed_inputs(layers: Collection[Layer]) -> set[str]:
+    """ONNX Runtime crashes on loading an fp16 Transpose before a MatMul, as after a batch-first LSTM."""
+    producers = (layer.input.producer() for layer in layers if layer.op == "MatMul")
+    return {name_of(node.outputs[0]) for node in producers if node and node.op_type == "Transpose"}
 
 
 def _narrow_type(
