@@ -45,6 +45,7 @@ class Outcome:
         self._corners = [pair for pair in pairs if pair[1].name]
         self.samples = sum(batch.count for _, batch in self._pairs)
         self._goal = goal
+        self._missed: dict[float, list[str]] = {}  # by factor: each costs a pass over every output
         self._yardsticks = yardsticks or {}
         self._metrics = summarize(self._pairs, cases=self._corners)
         self._figures = self._metrics["outputs"].values()
@@ -85,12 +86,14 @@ class Outcome:
     def missed(self, factor: float = 1) -> list[str]:
         if self._goal is None:
             return []
+        if factor in self._missed:
+            return self._missed[factor]
         pairs, corners = (
             ((_amplified(outputs, batch.arrays, factor), batch) for outputs, batch in some)
             for some in (self._pairs, self._corners)
         )
         metrics = summarize(pairs, self._goal.logits, self._goal.metric, corners)
-        return judge_measured(metrics, self._goal.tolerance)
+        return self._missed.setdefault(factor, judge_measured(metrics, self._goal.tolerance))
 
     def corners_at_risk(self) -> list[str]:
         missed = self.missed(self.margin)

@@ -47,6 +47,11 @@ def stack(rows: Sequence[Arrays], layout: Layout) -> Arrays:
     }
 
 
+def samples_a_batch(samples: int, size: int) -> int:
+    """A set is never one batch alone, since an output with no batch axis only varies from call to call."""
+    return size if samples > size else (samples + 1) // 2
+
+
 def batches(samples: Iterable[Parked], layout: Layout, padding: Padding) -> Iterator[Batch]:
     """Only samples of one shape share a batch, so no sample's padding depends on the others."""
     groups: dict[object, list[Parked]] = {}
@@ -61,11 +66,9 @@ def batches(samples: Iterable[Parked], layout: Layout, padding: Padding) -> Iter
             continue
         profile, sizes = layout.placed(layout.sizes(first))
         allowed = layout.batch_range(profile)
-        for start in range(0, len(group), allowed.opt):
-            rows = [
-                _fitted(parked.load(), sizes, layout, padding)
-                for parked in group[start : start + allowed.opt]
-            ]
+        step = samples_a_batch(len(group), allowed.opt) if len(groups) == 1 else allowed.opt
+        for start in range(0, len(group), step):
+            rows = [_fitted(parked.load(), sizes, layout, padding) for parked in group[start : start + step]]
             size = max(len(rows), allowed.min)
             yield Batch(next(names), stack(list(islice(cycle(rows), size)), layout), len(rows), size)
 

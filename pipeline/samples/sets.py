@@ -5,7 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from pipeline.samples.batching import batches
+from pipeline.samples.batching import batches, samples_a_batch
 from pipeline.samples.corners import corner_batches
 from pipeline.samples.encoding import Encoder
 from pipeline.samples.layout import Layout
@@ -67,5 +67,6 @@ def _hold_out(
 def _random_batches(layout: Layout, stand_ins: StandIns, limit: int) -> Iterator[Batch]:
     sizes = layout.signature.sizes("opt")
     size = layout.batch_size(sizes)
-    for seed, start in enumerate(range(0, limit, size)[:_MAX_RANDOM_BATCHES]):
-        yield Batch(str(seed), stand_ins.batch(sizes, seed), min(size, limit - start), size)
+    step = samples_a_batch(limit, size)
+    for seed, start in enumerate(range(0, limit, step)[:_MAX_RANDOM_BATCHES]):
+        yield Batch(str(seed), stand_ins.batch(sizes, seed), min(step, limit - start), size)

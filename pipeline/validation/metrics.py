@@ -53,7 +53,8 @@ def real_samples(array: np.ndarray, batch: Batch) -> np.ndarray:
 
 def by_sample(array: np.ndarray, batch: Batch) -> np.ndarray:
     """The real samples on a new first axis, from whichever has them. If none, a call is one sample."""
-    if batch.size not in array.shape:
+    # The last of several axes holds columns, even if there happen to be as many as samples.
+    if batch.size not in (array.shape[:-1] or array.shape):
         return array[np.newaxis]
     axis = array.shape.index(batch.size)
     return np.expand_dims(np.moveaxis(array, axis, 0)[: batch.count], axis + 1)

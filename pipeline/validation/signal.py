@@ -4,6 +4,7 @@ A norm over a whole output is flattered by an offset and by large neighbours. Th
 for a constant answer. Arrays here have their samples on axis 0, and a *position* is one index into a sample.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,13 +15,18 @@ import numpy as np
 _LEAST_VARIATION, _FP32_NOISE = 1e-5, 1e-6
 # Shares of the output's unit. A position that varies less is still; a rarely active part gets the floor.
 _NEGLIGIBLE, _SPARSE_FLOOR = 1e-3, 0.1
+# Wide outputs have dead channels, and probabilities unlikely classes. A few other values each mean something.
+_FEW_QUANTITIES, _NEGLIGIBLE_QUANTITY = 16, 1e-5
 _SPARSE_SHARE, _FEWEST_ACTIVE = 0.1, 8
 # A part is judged by itself alone once this many samples, and in a case this many values, speak for it.
 _AMPLE_SAMPLES, _AMPLE_VALUES = 4, 16
 _FEW_VALUES = 32
 _PARTS_FOR_AN_OUTLIER, _OUTLIER_ALLOWANCE = 50, 1.5
-_MASK = -1e9  # at or below this, a value stands for "never", and is no signal
+# These stand for "never", and are no signal: anything up to the first, and exactly the others.
+_MASK, _MILD_MASKS = -1e9, (-1e8, -1e7, -1e6, -1e5, -65504, -1e4)
 _BLOCK_VALUES = 1 << 18
+# The sums take 64 bytes a position, and a language model's logits have tens of millions.
+_MOST_POSITIONS, _FEWEST_ROWS = 1 << 22, 32
 
 
 class Worst(NamedTuple):
@@ -47,6 +53,9 @@ class Signal:
         self._varying_axes: set[int] = set()
 
     def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
+        if (step := _row_step(expected)) > 1:
+            actual, expected = actual[..., ::step, :], expected[..., ::step, :]
+            self._varying_axes.add(expected.ndim - 3)
         sums = self._room_for(expected.shape[1:])
         count, origin, total, squares, low, high, nonzero, errors = (sums[row, ...] for row in range(8))
         for error, values, counted in _blocks(actual, expected):
@@ -75,7 +84,10 @@ class Signal:
         # Neighbours in pixels or dollars must not make a score from 0 to 1 look negligible, hence the cap.
         usual = np.sum(variation * varies) / np.sum(count * varies) if varies.any() else np.mean(level**2)
         unit = min(usual, 1) or 1
-        varies &= variation >= _NEGLIGIBLE**2 * unit * count
+        are_quantities = count.size < _FEW_QUANTITIES and (
+            np.min(origin + low) < 0 or np.max(origin + high) > 1
+        )
+        varies &= variation >= (_NEGLIGIBLE_QUANTITY if are_quantities else _NEGLIGIBLE) ** 2 * unit * count
         beyond_noise = np.maximum(np.sqrt(errors) - _FP32_NOISE * np.sqrt(size), 0) ** 2
         # What does not vary has only its size to be judged by.
         errors = np.where(varies, beyond_noise, errors * unit / np.maximum(level**2, unit))
@@ -135,10 +147,13 @@ class Yardstick:
     def _ratios(
         self, actual: np.ndarray, expected: np.ndarray
     ) -> Iterator[tuple[_Parts, np.ndarray, np.ndarray]]:
+        if (step := _row_step(expected)) > 1:
+            actual, expected = actual[..., ::step, :], expected[..., ::step, :]
         sums = np.zeros((4, *expected.shape[1:]))
         for error, values, counted in _blocks(actual, expected):
             beyond_noise = np.maximum(np.abs(error) - _FP32_NOISE * np.abs(values), 0)
-            sums += [array.sum(0) for array in (counted, values, values**2, beyond_noise**2)]
+            for row, array in enumerate((counted, values, values**2, beyond_noise**2)):
+                sums[row] += array.sum(0)
         for parts in self.parts:
             axis = parts.axis
             if axis is None or (
@@ -149,6 +164,13 @@ class Yardstick:
                 # At another shape the values themselves may be of another size, as a sum's are.
                 scale = np.maximum(parts.scale, square - mean**2 + (mean - parts.level) ** 2)
                 yield parts, error / scale, values
+
+
+def _row_step(samples: np.ndarray) -> int:
+    """A huge sample is taken at even steps along its last axis but one, which counts tokens or pixel rows."""
+    if samples.ndim < 3:
+        return 1
+    return min(math.ceil(samples[0].size / _MOST_POSITIONS), samples.shape[-2] // _FEWEST_ROWS)
 
 
 def _worst(ratios: np.ndarray, trust: np.ndarray, pooled: float, axis: int | None) -> Worst:
@@ -176,6 +198,8 @@ def _blocks(actual: np.ndarray, expected: np.ndarray) -> Iterator[tuple[np.ndarr
     for start in range(0, len(expected), rows):
         error, values = (array[start : start + rows].astype(np.float64) for array in (actual, expected))
         counted = (values > _MASK) & (values < np.inf)
+        if values.min() <= max(_MILD_MASKS):
+            counted &= ~np.isin(values, _MILD_MASKS)
         if not counted.all():
             error[~counted] = values[~counted] = 0
         error -= values

@@ -161,3 +161,43 @@ def test_two_culprits_among_hundreds_are_isolated_in_few_trials():
     assert [run for run, error in found.items() if error > 0.1] in ([(17,), (150,)], [(150,), (17,)])
     assert sorted(key for run in found for key in run) == list(errors)
     assert len(trials) <= 33
+
+
+def test_onnx_runtime_loads_an_fp16_layer_that_follows_a_batch_first_lstm(stages):
+    proto = parse(
+        """(float[5,batch,16] x) => (float[batch,5,16] y) {
+            states = LSTM<hidden_size=16>(x, w0, w1)\n joined = Squeeze(states, one)
+            batch_first = Transpose<perm=[1,0,2]>(joined)\n y = MatMul(batch_first, w2)
+        }""",
+        w0=weights(1, 64, 16) * 8,
+        w1=weights(1, 64, 16, seed=1),
+        w2=weights(16, 16),
+        one=np.array([1]),
+    )
+    subject = Subject(stages, proto, {"x": normal(20, 5, 1, 16)})
+    lowered = subject.lower("fp16", "onnxruntime")
+    assert [row["dtype"] for row in rows(lowered).values()] == ["fp16", "fp16"]
+    run = Session(stages.folder(lowered))
+    assert worst_column(stages, lowered, subject, {"x": normal(5, 16, 16)}, run) < 0.01
+
+
+@pytest.mark.parametrize("has_data", [True, False])
+def test_an_output_with_no_batch_axis_is_seen_to_vary_on_a_set_that_fits_one_batch(stages, has_data):
+    proto = parse(
+        """(float[batch,32] x) => (float[rows,4] y) {
+            a = MatMul(x, w0)\n b = Add(a, level)\n y = Reshape(b, rows)
+        }""",
+        w0=weights(32, 32) * 0.1,
+        level=290.0,
+        rows=np.array([-1, 4]),
+    )
+    subject = Subject(
+        stages,
+        proto,
+        None,
+        {"x": normal(8, 32)} if has_data else None,
+        tolerance={"search": False},
+        inputs={"x": {"shape": ["batch", 32], "range": [-2, 2]}},
+        dims=({"batch": {"min": 1, "opt": 256, "max": 256}},),
+    )
+    assert "signal error" in "".join(subject.missed(subject.lower("bf16"), "bf16"))

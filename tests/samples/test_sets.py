@@ -78,20 +78,20 @@ def test_a_fixed_batch_is_filled_with_repeats_that_do_not_count(tmp_path):
     np.testing.assert_array_equal(sampled.rows("x"), features(6))
 
 
-@pytest.mark.parametrize(("scale", "counts"), [(2.0, [4]), ([2.0, 3.0, 2.0, 2.0], [3, 1])])
+@pytest.mark.parametrize(("scale", "counts"), [(2.0, [4, 1]), ([2.0, 3.0, 2.0, 2.0, 3.0], [3, 2])])
 def test_samples_share_a_batch_only_if_they_share_its_scalars(tmp_path, scale, counts):
     scaled = signature(("x", "float32", ("batch", 3)), ("scale", "float32", ()))
-    batches = Sampled(tmp_path, scaled, _saved(tmp_path / "d.npz", x=features(4), scale=scale)).batches()
+    batches = Sampled(tmp_path, scaled, _saved(tmp_path / "d.npz", x=features(5), scale=scale)).batches()
     assert [batch.count for batch in batches] == counts
     assert (batches[0].arrays["scale"].shape, batches[0].arrays["scale"]) == ((), 2)
 
 
 def test_the_batch_axis_need_not_be_first(tmp_path):
-    x = np.arange(40, dtype=np.float32).reshape(4, 5, 2)
-    (batch,) = Sampled(
+    x = np.arange(80, dtype=np.float32).reshape(8, 5, 2)
+    batch, _ = Sampled(
         tmp_path, signature(("x", "float32", (5, "batch", 2))), _saved(tmp_path / "d.npz", x=x)
     ).batches()
-    np.testing.assert_array_equal(batch.arrays["x"], x.transpose(1, 0, 2))
+    np.testing.assert_array_equal(batch.arrays["x"], x[:4].transpose(1, 0, 2))
 
 
 def test_whole_calls_are_never_cut_or_stacked(tmp_path):

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -124,9 +126,10 @@ def test_of_many_columns_a_few_may_be_somewhat_worse_and_none_may_be_lost(column
     assert ("signal" not in missed(expected * (1 - loss * (np.arange(1000) < columns)), expected)) == passes
 
 
-def test_masked_values_do_not_hide_the_others():
+@pytest.mark.parametrize("mask", [-1e4, -65504, -1e8, -1e9, -3e38])
+def test_masked_values_do_not_hide_the_others(mask):
     is_masked = normal(64, 10, seed=5) > 1
-    expected, wrong = (np.where(is_masked, np.float32(-1e9), normal(64, 10, seed=seed)) for seed in (0, 1))
+    expected, wrong = (np.where(is_masked, np.float32(mask), normal(64, 10, seed=seed)) for seed in (0, 1))
     assert "signal error" in missed(wrong, expected)
 
 
@@ -166,3 +169,40 @@ def test_a_corner_is_judged_by_the_scales_of_the_validation_set(samples, length,
 def test_a_classifier_shows_its_agreement_without_being_listed_as_logits(name, shown):
     expected = np.eye(4, dtype=np.float32)
     assert headline(summarize(pairs(expected[[0, 1, 2, 0]], expected, name=name)))["top1_agreement"] == shown
+
+
+@pytest.mark.parametrize("sizes", [[5] * 8, [8, 8, 8, 5]])
+def test_columns_are_not_taken_for_samples_where_a_batch_has_as_many(sizes):
+    def calls():
+        for seed, size in enumerate(sizes):
+            rows = normal(3 * size, 5, seed=seed)
+            expected = np.hstack([320 + 200 * rows[:, :4], sigmoid(rows[:, 4:])])
+            yield {"y": expected * np.float32([1, 1, 1, 1, 0])}, Batch("", {"y": expected}, size, size)
+
+    assert "at index 4 of axis 1" in "".join(judge_measured(summarize(calls()), INT8))
+
+
+@pytest.mark.parametrize("size", [5e-4, 2e-5])
+def test_each_of_a_few_quantities_counts_however_small_its_unit(size):
+    expected = np.stack([290 + 10 * normal(256), 0.5 * normal(256, seed=1), size * normal(256, seed=2)], 1)
+    assert "at index 2 of axis 1" in missed(expected * [1, 1, 0], expected)
+    assert not missed(expected + 0.05 * expected.std(0) * normal(256, 3), expected)
+
+
+def test_a_class_that_is_never_likely_may_round_to_zero():
+    scores = np.exp(normal(256, 4) * [1, 1, 1, 0.2] - [0, 0, 0, 10])
+    expected = scores / scores.sum(1, keepdims=True)
+    assert not missed(expected.round(3), expected)
+
+
+def test_a_language_models_logits_are_judged_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr("pipeline.validation.signal._MOST_POSITIONS", 1 << 15)
+    expected = normal(4, 1024, 1000)
+    actual = expected * (np.arange(1000, dtype="f4") != 7).astype("f4")
+    tracemalloc.start()
+    found = summarize(pairs(actual, expected, size=1), cases=pairs(actual[:1], expected[:1], label="max"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found["outputs"]["y"]["worst_part"] == {"axis": 2, "index": 7}
+    assert found["outputs"]["y"]["signal_error"] > 0.5
+    assert peak < 10 * expected[0].nbytes
