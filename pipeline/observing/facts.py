@@ -38,10 +38,9 @@ class Fact(NamedTuple):
     marker: str | None = None  # a digest of the files' sizes and times: while it stands, so does `content`
 
     @property
-    def is_data_file(self) -> bool:
-        return (
-            self.kind == "path" and self.content not in (ABSENT, FOLDER) and not self.subject.endswith(".py")
-        )
+    def is_data(self) -> bool:
+        is_of_files = self.kind in ("path", "listing", "tree") and self.content not in (ABSENT, FOLDER)
+        return is_of_files and not self.subject.endswith(".py")
 
     def __str__(self) -> str:
         if self.kind == "working directory":

@@ -88,7 +88,9 @@ class Paths:
             return
         whole = absolute(text)
         if self._mirror.original(whole):
-            self._supply_all(Path(whole.partition("*")[0].rpartition("/")[0] if "*" in text else whole))
+            start, star, rest = whole.partition("*")
+            top = Path(start.rpartition("/")[0] if star else whole)
+            self._supply_all(top, deep=not star or "/" in rest)
         else:
             self.read(
                 "tree" if "*" in text or Path(whole).is_dir() else "path", text, by=caller, if_file=True
@@ -125,11 +127,11 @@ class Paths:
                 self.refusal = error
                 raise
 
-    def _supply_all(self, copy: Path) -> None:
+    def _supply_all(self, copy: Path, *, deep: bool = True) -> None:
         self.read("path", copy)
         if copy.is_dir():
             self.read("listing", copy)
-            for folder in filter(Path.is_dir, copy.iterdir()):
+            for folder in filter(Path.is_dir, copy.iterdir()) if deep else ():
                 self._supply_all(folder)
 
     def _before_writing(self, path: str) -> None:

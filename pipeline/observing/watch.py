@@ -20,7 +20,7 @@ from pipeline.observing.seen import Seen
 _SET_FOR_EACH_STAGE = ("CUDA_VISIBLE_DEVICES", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # A worker has these from Ray or from us. They count only where the user's own code asks for them.
 _SET_FOR_WORKERS = ("RAY_", "CONVERT_FLEET_", "PYTHON", "HF_HUB_DISABLE_", "TOKENIZERS_PARALLELISM", "LD_")
-_CLOCK = ("today", "now", "utcnow")
+_CLOCK = ("today", "now", "utcnow", "strftime", "localtime", "gmtime")
 
 
 class Watch:
@@ -69,7 +69,7 @@ class Watch:
         unseen = ledger.unseen | {f"imports {name}" for name in ledger.imports & native.DATABASE_CLIENTS}
         if self._names_a_url and ledger.imports & native.URL_READERS:
             unseen.add("may read from a URL")
-        if self._reads_the_date and any(fact.is_data_file for fact in (*facts, *beside)):
+        if self._reads_the_date and any(fact.is_data for fact in (*facts, *beside)):
             unseen.add("may choose its files by the date")
         if unseen:
             return Seen(unseen=tuple(sorted(unseen)))

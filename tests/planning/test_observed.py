@@ -172,6 +172,14 @@ def test_the_output_is_no_part_of_the_folder_that_holds_it(fleet, monkeypatch, f
         assert number_validated_on(fleet) == number
 
 
+@pytest.mark.parametrize("year", ["time.strftime('%Y')", "datetime.date.today().year"])
+def test_a_folder_that_is_chosen_by_the_date_is_read_every_time(fleet, tmp_path, year):
+    save_number(tmp_path / "2000", 2)
+    folder = f'f"{tmp_path}/{{min(int({year}), 2000)}}/parts"'
+    with_data(fleet, "import datetime, time\n" + PARQUET.format(folder))
+    assert fleet.run().ok and "by the date" in reasons(fleet, "samples")
+
+
 def test_a_progress_bar_causes_no_work(fleet, monkeypatch):
     for name in [name for name in sys.modules if name.partition(".")[0] == "tqdm"]:
         monkeypatch.delitem(sys.modules, name)  # it goes through the environment as it is imported
