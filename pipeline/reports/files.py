@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -80,8 +80,11 @@ def latest_run_id(store: Store) -> str:
 
 
 def recorded_runs(store: Store) -> Iterator[str]:
-    """Newest first. A run that is under way, or whose driver was killed, has only logs and is left out."""
-    return (run_id for run_id in reversed(store.folders("runs")) if store.stat(f"runs/{run_id}/run.json"))
+    """Newest first. A run that is under way or was killed has only logs, and a user's folder is no run."""
+    for run_id in reversed(store.folders("runs")):
+        with suppress(NotFoundError):
+            if _named_run(store.read(f"runs/{run_id}/run.json")) == run_id:
+                yield run_id
 
 
 def read_run(
@@ -154,10 +157,10 @@ def _check_version(version: int, uri: str) -> None:
         )
 
 
-def _named_run(latest: bytes) -> str:
-    """Empty if latest.json is damaged."""
+def _named_run(facts: bytes) -> str:
+    """Empty if that latest.json or run.json is damaged."""
     try:
-        run_id = json.loads(latest)["run_id"]
+        run_id = json.loads(facts)["run_id"]
         return run_id if _RUN_ID.fullmatch(run_id) else ""
     except (ValueError, KeyError, TypeError, RecursionError):
         return ""

@@ -65,6 +65,8 @@ def test_history_is_every_recorded_run_and_not_one_that_left_only_logs(store, tm
     write_run(store, run(variant(cosine=0.5), run_id="1"))
     write_run(store, run(variant(cosine=0.75), run_id="2", stages=[stage()]))
     store.write("runs/3/logs/export.log", b"killed")
+    store.write("runs/mine/run.json", b"{}")
+    store.write("runs/2.copy/run.json", store.read("runs/2/run.json"))
     assert list(recorded_runs(store)) == ["2", "1"]
     assert read_history(tmp_path).select(["run_id", "cosine"]).to_pydict() == {
         "run_id": ["1", "2"],
