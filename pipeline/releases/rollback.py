@@ -12,6 +12,7 @@ from pipeline.releases.sealed import DamagedError, unseal
 from pipeline.releases.withdrawals import (
     Withdrawal,
     checkpoint_in,
+    is_withdrawn,
     merged,
     newer_than,
     read_withdrawals,
@@ -70,7 +71,7 @@ def roll_back(store: Store, variant: Variant, release: str | None = None) -> tup
         entry
         for entry in merged(known, entries)
         if entry.is_of(variant)
-        if _withdraws(entry, chosen, manifests)
+        if entry.covers(chosen, manifests[chosen])
         or (entry.release in earlier and entry.has_checkpoint(*checkpoint))
     ]
     record(store, variant.model, [replace(entry, reinstated=True) for entry in wanted])
@@ -110,12 +111,11 @@ def kept_its_checkpoint(store: Store, model: str, left: str) -> bool:
 
 def still_serving(store: Store, model: str) -> list[Variant]:
     """The variants whose current release is of a checkpoint that a rollback of another has withdrawn."""
-    entries = [entry for entry in read_withdrawals(store, model) if not entry.reinstated]
+    entries = read_withdrawals(store, model)
     serving = []
     for variant, pointer in _pointers(store, model).items():
         with suppress(NotFoundError, DamagedError):
-            manifests = {pointer.release: read_manifest(store, f"{variant.folder}/{pointer.release}")}
-            if any(_withdraws(entry, pointer.release, manifests) for entry in entries):
+            if is_withdrawn(pointer, read_manifest(store, f"{variant.folder}/{pointer.release}"), entries):
                 serving.append(variant)
     return serving
 
@@ -129,12 +129,6 @@ def _pointers(store: Store, model: str) -> dict[Variant, Current]:
                 if pointer := read_current(store, variant, strict=False):
                     pointers[variant] = pointer
     return pointers
-
-
-def _withdraws(entry: Withdrawal, release: str, manifests: dict[str, Manifest]) -> bool:
-    return entry.release == release or (
-        entry.every_variant and entry.has_checkpoint(*checkpoint_in(manifests[release]))
-    )
 
 
 def _go_together(entry: Withdrawal, named: Withdrawal) -> bool:
@@ -160,7 +154,7 @@ def _earlier(
     standing = manifests.get(current.release)
     for name in current.previous:
         is_earlier = name in manifests and (standing is None or manifests[name].run_id < standing.run_id)
-        if is_earlier and not any(_withdraws(e, name, manifests) for e in withdrawals if not e.reinstated):
+        if is_earlier and not any(e.covers(name, manifests[name]) for e in withdrawals if not e.reinstated):
             return name
     raise UsageError(f"{variant} has no earlier release to go back to", _choices(manifests))
 

@@ -12,6 +12,7 @@ from pipeline.releases.past_runs import PastRuns
 from pipeline.releases.sealed import DamagedError
 from pipeline.releases.triton_config import PLATFORMS
 from pipeline.releases.triton_model import TritonModel
+from pipeline.releases.withdrawals import is_withdrawn, read_withdrawals
 from pipeline.store import Store
 from pipeline.variants import Precision, Variant
 
@@ -62,24 +63,19 @@ def write_repository(
     yield from failures
     for variant, (current, manifest) in releases.items():
         folder = TritonModel(repository, output, variant, current, manifest)
-        fault = past.fault_of(variant, current.release)
         try:
             if variant in left and not (manifest.backend in PLATFORMS and folder.follows_this_output()):
                 cause = f"{variant} has left the zoo: no zoo's last full run in this output lists it"
                 export = Export(variant.model, "skipped", cause)
-            elif fault and not folder.follows_this_output():
-                remedy = "It was not added. Roll back, or mend the cause and run the zoo again."
-                export = Export(variant.model, "failed", f"{fault} {remedy}")
             else:
-                export = _export(
-                    folder, fault, has_left=variant in left, take_over=variant.model in take_over
-                )
+                export = _export(folder, past, has_left=variant in left, take_over=variant.model in take_over)
         except FleetError as error:
             export = Export(variant.model, "failed", str(error))
         yield export
 
 
-def _export(model: TritonModel, fault: str | None, *, has_left: bool, take_over: bool) -> Export:
+def _export(model: TritonModel, past: PastRuns, *, has_left: bool, take_over: bool) -> Export:
+    alarms = _require_fit_to_ship(model, past)
     written, notes = model.update(take_over=take_over)
     if written and any(name.startswith(f"{PLUGINS_FOLDER}/") for name in model.manifest.files):
         notes.append(
@@ -87,9 +83,26 @@ def _export(model: TritonModel, fault: str | None, *, has_left: bool, take_over:
         )
     if has_left:
         notes.append(f"it has left the zoo: delete {model.repository.uri(model.name)} to stop serving it")
-    if fault:
-        notes.append(f"it NO LONGER PASSES: {fault}")
-    return Export(model.name, "written" if written else "unchanged", "; ".join(notes))
+    return Export(model.name, "written" if written else "unchanged", "; ".join(notes + alarms))
+
+
+def _require_fit_to_ship(model: TritonModel, past: PastRuns) -> list[str]:
+    """What to say of an unfit release where the model is served already."""
+    alarms = []
+    if is_withdrawn(model.current, model.manifest, read_withdrawals(model.output, model.name)):
+        if not model.has_the_release():
+            raise FleetError(
+                f"{model.variant} is of a checkpoint that a rollback withdrew, and was not written",
+                "Roll it back too, or allow the checkpoint with `convert-fleet reinstate`.",
+            )
+        alarms.append("its checkpoint is WITHDRAWN: roll it back too")
+    if fault := past.fault_of(model.variant, model.current.release):
+        if not model.follows_this_output():  # where it does, this may be a rollback that has to arrive
+            raise FleetError(
+                f"{fault} It was not added", "Roll back, or mend the cause and run the zoo again."
+            )
+        alarms.append(f"it NO LONGER PASSES: {fault}")
+    return alarms
 
 
 def _choices(output: Store) -> str:

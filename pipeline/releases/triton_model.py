@@ -51,6 +51,9 @@ class TritonModel:
         self._look()
         return bool(self._record) and self._is_ours(self._record)
 
+    def has_the_release(self) -> bool:
+        return self.follows_this_output() and self._record["content"] == self._origin["content"]
+
     def update(self, *, take_over: bool) -> tuple[bool, list[str]]:
         """Whether anything was written, and what to say."""
         with self.repository.exclusively():

@@ -32,6 +32,11 @@ class Withdrawal:
     def is_of(self, variant: Variant) -> bool:
         return (self.target, self.precision) == (variant.target, variant.precision)
 
+    def covers(self, release: str, manifest: Manifest) -> bool:
+        return self.release == release or (
+            self.every_variant and self.has_checkpoint(*checkpoint_in(manifest))
+        )
+
     def has_checkpoint(self, checkpoint: Mapping[str, str], graph: str) -> bool:
         """Files that are renamed, or come or go as an optimizer's state does, make no new checkpoint."""
         ours, theirs = set(self.checkpoint.values()), set(checkpoint.values())
@@ -76,6 +81,12 @@ def checkpoint_in(manifest: Manifest) -> tuple[dict[str, str], str]:
     """Its files and its float graph. Where the manifest names none, the release's own graph stands in."""
     source = manifest.source or {}
     return checkpoint_of(source.get("files", {})), source.get("graph") or graph_of(manifest.files)
+
+
+def is_withdrawn(pointer: Current, manifest: Manifest, entries: Sequence[Withdrawal]) -> bool:
+    """Whether a current release is of a withdrawn checkpoint, and no person has chosen it since."""
+    is_chosen = pointer.rolled_back or any(e.reinstated and e.release == pointer.release for e in entries)
+    return not is_chosen and any(e.covers(pointer.release, manifest) for e in entries if not e.reinstated)
 
 
 def newer_than(release: str, manifests: Mapping[str, Manifest]) -> list[str]:

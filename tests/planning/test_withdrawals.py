@@ -11,6 +11,7 @@ from pipeline.releases.withdrawals import Withdrawal
 from tests.support.fleet import ran, statuses, weights
 from tests.support.releases import flip
 from tests.support.reports import command
+from tests.support.triton import ship
 
 pytestmark = pytest.mark.usefixtures("in_process")
 NET = "net/cpu/fp32"
@@ -192,3 +193,21 @@ def test_naming_a_release_wants_no_other_checkpoint_back(fleet):
     command("gc", fleet.out, "--keep", "2")
     roll_back(fleet, "--release", second)
     assert publish(fleet, 2) == second
+
+
+def test_triton_ships_it_in_no_other_variant_until_a_person_names_it(fleet, tmp_path):
+    def to(repository):
+        return ship(fleet.out, tmp_path / repository, target="cpu", precision="fp16")
+
+    publish(fleet, 0, precisions=["fp32", "fp16"])
+    to("behind")
+    publish(fleet, 1, precisions=["fp32", "fp16"])
+    to("serving")
+    roll_back(fleet)
+    assert to("behind").exit_code == to("new").exit_code == 1 and "WITHDRAWN" in to("serving").stdout
+    assert not (tmp_path / "behind/net/2").exists() and not (tmp_path / "new/net").exists()
+    bad = current(fleet, "net/cpu/fp16")
+    roll_back(fleet, precision="fp16")
+    assert "net: version 2" in to("serving").stdout
+    roll_back(fleet, "--release", bad, precision="fp16")
+    assert "net: version 2" in to("behind").stdout
