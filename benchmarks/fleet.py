@@ -40,6 +40,7 @@ _OPEN_GATE = {
     "search": False,
     "min_cosine": 0.0,
     "max_relative_error": 100.0,
+    "max_signal_error": 0.999,
     "min_decisive_agreement": 0.0,
     "min_quantized_share": 0.0,
 }
@@ -66,7 +67,7 @@ class Fleet:
                 "dims": DIMS,
                 "calibration": {"method": "max", "samples": samples},
                 "validation": {"samples": samples},
-                "tolerance": {"int8": _OPEN_GATE},
+                "tolerance": {"fp16": {"search": False}, "int8": _OPEN_GATE},
             },
             "models": models,
         }

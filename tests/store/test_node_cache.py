@@ -73,7 +73,7 @@ def test_artifacts_share_a_large_file_unless_it_was_written_to(cache, tmp_path):
 def test_a_local_file_is_hashed_again_only_if_it_may_have_changed(stages, tmp_path, monkeypatch, has_settled):
     file, hashed = tmp_path / "weights", []
     file.write_bytes(b"old")
-    monkeypatch.setattr(fetch, "_SETTLED_S", -1 if has_settled else 3600)
+    monkeypatch.setattr(fetch, "SETTLED_S", -1 if has_settled else 3600)
     monkeypatch.setattr(
         "pipeline.store.folder.copy_and_hash", lambda *files: hashed.append(1) or copy_and_hash(*files)
     )
