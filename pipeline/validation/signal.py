@@ -22,8 +22,9 @@ _SPARSE_SHARE, _FEWEST_ACTIVE = 0.1, 8
 _AMPLE_SAMPLES, _AMPLE_VALUES = 4, 16
 _FEW_VALUES = 32
 _PARTS_FOR_AN_OUTLIER, _OUTLIER_ALLOWANCE = 50, 1.5
-# These stand for "never", and are no signal: anything up to the first, and exactly the others.
-_MASK, _MILD_MASKS = -1e9, (-1e8, -1e7, -1e6, -1e5, -65504, -1e4)
+# These stand for "never", and are no signal: anything up to the first, and the others beside far
+# larger values. A mask may have been added to a score, so it need only be near.
+_MASK, _MILD_MASKS, _NEAR = -1e9, (-1e8, -1e7, -1e6, -1e5, -65504, -1e4), 100
 _BLOCK_VALUES = 1 << 18
 # The sums take 64 bytes a position, and a language model's logits have tens of millions.
 _MOST_POSITIONS, _FEWEST_ROWS = 1 << 22, 32
@@ -80,13 +81,15 @@ class Signal:
         shift = total / seen
         level, variation = origin + shift, np.maximum(squares - total * shift, 0)
         size = count * level**2
-        varies = variation > _LEAST_VARIATION**2 * size
-        # Neighbours in pixels or dollars must not make a score from 0 to 1 look negligible, hence the cap.
-        usual = np.sum(variation * varies) / np.sum(count * varies) if varies.any() else np.mean(level**2)
-        unit = min(usual, 1) or 1
         are_quantities = count.size < _FEW_QUANTITIES and (
             np.min(origin + low) < 0 or np.max(origin + high) > 1
         )
+        varies = variation > _LEAST_VARIATION**2 * size
+        if are_quantities or not varies.any():  # then the last digits may be the answer, as of a latitude
+            varies = variation > (2 * _FP32_NOISE) ** 2 * size
+        # Neighbours in pixels or dollars must not make a score from 0 to 1 look negligible, hence the cap.
+        usual = np.sum(variation * varies) / np.sum(count * varies) if varies.any() else np.mean(level**2)
+        unit = min(usual, 1) or 1
         varies &= variation >= (_NEGLIGIBLE_QUANTITY if are_quantities else _NEGLIGIBLE) ** 2 * unit * count
         beyond_noise = np.maximum(np.sqrt(errors) - _FP32_NOISE * np.sqrt(size), 0) ** 2
         # What does not vary has only its size to be judged by.
@@ -198,8 +201,10 @@ def _blocks(actual: np.ndarray, expected: np.ndarray) -> Iterator[tuple[np.ndarr
     for start in range(0, len(expected), rows):
         error, values = (array[start : start + rows].astype(np.float64) for array in (actual, expected))
         counted = (values > _MASK) & (values < np.inf)
-        if values.min() <= max(_MILD_MASKS):
-            counted &= ~np.isin(values, _MILD_MASKS)
+        lowest, highest = values.min(), values.max()
+        for mask in _MILD_MASKS:
+            if lowest <= mask + _NEAR and highest > mask / 10:
+                counted &= np.abs(values - mask) > _NEAR
         if not counted.all():
             error[~counted] = values[~counted] = 0
         error -= values

@@ -53,10 +53,12 @@ def test_it_is_the_worst_columns_error_over_its_spread_whatever_the_offset(width
         lambda x: 0.95 + 1e-3 * x[:, 0],
         lambda x: 290 + 0.1 * x,
         lambda x: 1e4 + x[:, :3],
+        lambda x: x - 1e4,
+        lambda x: 48.8566 + 3e-4 * np.sign(x - np.median(x, 0)),
         lambda x: 1000 * normal(32, seed=9) + x,
         lambda x: (np.arange(len(x) * 32).reshape(-1, 32) != 5).astype(np.int64),
     ],
-    ids=["probability", "offset", "large offset", "pattern", "labels"],
+    ids=["probability", "offset", "large offset", "at a mask", "latitude", "pattern", "labels"],
 )
 def test_a_constant_answer_never_passes(precision, samples, model):
     expected = model(normal(samples, 32))
@@ -129,8 +131,9 @@ def test_of_many_columns_a_few_may_be_somewhat_worse_and_none_may_be_lost(column
 @pytest.mark.parametrize("mask", [-1e4, -65504, -1e8, -1e9, -3e38])
 def test_masked_values_do_not_hide_the_others(mask):
     is_masked = normal(64, 10, seed=5) > 1
-    expected, wrong = (np.where(is_masked, np.float32(mask), normal(64, 10, seed=seed)) for seed in (0, 1))
+    expected, wrong = (is_masked * np.float32(mask) + normal(64, 10, seed=seed) for seed in (0, 1))
     assert "signal error" in missed(wrong, expected)
+    assert "signal error" not in missed(np.where(is_masked, np.float32(mask), expected), expected)
 
 
 def test_an_output_that_never_varies_is_judged_by_its_size():
