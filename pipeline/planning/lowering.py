@@ -64,9 +64,13 @@ async def lower(
         stage = replace(stage, audition=audition)
     lowered = await steps.run(stage, precision=precision, part=dialect)
     info |= lowered.info
-    share, least = info.get("quantized_share"), model.tolerance[precision].min_quantized_share
-    if needs_scheme and "rejection" not in info and share is not None and share < least:
-        # The limit is on the work that could be quantized, which may be little of the model.
+    share = info.get("quantized_share" if needs_scheme else "narrow_share")
+    if (
+        "rejection" not in info
+        and share is not None
+        and share < model.tolerance[precision].min_quantized_share
+    ):
+        # The limit binds only the search, and little of a model may be able to take the precision at all.
         warning = f"Only {share:.1%} of the work is in {precision}. layers.arrow says why."
         info["warnings"] = [*info["warnings"], warning]
     return Result(lowered.artifact, info)
@@ -148,8 +152,9 @@ async def _audition(
     folders = ("calibration", "calibration-shapes") if has_data else ("validation", "shapes")
     samples, corners = map(prepared.samples.artifact.subfolder, folders)
     stage = Rehearse(prepared.rewritten.artifact, prepared.signature, ranges, samples, corners)
-    rehearsal, tolerance = (await steps.run(stage)).artifact, model.tolerance[precision]
+    tolerance = model.tolerance[precision]
     if not tolerance.search and model.calibration.method != "auto":
-        return Audition(rehearsal)
+        return Audition((await steps.run(replace(stage, corners=None), part="one batch")).artifact)
+    rehearsal = (await steps.run(stage)).artifact
     metric = await steps.code(tolerance.metric.function, tolerance.metric.args) if tolerance.metric else None
     return Audition(rehearsal, tolerance, tuple(prepared.reference.info.get("logits", ())), metric)

@@ -13,7 +13,7 @@ from pipeline.precision.editing import name_of
 from pipeline.precision.layers import Layer, find_layers
 from pipeline.precision.lint import lint
 from pipeline.precision.narrowing import NARROW_TYPES, Narrowed, narrow
-from pipeline.precision.placement import is_kept_float, share
+from pipeline.precision.placement import is_kept_float, share, work
 from pipeline.precision.qdq import QdqWriter
 from pipeline.precision.scheme import Scheme
 from pipeline.precision.statistics import Ranges
@@ -85,10 +85,14 @@ def lower_model(
             f"The quantized share is not known: an If or a Loop holds {inner} of the layers, "
             "whose work cannot be counted and which convert-fleet does not quantize."
         )
+    is_counted = precision in NARROW_TYPES and work(layers, ranges)
+    narrow_layers = (layer for layer in layers if layer.name not in reasons)
+    narrow_share = share(narrow_layers, layers, ranges) if is_counted else None
     passes = {**passes, **after_precision(model, dialect, precision, skip_passes)}
     findings = lint(model) if dialect == "tensorrt" else []
     return {
         "quantized_share": quantized_share,
+        "narrow_share": narrow_share,
         "passes": passes,
         "layers": rows,
         "lint": findings,

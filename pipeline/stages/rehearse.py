@@ -25,7 +25,7 @@ class Rehearse(Stage):
     signature: Artifact
     ranges: Artifact
     samples: Artifact
-    corners: Artifact
+    corners: Artifact | None = None  # without them nothing will be tried, and the first batch will do
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
         from pipeline.backends.onnxruntime import Session
@@ -37,8 +37,8 @@ class Rehearse(Stage):
 
         rehearsal = rehearse(
             Session(workspace.open(self.graph), workspace.threads),
-            read_batches(workspace.open(self.samples)),
-            read_batches(workspace.open(self.corners)),
+            read_batches(workspace.open(self.samples), slice(None if self.corners else 1)),
+            read_batches(workspace.open(self.corners)) if self.corners else (),
             Rebatcher(Signature.load(workspace.open(self.signature))),
             Ranges.load(workspace.open(self.ranges)),
         )

@@ -169,7 +169,7 @@ def test_keep_float_names_modules_that_stay_in_fp32(stages):
         assert "keep_float" in table["fc0"]["reason"]
         unmatched, *others = subject.lower(precision).info["warnings"]
         assert unmatched.startswith("keep_float: head matches")
-        assert [text[:22] for text in others] == ["Only 33.3% of the work"] * (precision == "int8")
+        assert [text[:22] for text in others] == ["Only 33.3% of the work"]
 
 
 def test_a_new_tolerance_that_gives_the_same_graph_measures_nothing_again(stages):
