@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.precision.fallback import fewest_to_spare, isolate
-from pipeline.precision.lowering import Form
+from pipeline.precision.lowering import AS_ASKED, Form
 from pipeline.precision.outcome import Goal, Outcome
 from pipeline.precision.rehearsal import Rehearsal
 from pipeline.precision.scheme import Scheme
@@ -52,7 +52,7 @@ class Settling:
 
     def settle(self, precision: str, scheme: Scheme | None) -> Info:
         """Leaves the best graph saved, and returns its info. That has `rejection` if no form will do."""
-        form, outcome = Form(), self._first_try()
+        form, outcome = AS_ASKED, self._first_try()
         if outcome and self._write(form)["rounds_extra"]:
             unrounded = self._try(replace(form, extra_rounding=False))
             if unrounded.is_safe(unrounded.margin) or _NOTABLE_GROWTH * unrounded.error < outcome.error:
@@ -66,7 +66,7 @@ class Settling:
 
     def _first_try(self) -> Outcome | None:
         """None if the graph is fine as it is."""
-        self._write(Form())
+        self._write(AS_ASKED)
         run, whole = self._load(), self._rehearsal
         early = whole.first(_EARLY_SAMPLES, (batch.name for batch in whole.inputs))
         known = {id(batch): run(batch.arrays) for batch in early.inputs}
@@ -144,7 +144,7 @@ class Settling:
     def _rejection(self, precision: str, outcome: Outcome) -> str:
         missed = outcome.missed() or ["the tolerance is met with too little to spare"]
         return (
-            f"As this backend runs it in {precision}, on the calibration data, {missed[0]}. "
+            f"As this backend runs it in {precision}, on the samples tried, {missed[0]}. "
             f"The tolerance holds only with too little of the work left in {precision}: "
             f"min_quantized_share is {self._goal.tolerance.min_quantized_share:g}. "
             "layers.arrow names the layers. "
