@@ -20,14 +20,12 @@ class Remeasure(Stage):
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
         from pipeline.precision.emulation import faithful_session
-        from pipeline.tensors.batches import Batch
         from pipeline.tensors.golden_cases import read_case
-        from pipeline.validation.measure import summarize
+        from pipeline.validation.replay import figures_on
 
         cases = map(read_case, sorted(workspace.open(self.golden).glob("*.json")))
         case = max((each for each in cases if not each.measured), key=lambda c: c.batch_size, default=None)
         if case is None:
             return {}
         run = faithful_session(workspace.open(self.graph), workspace.scratch, workspace.threads)
-        expected = Batch(case.name, case.outputs, case.batch_size, case.batch_size)
-        return {"outputs": summarize([(run(case.inputs), expected)])["outputs"]}
+        return {"outputs": figures_on([case], [run(case.inputs)])}
