@@ -17,14 +17,14 @@ from pathlib import Path
 import numpy as np
 from onnxscript import optimizer
 
-from pipeline.backends.onnxruntime import Session
-from pipeline.graph.cleanup import clean_up
-from pipeline.graph.files import load_graph, save_graph
-from pipeline.graph.specialize import after_precision, before_precision
-from pipeline.planning.prepare import prepare
-from pipeline.tensors.batches import Arrays
-from pipeline.tensors.made_up import made_up_inputs
-from pipeline.tensors.signature import Signature
+from pipeline.convert.checkpoint.steps import prepare
+from pipeline.convert.graph.passes.cleanup import clean_up
+from pipeline.convert.graph.passes.specialize import after_precision, before_precision
+from pipeline.convert.graph.storage import load_graph, save_graph
+from pipeline.core.batches import Arrays
+from pipeline.core.made_up import made_up_inputs
+from pipeline.core.signature import Signature
+from pipeline.runtime.runners.onnxruntime import Session
 from pipeline.zoo.schema import Model
 from tests.support.stages import LocalStages
 

@@ -77,9 +77,9 @@ def run_tool(job: str, folder: Path, out: Path) -> dict[str, Any]:
 
 def accuracy(name: str, folder: Path, out: Path, threads: int) -> dict[str, Any]:
     """Against PyTorch on the held-out samples, with every tool's graph run as it is written."""
-    from pipeline.precision.emulation import faithful_session
-    from pipeline.validation.measure import measure
-    from pipeline.validation.verdict import headline, judge
+    from pipeline.convert.validate.measure import measure
+    from pipeline.runtime.judging.verdict import headline, judge
+    from pipeline.runtime.runners.emulation import faithful_session
 
     logits = json.loads((folder / "logits.json").read_text())
     metrics = measure(faithful_session(out, out, threads), folder / "samples", folder / "reference", logits)
@@ -87,9 +87,9 @@ def accuracy(name: str, folder: Path, out: Path, threads: int) -> dict[str, Any]
 
 
 def engine_bytes(folder: Path, out: Path) -> int:
-    from pipeline.backends.protocol import BuildRequest
-    from pipeline.backends.registry import get_backend
-    from pipeline.tensors.signature import Signature
+    from pipeline.core.signature import Signature
+    from pipeline.runtime.runners.protocol import BuildRequest
+    from pipeline.runtime.runners.registry import get_backend
 
     request = BuildRequest(
         out / "model.onnx", Signature.load(folder / "signature"), out, compute_capability=89

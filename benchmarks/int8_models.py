@@ -42,8 +42,8 @@ def zoo_model(name: str, samples: int) -> Model:
 
 def prepare_model(name: str, folder: Path, threads: int) -> None:
     """Writes a folder for each part, and then `logits.json` to show that it is done."""
-    from pipeline.planning.prepare import prepare
-    from pipeline.planning.sampling import sample
+    from pipeline.convert.checkpoint.steps import prepare
+    from pipeline.convert.data.steps import sample
     from tests.support.stages import LocalStages
 
     folder.mkdir(parents=True, exist_ok=True)

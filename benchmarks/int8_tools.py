@@ -20,19 +20,19 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 def ours(folder: Path, samples: Path, out: Path, threads: int, method: str, search: bool) -> dict[str, Any]:
     """What the calibrate, rehearse, quantize and lower stages do."""
-    from pipeline.backends.onnxruntime import Session
-    from pipeline.graph.files import load_graph, save_graph
-    from pipeline.precision.calibration import calibrate
-    from pipeline.precision.choosing import Options, choose_scheme
-    from pipeline.precision.emulation import faithful_session
-    from pipeline.precision.formats import INT8
-    from pipeline.precision.lowering import AS_ASKED, Form, lower_model
-    from pipeline.precision.outcome import Goal
-    from pipeline.precision.rebatch import Rebatcher
-    from pipeline.precision.rehearsal import rehearse
-    from pipeline.precision.settling import Settling
-    from pipeline.tensors.batches import read_batches
-    from pipeline.tensors.signature import Signature
+    from pipeline.convert.graph.storage import load_graph, save_graph
+    from pipeline.convert.precision.calibrate.calibration import calibrate
+    from pipeline.convert.precision.lowering import AS_ASKED, Form, lower_model
+    from pipeline.convert.precision.quantize.formats import INT8
+    from pipeline.convert.precision.rebatch import Rebatcher
+    from pipeline.convert.precision.search.choosing import Options, choose_scheme
+    from pipeline.convert.precision.search.goal import Goal
+    from pipeline.convert.precision.search.rehearsal import rehearse
+    from pipeline.convert.precision.search.settling import Settling
+    from pipeline.core.batches import read_batches
+    from pipeline.core.signature import Signature
+    from pipeline.runtime.runners.emulation import faithful_session
+    from pipeline.runtime.runners.onnxruntime import Session
     from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
 
     graph, rebatcher = folder / "graph", Rebatcher(Signature.load(folder / "signature"))
@@ -60,12 +60,12 @@ def ours(folder: Path, samples: Path, out: Path, threads: int, method: str, sear
 
 def calibration_pass(folder: Path, samples: Path, out: Path, threads: int) -> dict[str, Any]:
     """The pass and plain inference, each with its loading, taking turns. The better of two rounds counts."""
-    from pipeline.backends.onnxruntime import Session
-    from pipeline.graph.files import load_graph
-    from pipeline.precision.calibration import calibrate
-    from pipeline.precision.rebatch import Rebatcher
-    from pipeline.tensors.batches import read_batches
-    from pipeline.tensors.signature import Signature
+    from pipeline.convert.graph.storage import load_graph
+    from pipeline.convert.precision.calibrate.calibration import calibrate
+    from pipeline.convert.precision.rebatch import Rebatcher
+    from pipeline.core.batches import read_batches
+    from pipeline.core.signature import Signature
+    from pipeline.runtime.runners.onnxruntime import Session
 
     def infer() -> None:
         session = Session(folder / "graph", threads)

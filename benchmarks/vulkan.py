@@ -15,9 +15,9 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from pipeline.backends.onnxruntime import Session
-from pipeline.backends.vulkan.device import Device, default_device
-from pipeline.backends.vulkan.packed import PackedLinear
+from pipeline.runtime.runners.onnxruntime import Session
+from pipeline.runtime.runners.vulkan.device import Device, default_device
+from pipeline.runtime.runners.vulkan.packed import PackedLinear
 
 TARGET_SPEED_UP = 2.0
 LANES = 64

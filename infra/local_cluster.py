@@ -18,7 +18,7 @@ import boto3
 REPOSITORY = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(REPOSITORY))
 
-from pipeline.cluster.private_ray import usable_cpus  # noqa: E402
+from pipeline.scheduler.ray.private_ray import usable_cpus  # noqa: E402
 from pipeline.zoo.starter import ZOO_FILE, write_starter  # noqa: E402
 from tests.support.minio import Minio  # noqa: E402
 from tests.support.ray_cluster import RayCluster  # noqa: E402

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.errors import StoreError, UsageError
+from pipeline.core.errors import StoreError, UsageError
 from pipeline.store import open_store
 from pipeline.zoo.reader import load_zoo
 from pipeline.zoo.schema import Zoo
 
 if TYPE_CHECKING:
-    from pipeline.planning.plan import Plan
+    from pipeline.fleet.plan import Plan
     from pipeline.reports.rows import RunReport
 
 Location = str | os.PathLike[str]
@@ -19,7 +19,7 @@ Location = str | os.PathLike[str]
 
 def plan(zoo: Zoo | Location, *, output: Location | None = None, only: str | Sequence[str] = ()) -> "Plan":
     """What `run` would do, what is cached, and why. Writes nothing and starts no Ray."""
-    from pipeline.planning.plan import make_plan
+    from pipeline.fleet.plan import make_plan
 
     return make_plan(_resolved(zoo, output), _globs(only))
 
@@ -38,7 +38,7 @@ def run(
     A model's failure is a row of the report. `UsageError` means that nothing was started.
     `accept_breaking` publishes a model whose inputs or outputs would break its current release's callers.
     """
-    from pipeline.cluster.run import run_zoo
+    from pipeline.fleet.run import run_zoo
 
     return run_zoo(
         _resolved(zoo, output),
@@ -50,7 +50,7 @@ def run(
 
 
 def _resolved(zoo: Zoo | Location, output: Location | None) -> Zoo:
-    from pipeline.planning.layout import require_safe_output
+    from pipeline.fleet.safe_output import require_safe_output
 
     zoo = zoo if isinstance(zoo, Zoo) else load_zoo(Path(zoo))
     if output is not None:

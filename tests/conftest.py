@@ -63,7 +63,7 @@ def in_process(tmp_path, monkeypatch):
     from tests.support.fleet import InProcess
 
     executor = InProcess(tmp_path / "node")
-    monkeypatch.setattr("pipeline.cluster.run.RayExecutor", executor)
+    monkeypatch.setattr("pipeline.fleet.run.RayExecutor", executor)
     return executor
 
 
@@ -72,3 +72,15 @@ def fleet(tmp_path):
     from tests.support.fleet import Fleet
 
     return Fleet(tmp_path / "fleet")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def publish(stages, out):
+    from tests.support.releases import Publisher
+
+    return Publisher(stages, out)

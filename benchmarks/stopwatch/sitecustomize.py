@@ -13,11 +13,11 @@ from typing import Any
 import wrapt
 
 _ESSENTIAL = (
-    ("pipeline.models.tracing", "_export"),
-    ("pipeline.models.network", "Network.run"),
+    ("pipeline.convert.graph.export.tracing", "_export"),
+    ("pipeline.convert.checkpoint.module.network", "Network.run"),
     ("onnxruntime", "InferenceSession.__init__"),
     ("onnxruntime", "InferenceSession.run"),
-    ("pipeline.backends.tensorrt.build", "build_plan"),
+    ("pipeline.convert.engine.tensorrt.build", "build_plan"),
 )
 _stages: list[str] = []
 
@@ -40,6 +40,6 @@ def _wrap(module: str, name: str, wrapper: Callable) -> None:
     wrapt.register_post_import_hook(partial(wrapt.wrap_function_wrapper, name=name, wrapper=wrapper), module)
 
 
-_wrap("pipeline.stages.execution", "execute", _noting_stage)
+_wrap("pipeline.scheduler.execution", "execute", _noting_stage)
 for _place in _ESSENTIAL:
     _wrap(*_place, _timed)

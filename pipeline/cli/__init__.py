@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from pipeline.cli import convert, reports, rollback, triton, upkeep, verify, zoo
-from pipeline.errors import FleetError
+from pipeline.core.errors import FleetError
 
 app = typer.Typer(
     name="convert-fleet",

@@ -50,7 +50,7 @@ def run(
 ) -> None:
     """Convert the zoo's models, and publish those that pass."""
     from pipeline import api
-    from pipeline.reports.summary import print_summary
+    from pipeline.reports.views.summary import print_summary
 
     report = api.run(
         zoo, address=address, output=output, only=only or (), force=force, accept_breaking=accept_breaking

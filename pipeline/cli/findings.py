@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.variants import Precision
+from pipeline.core.variants import Precision
 
 Target = Annotated[str, typer.Option(metavar="NAME", help="A target of the zoo.")]
 PrecisionOption = Annotated[Precision, typer.Option(help="A precision of that target.")]
@@ -21,7 +21,7 @@ _STYLES = {
 
 
 def say(kind: str, subject: str, text: str) -> None:
-    from pipeline.reports.terminal import line, show
+    from pipeline.reports.views.terminal import line, show
 
     first, *rest = text.split("\n")
     show(
@@ -33,8 +33,8 @@ def say(kind: str, subject: str, text: str) -> None:
 
 
 def finish(counts: Counter[str], *, failed: bool) -> None:
-    from pipeline.reports.terminal import line, show
-    from pipeline.reports.wording import tally
+    from pipeline.core.wording import tally
+    from pipeline.reports.views.terminal import line, show
 
     show([line(f"{tally(counts)}.", "bold red" if failed else "bold")])
     raise typer.Exit(int(failed))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
-from pipeline.planning.plan import Plan
+from pipeline.fleet.plan import Plan
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from pipeline.errors import UsageError
+from pipeline.core.errors import UsageError
 from pipeline.reports.thresholds import Thresholds
 
 Output = Annotated[str, typer.Argument(help="A zoo's output: a folder or s3:// prefix.", show_default=False)]
-Format = Literal["parquet", "csv", "json", "markdown"]
+TableFormat = Literal["parquet", "csv", "json", "markdown"]
 
 
 def report(
@@ -21,7 +21,7 @@ def report(
     ] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the run's page here.")] = None,
     export: Annotated[
-        Format | None, typer.Option("--format", help="Print a table in place of the summary.")
+        TableFormat | None, typer.Option("--format", help="Print a table in place of the summary.")
     ] = None,
     table: Annotated[
         Literal["variants", "stages", "layers"], typer.Option(help="The table for --format.")
@@ -30,8 +30,8 @@ def report(
 ) -> None:
     """Print the summary of a run, or one of its tables."""
     from pipeline.reports.export import EXPORTERS
-    from pipeline.reports.files import latest_run_id, read_history, read_report, read_run
-    from pipeline.reports.summary import print_summary
+    from pipeline.reports.run_files import latest_run_id, read_history, read_report, read_run
+    from pipeline.reports.views.summary import print_summary
     from pipeline.store import open_store
 
     if not export and (history or table != "variants"):
@@ -78,8 +78,8 @@ def diff(
 ) -> None:
     """Compare two runs. Exit 1 on a new failure, or a regression in accuracy, size or latency."""
     from pipeline.reports.diff import baseline_runs, compare, diff_lines
-    from pipeline.reports.files import read_run
-    from pipeline.reports.terminal import show
+    from pipeline.reports.run_files import read_run
+    from pipeline.reports.views.terminal import show
     from pipeline.store import open_store
 
     store = open_store(output)

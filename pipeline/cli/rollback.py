@@ -6,7 +6,7 @@ import typer
 
 from pipeline.cli.findings import PrecisionOption, Target, say
 from pipeline.cli.reports import Output
-from pipeline.variants import Variant
+from pipeline.core.variants import Variant
 
 ModelName = Annotated[str, typer.Argument(help="The model's name.")]
 
@@ -21,7 +21,7 @@ def rollback(
     ] = None,
 ) -> None:
     """Make an earlier release current. No run publishes what it replaces until `reinstate` allows it."""
-    from pipeline.releases.rollback import kept_its_checkpoint, roll_back, still_serving
+    from pipeline.operations.rollback import kept_its_checkpoint, roll_back, still_serving
     from pipeline.store import open_store
 
     variant, store = Variant(model, target, precision), open_store(output)
@@ -46,7 +46,7 @@ def reinstate(
     ] = None,
 ) -> None:
     """Let runs publish what rollbacks withdrew from a model. What is current changes with the next run."""
-    from pipeline.releases import rollback
+    from pipeline.operations import rollback
     from pipeline.store import open_store
 
     lifted = rollback.reinstate(open_store(output), model, release)

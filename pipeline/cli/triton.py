@@ -20,7 +20,7 @@ def triton(
     ] = None,
 ) -> None:
     """Write the current releases of one target and precision into a Triton model repository."""
-    from pipeline.releases.triton import write_repository
+    from pipeline.operations.triton.repository import write_repository
     from pipeline.store import open_store
 
     counts: Counter[str] = Counter()

@@ -15,7 +15,7 @@ def doctor(
     address: Address = None,
 ) -> None:
     """Show what this machine or cluster can build and run. Exit 1 if it cannot serve the zoo."""
-    from pipeline.cluster.doctor import examine
+    from pipeline.operations.doctor import examine
     from pipeline.zoo.reader import load_zoo
 
     levels = set()
@@ -33,8 +33,8 @@ def gc(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
 ) -> None:
     """Remove old releases, old runs and unreferenced cache. Safe beside a running job."""
-    from pipeline.releases.gc import collect
-    from pipeline.reports.wording import printable
+    from pipeline.core.wording import printable
+    from pipeline.operations.gc import collect
 
     garbage = collect(output, keep, dry_run=dry_run)
     verb = "would remove" if dry_run else "removed"

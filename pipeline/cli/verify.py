@@ -18,7 +18,7 @@ def verify(
     ] = True,
 ) -> None:
     """Check every digest, then replay the golden cases on this machine. Exit 1 unless all is proven."""
-    from pipeline.releases import verify as verifying
+    from pipeline.runtime import verify as verifying
     from pipeline.store import open_store
 
     counts: Counter[str] = Counter()

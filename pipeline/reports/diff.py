@@ -7,13 +7,13 @@ from itertools import islice
 
 from rich.text import Text
 
-from pipeline.reports import wording
-from pipeline.reports.files import read_run, recorded_runs
+from pipeline.core import wording
+from pipeline.core.variants import Variant
 from pipeline.reports.rows import RunReport, VariantRow
-from pipeline.reports.terminal import line
+from pipeline.reports.run_files import read_run, recorded_runs
 from pipeline.reports.thresholds import Thresholds
+from pipeline.reports.views.terminal import line
 from pipeline.store import Store
-from pipeline.variants import Variant
 
 MAX_RUNS_BACK = 30
 # Below these, a difference is rounding or the clock's jitter, however large its ratio.

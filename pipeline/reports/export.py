@@ -10,8 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from pipeline.core.wording import printable
 from pipeline.reports.tables import to_records
-from pipeline.reports.wording import printable
 
 # A spreadsheet runs a cell that starts with one of these, or with its full-width form, even after spaces.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")

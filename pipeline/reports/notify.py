@@ -5,11 +5,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.errors import FleetError
-from pipeline.reports import attention, wording
-from pipeline.reports.files import run_facts
+from pipeline.core import wording
+from pipeline.core.errors import FleetError
 from pipeline.reports.rows import RunReport
-from pipeline.reports.terminal import line, show
+from pipeline.reports.run_files import run_facts
+from pipeline.reports.views import attention, headlines
+from pipeline.reports.views.terminal import line, show
 from pipeline.store import open_store
 from pipeline.zoo.schema import Bucket, Notify
 
@@ -34,7 +35,7 @@ def notify(report: RunReport, notify: Notify, buckets: Mapping[str, Bucket]) -> 
 
 def webhook_payload(report: RunReport) -> dict[str, Any]:
     problems = attention.problems(report)[:MAX_PROBLEMS]
-    lines = [wording.headline(report)]
+    lines = [headlines.headline(report)]
     alarms = attention.alarms(report)
     lines += [_chat_line(concern) for concern in (*alarms[:MAX_CHAT_LINES], *problems[:MAX_CHAT_LINES])]
     # Chat services show `text`, and read <...> in it as a link or a mention.

@@ -1,11 +1,11 @@
 """Recording a run: its tables and its page."""
 
-from pipeline.errors import FleetError
+from pipeline.core.errors import FleetError
 from pipeline.reports.diff import baseline_runs, compare
-from pipeline.reports.files import run_folder, write_run
-from pipeline.reports.html import render_page
 from pipeline.reports.rows import RunReport
+from pipeline.reports.run_files import run_folder, write_run
 from pipeline.reports.thresholds import Thresholds
+from pipeline.reports.views.html import render_page
 from pipeline.store import Store
 
 MAX_INTERRUPTED_ROWS = 20_000  # an interrupted run has 3 s in all, which a larger page would use up

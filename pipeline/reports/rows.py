@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from pipeline.variants import PUBLISHED_STATUSES, Precision, Status, Variant
+from pipeline.core.variants import PUBLISHED_STATUSES, Precision, Status, Variant
 
 Outcome = Literal["ran", "cached", "failed", "skipped"]
 STATUSES: tuple[Status, ...] = get_args(Status)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
-from pipeline.errors import StoreError
+from pipeline.core.errors import StoreError
 from pipeline.store.base import Entry, Readable, Store
 from pipeline.store.folder import FolderStore
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from pipeline.errors import StoreError
+from pipeline.core.errors import StoreError
 
 CHUNK_BYTES = 1 << 20
 

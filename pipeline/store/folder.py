@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from stat import S_ISREG
 
-from pipeline.errors import NotFoundError, StoreError
+from pipeline.core.errors import NotFoundError, StoreError
 from pipeline.store.artifact import file_sha256
 from pipeline.store.base import ChangedError, Entry, LocalFile, Store, copy_and_hash
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pipeline.errors import NotFoundError, StoreError, import_extra
+from pipeline.core.errors import NotFoundError, StoreError, import_extra
 from pipeline.store.base import Entry, Readable, copy_and_hash, is_within
 
 _URI = re.compile(r"hf://(?P<repo>[^/@]+(?:/[^/@]+)?)(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?/?(?P<path>.*)")

@@ -18,7 +18,7 @@ from boto3.exceptions import S3UploadFailedError
 from botocore import exceptions
 from botocore.config import Config
 
-from pipeline.errors import NotFoundError, StoreError
+from pipeline.core.errors import NotFoundError, StoreError
 from pipeline.store.base import CHUNK_BYTES, ChangedError, Entry, Store, copy_and_hash
 from pipeline.store.folder import explained
 from pipeline.store.s3_parsing import parse_listing, parse_time

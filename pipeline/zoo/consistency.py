@@ -5,11 +5,11 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from pipeline import hardware
-from pipeline.variants import QUANTIZED_PRECISIONS
+from pipeline.core import hardware
+from pipeline.core.variants import QUANTIZED_PRECISIONS
 from pipeline.zoo.names import MATCH
 from pipeline.zoo.schema import Builder, Factory, Model, Target
-from pipeline.zoo.tree import Entries, suggestion
+from pipeline.zoo.text.tree import Entries, suggestion
 
 Problem = tuple[str, str]  # the key whose line to name, and the message
 

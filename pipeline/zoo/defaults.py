@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pipeline.variants import Precision
+from pipeline.core.variants import Precision
 from pipeline.zoo import spellings
 from pipeline.zoo.schema import DEFAULT_TOLERANCES, Data, Factory
-from pipeline.zoo.tree import Entries, Problems, Text
+from pipeline.zoo.text.tree import Entries, Problems, Text
 
 _precision = spellings.one_of(Precision, spellings.PRECISION_ALIASES)
 

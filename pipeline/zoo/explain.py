@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from pipeline.zoo.section import Section
-from pipeline.zoo.tree import Entries, Items, Place, Problems, suggestion
+from pipeline.zoo.text.tree import Entries, Items, Place, Problems, suggestion
 
 S = TypeVar("S", bound=Section)
 Keys = Sequence[str | int]

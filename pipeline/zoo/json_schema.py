@@ -4,8 +4,8 @@ from typing import Any
 
 from pipeline.zoo import schema
 from pipeline.zoo.descriptions import DESCRIPTIONS
-from pipeline.zoo.includes import ANCHORS_PREFIX
 from pipeline.zoo.section import Section
+from pipeline.zoo.text.includes import ANCHORS_PREFIX
 
 _NULL = {"type": "null"}
 _TEXT = {"type": "string"}

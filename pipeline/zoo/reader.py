@@ -8,10 +8,10 @@ from typing import Any
 from pipeline.zoo import consistency, spellings
 from pipeline.zoo.defaults import complete_tolerances, with_defaults
 from pipeline.zoo.explain import unknown_key, validated
-from pipeline.zoo.includes import Part, read_parts
 from pipeline.zoo.names import MATCH, folded, name_problem
 from pipeline.zoo.schema import Model, Settings, Target, Zoo
-from pipeline.zoo.tree import Entries, Items, Place, Problems, Text, suggestion, weight
+from pipeline.zoo.text.includes import Part, read_parts
+from pipeline.zoo.text.tree import Entries, Items, Place, Problems, Text, suggestion, weight
 
 MAX_INHERITED_VALUES = 5_000_000
 

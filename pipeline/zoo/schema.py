@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from pipeline.variants import Precision
+from pipeline.core.variants import Precision
 from pipeline.zoo import spellings
 from pipeline.zoo import values as v
 from pipeline.zoo.section import Section

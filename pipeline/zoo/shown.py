@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.zoo import spellings
 from pipeline.zoo.schema import Zoo
-from pipeline.zoo.tree import Text, from_environment
+from pipeline.zoo.text.tree import Text, from_environment
 
 HIDDEN = "<hidden>"
 

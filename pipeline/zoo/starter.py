@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save
 
-from pipeline.errors import UsageError
+from pipeline.core.errors import UsageError
 
 ZOO_FILE = "zoo.yaml"
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
-from pipeline import hardware
-from pipeline.pass_names import PASS_NAMES
-from pipeline.variants import BackendName, Precision
+from pipeline.core import hardware
+from pipeline.core.pass_names import PASS_NAMES
+from pipeline.core.variants import BackendName, Precision
 from pipeline.zoo import spellings
 
 

@@ -8,7 +8,7 @@ import pytest
 from botocore.exceptions import ClientError
 
 from infra.local_cluster import POLICY, REPOSITORY, restricted_credentials
-from pipeline.releases.running import marker_path
+from pipeline.reports.running import marker_path
 
 
 def test_the_policy_protects_sources_releases_and_other_prefixes(minio):

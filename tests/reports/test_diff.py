@@ -1,7 +1,7 @@
 import pytest
 
 from pipeline.reports.diff import baseline_runs, compare, diff_lines
-from pipeline.reports.files import write_run
+from pipeline.reports.run_files import write_run
 from pipeline.reports.thresholds import Thresholds
 from pipeline.store import open_store
 from tests.support.reports import run, variant

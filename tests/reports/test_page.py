@@ -6,9 +6,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from pipeline.reports.diff import compare
-from pipeline.reports.html import render_page
 from pipeline.reports.rows import LayerRow
 from pipeline.reports.thresholds import Thresholds
+from pipeline.reports.views.html import render_page
 from tests.support.reports import HOSTILE, STARTED_AT, fleet, run, stage, variant
 from tests.support.system import require
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.reports.progress import Progress
-from pipeline.reports.summary import print_summary
-from pipeline.reports.wording import printable
+from pipeline.core.wording import printable
+from pipeline.reports.views.progress import Progress
+from pipeline.reports.views.summary import print_summary
 from tests.support.reports import HOSTILE, fleet, run, stage, variant
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import onnx
 import pytest
 
-from pipeline.errors import StoreError
+from pipeline.core.errors import StoreError
 from pipeline.store import open_store, s3
 from pipeline.zoo.schema import Bucket
 from tests.support.flaky_proxy import FlakyProxy

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.errors import NotFoundError, StoreError
+from pipeline.core.errors import NotFoundError, StoreError
 from pipeline.store import open_store, s3
 from pipeline.store.base import ChangedError
 

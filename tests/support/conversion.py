@@ -1,11 +1,11 @@
 """One model taken through the stages in this process, as a run would take it."""
 
-from pipeline.planning.lowering import lower
-from pipeline.planning.prepare import prepare
-from pipeline.stages.build import Build
-from pipeline.stages.check import Check, Evidence
-from pipeline.stages.probe import Probe
-from pipeline.validation.verdict import judge
+from pipeline.convert.checkpoint.steps import prepare
+from pipeline.convert.engine.build_stage import Build
+from pipeline.convert.engine.probe_stage import Probe
+from pipeline.convert.precision.steps import lower
+from pipeline.convert.validate.check_stage import Check, Evidence
+from pipeline.runtime.judging.verdict import judge
 from pipeline.zoo.reader import load_zoo
 from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
 from tests.support.stages import LocalStages

@@ -13,8 +13,8 @@ import psutil
 from onnx import helper, numpy_helper
 
 import pipeline
-from pipeline.stages.execution import Outcome, execute
-from pipeline.store.node_cache import NodeCache
+from pipeline.scheduler.execution import Execution, execute
+from pipeline.scheduler.node_cache import NodeCache
 
 COMMAND = [sys.executable, "-m", "pipeline"]
 CPU = {"backend": "onnxruntime"}
@@ -208,7 +208,7 @@ class InProcess:
     async def execute(self, job, on_start):
         self.before(job)
         # A new node for every stage: all that stages share is the store.
-        return Outcome(execute(job.stage, job.key, self.cache, NodeCache(self.folder, 0), 1))
+        return Execution(execute(job.stage, job.key, self.cache, NodeCache(self.folder, 0), 1))
 
     async def has(self, pin):
         return self.has_gpu

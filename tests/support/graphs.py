@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from pipeline.backends.onnxruntime import Session
-from pipeline.graph import specialize
-from pipeline.graph.attention.empty_rows import zero_fully_masked_rows
-from pipeline.graph.convolutions import drop_stand_in_biases
+from pipeline.convert.graph.passes import specialize
+from pipeline.convert.graph.passes.attention.empty_rows import zero_fully_masked_rows
+from pipeline.convert.graph.passes.convolutions import drop_stand_in_biases
+from pipeline.runtime.runners.onnxruntime import Session
 
 
 def parse(text, opset=20, **weights):

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from pipeline.backends.onnxruntime import Session
-from pipeline.graph.files import save_graph
-from pipeline.models.loading import load_network
-from pipeline.models.source import Loading, Source
-from pipeline.models.tracing import trace
-from pipeline.tensors.batches import read_batches
-from pipeline.tensors.made_up import made_up_inputs
-from pipeline.tensors.signature import DimRange, Signature, TensorSpec
+from pipeline.convert.checkpoint.loading import load_network
+from pipeline.convert.checkpoint.source import Loading, Source
+from pipeline.convert.graph.export.tracing import trace
+from pipeline.convert.graph.storage import save_graph
+from pipeline.core.batches import read_batches
+from pipeline.core.made_up import made_up_inputs
+from pipeline.core.signature import DimRange, Signature, TensorSpec
+from pipeline.runtime.runners.onnxruntime import Session
 from pipeline.zoo.schema import Model
 
 

@@ -6,16 +6,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from pipeline.backends.protocol import BuildRequest
-from pipeline.backends.registry import get_backend
-from pipeline.graph.files import GRAPH_FILE, load_graph
-from pipeline.graph.names import MODULE_KEY
-from pipeline.planning.lowering import diagnose, lower
-from pipeline.planning.prepare import prepare
-from pipeline.stages.check import Check, Evidence
+from pipeline.convert.checkpoint.steps import prepare
+from pipeline.convert.graph.names import MODULE_KEY
+from pipeline.convert.graph.storage import GRAPH_FILE, load_graph
+from pipeline.convert.precision.steps import diagnose, lower
+from pipeline.convert.validate.check_stage import Check, Evidence
+from pipeline.core.signature import Signature
+from pipeline.runtime.judging.verdict import judge
+from pipeline.runtime.runners.protocol import BuildRequest
+from pipeline.runtime.runners.registry import get_backend
 from pipeline.store.artifact import Artifact
-from pipeline.tensors.signature import Signature
-from pipeline.validation.verdict import judge
 from pipeline.zoo.schema import DEFAULT_TOLERANCES, Model
 
 _numbers = itertools.count()

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import psutil
 
-from pipeline.cluster.child import die_with_parent
-from pipeline.cluster.private_ray import quiet_home
-from pipeline.cluster.supervisor import kill_tree
+from pipeline.scheduler.ray.child import die_with_parent
+from pipeline.scheduler.ray.private_ray import quiet_home
+from pipeline.scheduler.ray.supervisor import kill_tree
 from tests.support.minio import free_port
 
 REPOSITORY = Path(__file__).parents[2]

@@ -4,9 +4,9 @@ import textwrap
 
 import numpy as np
 
+from pipeline.core.batches import read_batches
+from pipeline.scheduler.cache import Cache
 from pipeline.store.artifact import Result
-from pipeline.store.cache import Cache
-from pipeline.tensors.batches import read_batches
 from tests.support.fleet import weights
 from tests.support.stages import LocalStages
 

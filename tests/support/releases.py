@@ -7,21 +7,21 @@ import shutil
 
 import onnx
 
-from pipeline.backends.onnxruntime import Session
-from pipeline.backends.traits import TRAITS
-from pipeline.releases.current import Current, promote
-from pipeline.releases.manifest import Manifest, release_id
-from pipeline.releases.sealed import seal, unseal
-from pipeline.samples.layout import Layout
-from pipeline.stages.build import Build
-from pipeline.stages.golden import SampledGolden
-from pipeline.stages.probe import Probe
+from pipeline.convert.data.layout import Layout
+from pipeline.convert.engine.build_stage import Build
+from pipeline.convert.engine.probe_stage import Probe
+from pipeline.convert.release.golden.golden_stage import SampledGolden
+from pipeline.convert.validate.measure import measure
+from pipeline.core.batches import Batch, write_batches
+from pipeline.core.made_up import made_up_inputs
+from pipeline.core.variants import Variant
+from pipeline.runtime.current import Current, promote
+from pipeline.runtime.manifest import Manifest, release_id
+from pipeline.runtime.runners.onnxruntime import Session
+from pipeline.runtime.runners.traits import TRAITS
+from pipeline.runtime.sealed import seal, unseal
 from pipeline.store import open_store
 from pipeline.store.artifact import Artifact, file_sha256
-from pipeline.tensors.batches import Batch, write_batches
-from pipeline.tensors.made_up import made_up_inputs
-from pipeline.validation.measure import measure
-from pipeline.variants import Variant
 from pipeline.zoo.schema import DEFAULT_TOLERANCES
 from tests.support.backend_graphs import ONE_PROFILE, graph, normal, signature_of
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.planning.sampling import sample
+from pipeline.convert.data.steps import sample
+from pipeline.core.batches import read_batches
+from pipeline.core.signature import DimRange, Signature, TensorSpec
 from pipeline.store.artifact import Result
-from pipeline.tensors.batches import read_batches
-from pipeline.tensors.signature import DimRange, Signature, TensorSpec
 from pipeline.zoo.schema import Model
 from tests.support.stages import LocalStages
 

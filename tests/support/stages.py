@@ -2,13 +2,13 @@ import asyncio
 import json
 from pathlib import Path
 
-from pipeline.planning.code_files import find_code
-from pipeline.planning.sources import list_source
-from pipeline.stages.code import Code
-from pipeline.stages.workspace import Workspace
+from pipeline.scheduler.cache import Cache
+from pipeline.scheduler.inputs.code import Code
+from pipeline.scheduler.inputs.code_files import find_code
+from pipeline.scheduler.inputs.listing import list_source
+from pipeline.scheduler.node_cache import NodeCache
+from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact, Result, digest_of
-from pipeline.store.cache import Cache
-from pipeline.store.node_cache import NodeCache
 
 
 class LocalStages:

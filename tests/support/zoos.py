@@ -2,7 +2,7 @@ from textwrap import dedent
 
 import pytest
 
-from pipeline.errors import ZooError
+from pipeline.core.errors import ZooError
 from pipeline.zoo.reader import load_zoo
 
 HEAD = "output: out\ntargets:\n  cpu: {backend: onnxruntime}\n"

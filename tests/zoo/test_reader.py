@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.errors import ZooError
+from pipeline.core.errors import ZooError
 from pipeline.zoo.reader import load_zoo
 from pipeline.zoo.schema import Dim, Factory
 from tests.support.zoos import HEAD, load_model, problems_of, write_zoo, zoo_text
@@ -63,7 +63,7 @@ def test_a_zoo_is_resolved(tmp_path):
 
 def test_the_resolved_zoo_holds_nothing_of_the_parser(tmp_path):
     zoo = load_zoo(write_zoo(tmp_path, FULL))
-    assert b"pipeline.zoo.tree" not in pickle.dumps(zoo)
+    assert b"pipeline.zoo.text.tree" not in pickle.dumps(zoo)
     assert pickle.loads(pickle.dumps(zoo)) == zoo
 
 

@@ -13,14 +13,14 @@ VARIABLE = "STAND_IN_GPU"
 
 
 def probe_device():
-    from pipeline import hardware
+    from pipeline.core import hardware
 
     name, _, compute_capability = os.environ[VARIABLE].rpartition(":")
     return hardware.Device(f"{name} (stand-in)", int(compute_capability), 24 * 2**30, "stand-in")
 
 
 def load_engine(trt, plan, runs_on):
-    from pipeline.backends.onnxruntime import Session
+    from pipeline.runtime.runners.onnxruntime import Session
 
     assert plan.stat().st_size, "there is no engine to stand in for"
     session = Session(plan.parent)
@@ -28,7 +28,7 @@ def load_engine(trt, plan, runs_on):
     return session
 
 
-SEAMS = {"pipeline.hardware": probe_device, "pipeline.backends.tensorrt.engine": load_engine}
+SEAMS = {"pipeline.core.hardware": probe_device, "pipeline.runtime.runners.tensorrt.engine": load_engine}
 
 
 class ReplaceOnImport:

@@ -1,1 +1,0 @@
-"""Dense networks as compute shaders, on any Vulkan adapter."""

@@ -1,1 +1,0 @@
-"""Running a zoo on Ray."""

@@ -1,0 +1,1 @@
+"""Everything about models, and nothing about Ray. Start with recipe.py."""

@@ -1,0 +1,45 @@
+"""The stage that says what a model takes, and how raw data becomes that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from pipeline.convert.checkpoint.model_stage import ModelStage
+from pipeline.scheduler.workspace import Workspace
+from pipeline.store.artifact import Artifact
+from pipeline.zoo.schema import Dim, Input, Preprocess
+
+
+@dataclass(frozen=True, kw_only=True)
+class Describe(ModelStage):
+    """Writes `signature/`, `assets/`, and a folder's `architecture/`. The zoo overrides what the source says.
+
+    It reads no weights, so `source` may leave them out, and fine-tunes then share one result.
+    """
+
+    name: ClassVar[str] = "describe"
+    libraries: ClassVar[tuple[str, ...]] = ("transformers", "tokenizers")
+
+    inputs: Mapping[str, Input] = field(default_factory=dict)
+    dims: tuple[Mapping[str, Dim], ...] = ()
+    inherited_dims: tuple[str, ...] = ()
+    preprocess: Preprocess | None = None  # its `tokenizer` is not read: the files are below
+    tokenizer: Artifact | None = None
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.convert.checkpoint.describing import describe
+        from pipeline.convert.checkpoint.description import Overrides
+        from pipeline.convert.checkpoint.formats.architecture import write_architecture
+        from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, kind_of
+
+        tokenizer = (
+            workspace.open(self.tokenizer, shown_as="preprocess.tokenizer") if self.tokenizer else None
+        )
+        overrides = Overrides(self.inputs, self.dims, self.preprocess, tokenizer, self.inherited_dims)
+        with self.open_source(workspace) as source:
+            signature = describe(source, overrides, workspace.out / "assets")
+            if kind_of(source) in FOLDER_KINDS:
+                write_architecture(source, workspace.out / "architecture")
+        (workspace.out / "signature").mkdir()
+        signature.save(workspace.out / "signature")
+        return {"signature": signature.to_json()}

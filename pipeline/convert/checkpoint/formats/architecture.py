@@ -1,0 +1,29 @@
+"""The files of a timm or transformers folder that decide its graph, in a form that fine-tunes share."""
+
+import json
+import shutil
+from pathlib import Path
+
+from pipeline.convert.checkpoint.locating import read_json
+from pipeline.convert.checkpoint.source import CONFIG_FILE, Source
+
+_PROVENANCE = ("_name_or_path", "transformers_version", "torch_dtype", "dtype")
+_LABEL_NAMES = ("label2id", "label_names", "label_descriptions", "labels")
+
+
+def write_architecture(source: Source, folder: Path) -> None:
+    config = read_json(source.folder / CONFIG_FILE)
+    config = {key: value for key, value in config.items() if key not in (*_PROVENANCE, *_LABEL_NAMES)}
+    if config.get("id2label"):  # it also says how many classes there are
+        config["id2label"] = {str(index): f"LABEL_{index}" for index in range(len(config["id2label"]))}
+    folder.mkdir()
+    (folder / CONFIG_FILE).write_text(json.dumps(config, sort_keys=True))
+    patterns = [
+        "modules.json",
+        f"[0-9]*_*/{CONFIG_FILE}",
+        *(["*.py"] if source.loading.trust_remote_code else []),
+    ]
+    for file in (file for pattern in patterns for file in source.folder.glob(pattern)):
+        copy = folder / file.relative_to(source.folder)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)

@@ -1,0 +1,205 @@
+"""What a transformers model takes, read from its class and its tokenizer or processor."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.convert.checkpoint.description import (
+    BATCH,
+    DEFAULT_BATCH,
+    SAMPLES,
+    SEQUENCE,
+    Description,
+    Overrides,
+)
+from pipeline.convert.checkpoint.formats import sentence_embedding
+from pipeline.convert.checkpoint.formats.transformers_folder import (
+    library,
+    model_class,
+    read_config,
+    submodule_path,
+)
+from pipeline.convert.checkpoint.locating import read_json, refuse_placeholder
+from pipeline.convert.checkpoint.module.network import find_submodule
+from pipeline.convert.checkpoint.source import Source
+from pipeline.core.errors import ModelError
+from pipeline.core.signature import DimRange, TensorSpec
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+# For models where one sample is already a lot of work, or of output.
+_SMALL_BATCH = DimRange(1, 1, 4)
+_LARGE_IMAGE_PIXELS = 512 * 512
+_LONGEST_DEFAULT_SEQUENCE = 512
+
+
+def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
+    """Saves the tokenizer or the processor to `folder`."""
+    _refuse_broken(source.folder, _PROCESSOR_FILES)
+    config = read_config(source)
+    cls = model_class(source, config)
+    if submodule := source.loading.submodule:
+        with torch.device("meta"):
+            whole = cls(config)
+        cls = type(find_submodule(whole, submodule_path(whole, submodule)))
+    parameters = list(inspect.signature(cls.forward).parameters)[1:]
+    if "decoder_input_ids" in parameters and not overrides.inputs and "Classification" not in cls.__name__:
+        raise ModelError(
+            f"{cls.__name__} has an encoder and a decoder, which run separately",
+            "Set `submodule: encoder`, or give `inputs:` for one pass through both.",
+        )
+    labels = _labels(config) if not submodule and not sentence_embedding.is_present(source.folder) else None
+    match parameters[0]:
+        case "input_ids":
+            found = _text(source, overrides, config, cls, folder)
+        case "pixel_values":
+            found = _image(source, overrides, config, folder)
+        case "input_values" | "input_features":
+            found = _audio(source, parameters[0], folder)
+        case _:
+            found = Description()
+    vocabulary = getattr(config.get_text_config(decoder=True), "vocab_size", None)
+    ranges = {"decoder_input_ids": (0, vocabulary - 1)} if vocabulary else {}
+    return Description(found.inputs, found.dims, found.limits, found.preprocess, labels, ranges)
+
+
+def save_tokenizer(origin: Path, folder: Path, trusted: bool = False, longest: int | None = None) -> Any:
+    if not _has(origin, _TOKENIZER_FILES):
+        raise ModelError(f"{origin} has no tokenizer", "Save one there with `tokenizer.save_pretrained`.")
+    _refuse_broken(origin, ("tokenizer*.json", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model"))
+    tokenizer = library().AutoTokenizer.from_pretrained(origin, trust_remote_code=trusted)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    tokenizer.model_max_length = longest or tokenizer.model_max_length
+    tokenizer.save_pretrained(folder)
+    # It notes where it was read from, which is no part of the result.
+    file = folder / "tokenizer_config.json"
+    settings = json.loads(file.read_text())
+    kept = {key: value for key, value in settings.items() if str(origin) not in str(value)}
+    file.write_text(json.dumps(kept, indent=2, sort_keys=True))
+    return tokenizer
+
+
+def _text(source: Source, overrides: Overrides, config: Any, cls: Any, folder: Path) -> Description:
+    settings = sentence_embedding.text_settings(source.folder)
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    # Models like RoBERTa keep two positions for padding, and count them.
+    longest = positions - 2 if positions % 64 == 2 else max(positions, 0)
+    limits = {SEQUENCE: longest} if longest else {}
+    longest = min(longest or _LONGEST_DEFAULT_SEQUENCE, _LONGEST_DEFAULT_SEQUENCE)
+    names, preprocess = ["input_ids", "attention_mask"], None
+    if overrides.tokenizer or _has(source.folder, _TOKENIZER_FILES):
+        origin, trusted = overrides.tokenizer or source.folder, source.loading.trust_remote_code
+        tokenizer = save_tokenizer(origin, folder, trusted, settings.get("max_seq_length"))
+        names, longest = tokenizer.model_input_names, min(longest, tokenizer.model_max_length)
+        preprocess = {"kind": "text", **({"lower_case": True} if settings.get("do_lower_case") else {})}
+        preprocess |= sentence_embedding.prompt_settings(source.folder)
+    if skipped := sentence_embedding.unpooled_tokens(source):
+        if overrides.tokenizer:
+            raise ModelError(
+                "The model's pooling skips its prompt, as counted by its own tokenizer",
+                "Remove `preprocess.tokenizer`.",
+            )
+        preprocess = {**(preprocess or {}), "include_prompt": False}
+    ranges = {
+        "input_ids": (0, config.get_text_config().vocab_size - 1),
+        "attention_mask": (1, 1),
+        "token_type_ids": (0, max(getattr(config, "type_vocab_size", 1) - 1, 0)),
+    }
+    taken = [name for name in ranges if name in names and name in inspect.signature(cls.forward).parameters]
+    scores_vocabulary = any(part in cls.__name__ for part in ("CausalLM", "MaskedLM", "LMHead", "Generation"))
+    if scores_vocabulary:
+        longest = min(longest, 128)
+    return Description(
+        inputs=tuple(TensorSpec(name, "int64", (BATCH, SEQUENCE), ranges[name]) for name in taken),
+        dims={
+            BATCH: _SMALL_BATCH if scores_vocabulary else DEFAULT_BATCH,
+            SEQUENCE: DimRange(min(1 + skipped, longest, 128), min(longest, 128), longest),
+        },
+        limits=limits,
+        preprocess=preprocess,
+    )
+
+
+def _image(source: Source, overrides: Overrides, config: Any, folder: Path) -> Description:
+    if not _has(source.folder, _PROCESSOR_FILES):
+        size = overrides.image_size or getattr(config, "image_size", None)
+        if size is None:
+            return Description()
+        shape = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+        return Description((TensorSpec("pixel_values", "float32", (BATCH, *shape)),))
+    trusted = source.loading.trust_remote_code
+    processor = library().AutoImageProcessor.from_pretrained(source.folder, trust_remote_code=trusted)
+    if given := overrides.preprocess:
+        processor.image_mean = given.mean or processor.image_mean
+        processor.image_std = given.std or processor.image_std
+    shape = _image_shape(processor, 64, 64)
+    # An engine has one image size, so a processor that keeps the aspect ratio is told to squash instead.
+    if overrides.image_size or shape != _image_shape(processor, 64, 96):
+        height, width = overrides.image_size or shape[1:]
+        exact = {"height": height, "width": width}
+        by_edge = hasattr(processor, "crop_pct") and height == width  # ConvNeXt's takes only this form
+        settings = {**processor.to_dict(), "size": {"shortest_edge": height} if by_edge else exact}
+        processor = type(processor).from_dict({**settings, "do_center_crop": False})
+        shape = _image_shape(processor, 64, 96)
+    processor.save_pretrained(folder)
+    return Description(
+        inputs=(TensorSpec("pixel_values", "float32", (BATCH, *shape)),),
+        dims={BATCH: _SMALL_BATCH if shape[1] * shape[2] > _LARGE_IMAGE_PIXELS else DEFAULT_BATCH},
+        preprocess={"kind": "processor"},
+    )
+
+
+def _image_shape(processor: Any, height: int, width: int) -> tuple[int, ...]:
+    picture = np.zeros((height, width, 3), np.uint8)
+    return tuple(processor(picture, return_tensors="np")["pixel_values"].shape[1:])
+
+
+def _audio(source: Source, name: str, folder: Path) -> Description:
+    if not _has(source.folder, _PROCESSOR_FILES):
+        return Description()
+    trusted = source.loading.trust_remote_code
+    extractor = library().AutoFeatureExtractor.from_pretrained(source.folder, trust_remote_code=trusted)
+    extractor.save_pretrained(folder)
+    rate = extractor.sampling_rate
+    short, usual, long = (
+        extractor(np.zeros(int(seconds * rate), np.float32), sampling_rate=rate, return_tensors="np")
+        for seconds in (0.5, 5, 15)
+    )
+    inputs, dims = [], {BATCH: _SMALL_BATCH}
+    for key in (name, "attention_mask"):
+        if key not in usual:
+            continue
+        shape: list[int | str] = [BATCH]
+        for sizes in zip(short[key].shape[1:], usual[key].shape[1:], long[key].shape[1:], strict=True):
+            shape.append(sizes[0] if sizes[0] == sizes[2] else SAMPLES)
+            dims.update({SAMPLES: DimRange(*sizes)} if sizes[0] != sizes[2] else {})
+        is_mask = key != name
+        inputs.append(
+            TensorSpec(key, "int64" if is_mask else "float32", tuple(shape), (1, 1) if is_mask else None)
+        )
+    return Description(tuple(inputs), dims, preprocess={"kind": "processor"})
+
+
+def _labels(config: Any) -> list[str] | None:
+    by_index = {int(index): str(label) for index, label in (config.id2label or {}).items()}
+    labels = [by_index.get(index, "") for index in range(len(by_index))]
+    return None if all(label.startswith("LABEL_") for label in labels) else labels
+
+
+def _refuse_broken(folder: Path, patterns: tuple[str, ...]) -> None:
+    """transformers' own errors do not say which file it could not read."""
+    for file in (file for pattern in patterns for file in folder.glob(pattern)):
+        if file.suffix == ".json":
+            read_json(file)
+        else:
+            refuse_placeholder(file)
+
+
+def _has(folder: Path, patterns: tuple[str, ...]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)

@@ -1,0 +1,111 @@
+"""From any PyTorch source to a module in eval mode and fp32, with its weights."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeline.convert.checkpoint.formats import (
+    exported_program,
+    sentence_embedding,
+    timm_folder,
+    transformers_folder,
+)
+from pipeline.convert.checkpoint.kinds import Kind, kind_of, no_architecture
+from pipeline.convert.checkpoint.locating import find_checkpoint, first_few
+from pipeline.convert.checkpoint.module import factory, quantized
+from pipeline.convert.checkpoint.module.network import Network, find_submodule
+from pipeline.convert.checkpoint.module.outputs import UNNAMED
+from pipeline.convert.checkpoint.module.reads import Reads
+from pipeline.convert.checkpoint.source import Source
+from pipeline.convert.checkpoint.weights.assigning import load_weights
+from pipeline.convert.checkpoint.weights.checkpoints import read_checkpoint
+from pipeline.convert.checkpoint.weights.state_dicts import select
+from pipeline.core.errors import ModelError
+from pipeline.core.signature import Signature
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def load_network(source: Source, signature: Signature, outputs: Sequence[str | int] = ()) -> Network:
+    network = _widened(_make(source, signature, outputs, with_weights=True))
+    _refuse_nan(network)
+    return network
+
+
+def build_network(source: Source, signature: Signature, outputs: Sequence[str | int] = ()) -> Network:
+    """The architecture of a factory or a folder. No checkpoint is read, so it is good only for a template."""
+    return _widened(_make(source, signature, outputs, with_weights=False))
+
+
+def _make(source: Source, signature: Signature, outputs: Sequence[str | int], with_weights: bool) -> Network:
+    wrap = partial(Network, inputs=[spec.name for spec in signature.inputs], outputs=outputs)
+    kind, path = kind_of(source), source.loading.submodule or ""
+    options: dict[str, Any] = {}
+    if source.factory:
+        module, options["unsaved"] = factory.build(source.factory)
+    elif kind is Kind.TIMM:
+        module = timm_folder.build(source, random_start=not with_weights)
+        options["default_output"] = UNNAMED if path else timm_folder.output_name(module)
+    elif kind is Kind.TRANSFORMERS:
+        make = transformers_folder.load if with_weights else transformers_folder.build
+        module, options["unsaved"] = make(source)
+        if path:
+            path = transformers_folder.submodule_path(module, path)
+        elif sentence_embedding.is_present(source.folder):
+            options["sentence_embedding"] = sentence_embedding.load(source, with_weights).eval()
+    elif kind is Kind.EXPORTED_PROGRAM:
+        module, call = exported_program.load(source)
+        return wrap(module, call=call)
+    else:
+        module = _saved_module(source)
+    if with_weights and kind in (Kind.FACTORY, Kind.TIMM):
+        load_weights(module, source)
+    with Reads() as read:
+        module.eval()
+    quantized.prepare(module)
+    return wrap(find_submodule(module, path) if path else module, path=path, folded=read.ids, **options)
+
+
+def _saved_module(source: Source) -> nn.Module:
+    """TorchScript, or a module that was pickled whole."""
+    file, key = find_checkpoint(source)
+    saved = read_checkpoint(file, source.loading.trust_pickle)
+    saved = select(saved, key, file) if key else saved
+    if not isinstance(saved, nn.Module):
+        raise no_architecture(file)
+    return factory.unwrapped(saved)
+
+
+def _widened(network: Network) -> Network:
+    for tensor in (*network.parameters(), *network.buffers()):
+        if tensor.dtype in (torch.float16, torch.bfloat16):
+            tensor.data = tensor.data.float()
+    return network
+
+
+def _refuse_nan(network: Network) -> None:
+    unsaved = {id(tensor) for tensor in network.unsaved().values()}
+    broken = [
+        network.users_path(name)
+        for name, weight in (*network.named_parameters(), *network.named_buffers())
+        if id(weight) not in unsaved
+        and weight.numel()
+        and weight.is_floating_point()
+        and weight.max().isnan()
+    ]
+    if broken:
+        raise ModelError(
+            f"The checkpoint has NaN in {first_few(broken)}", "Use one from before the training diverged."
+        )

@@ -1,0 +1,47 @@
+"""What the stages that open a model's source have in common."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
+
+from pipeline.convert.checkpoint.source import Loading, Source
+from pipeline.scheduler.inputs.code import Code
+from pipeline.scheduler.stage import NOT_IN_KEY, Stage
+from pipeline.scheduler.usercode import importing
+from pipeline.scheduler.workspace import Workspace
+from pipeline.store.artifact import Artifact
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from pipeline.runtime.runners.onnxruntime import Session
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStage(Stage):
+    libraries: ClassVar[tuple[str, ...]] = ("torch", "transformers", "timm")
+
+    source: Artifact
+    code: Code | None = None  # the architecture's factory
+    loading: Loading = field(default_factory=Loading)
+    location: str = field(default="", metadata=NOT_IN_KEY)  # where the user keeps `source`
+
+    @contextmanager
+    def open_source(self, workspace: Workspace) -> Iterator[Source]:
+        """A module made from the source is usable only inside the block, while its code is imported."""
+        with ExitStack() as stack:
+            if self.loading.trust_pickle or self.loading.trust_remote_code:
+                stack.enter_context(workspace.watch.over())
+                stack.enter_context(importing.noticing_patches([], self.location))
+            factory = stack.enter_context(self.code.load(workspace)) if self.code else None
+            yield Source(workspace.open(self.source, shown_as=self.location), factory, self.loading)
+
+
+def open_graph(model: "ir.Model", workspace: Workspace) -> "Session":
+    """The graph as a function, with its nodes run just as they are written."""
+    from pipeline.convert.graph.storage import save_graph
+    from pipeline.runtime.runners.onnxruntime import Session
+
+    save_graph(model, workspace.scratch / "graph")
+    return Session(workspace.scratch / "graph", workspace.threads, optimize=False)

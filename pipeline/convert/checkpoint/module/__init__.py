@@ -1,0 +1,1 @@
+"""Building a module, and calling it as a function of named arrays."""

@@ -1,0 +1,1 @@
+"""Reading weights without running code, and putting them into a module."""

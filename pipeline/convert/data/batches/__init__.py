@@ -1,0 +1,1 @@
+"""Choosing samples, and stacking them into batches."""

@@ -1,0 +1,86 @@
+"""Stacking samples into batches that lie within a profile."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count, cycle, islice
+
+import numpy as np
+
+from pipeline.convert.data.batches.spool import Parked, digest_of_arrays
+from pipeline.convert.data.layout import Layout, Sample
+from pipeline.core.batches import Arrays, Batch
+
+
+@dataclass(frozen=True)
+class Padding:
+    """How the model's sequences are padded."""
+
+    values: Mapping[str, float] = field(default_factory=dict)  # by input; empty if the model cannot tell
+    is_text: bool = False  # the first and last token mark the ends
+
+    def fit(self, name: str, array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        """Cut or padded at the end of each axis."""
+        if array.shape == tuple(shape):
+            return array
+        cut = array[tuple(slice(size) for size in shape)]
+        missing = [(0, size - have) for size, have in zip(shape, cut.shape, strict=True)]
+        return np.pad(cut, missing, constant_values=self.values.get(name, 0))
+
+
+def stretched(array: np.ndarray, shape: Sequence[int], keep_ends: bool = False) -> np.ndarray:
+    """Cut, or repeated from its start, on each axis."""
+    for axis, (have, size) in enumerate(zip(array.shape, shape, strict=True)):
+        if have == size:
+            continue
+        positions = np.arange(size) % have
+        if keep_ends and have > 2 and size > 1:
+            positions = np.r_[0, 1 + np.arange(size - 2) % (have - 2), have - 1]
+        array = np.take(array, positions, axis)
+    return array
+
+
+def stack(rows: Sequence[Arrays], layout: Layout) -> Arrays:
+    axes = {spec.name: layout.batch_axis(spec) for spec in layout.signature.inputs}
+    return {
+        name: rows[0][name] if axis is None else np.concatenate([row[name] for row in rows], axis)
+        for name, axis in axes.items()
+    }
+
+
+def samples_a_batch(samples: int, size: int) -> int:
+    """A set is never one batch alone, since an output with no batch axis only varies from call to call."""
+    return size if samples > size else (samples + 1) // 2
+
+
+def batches(samples: Iterable[Parked], layout: Layout, padding: Padding) -> Iterator[Batch]:
+    """Only samples of one shape share a batch, so no sample's padding depends on the others."""
+    groups: dict[object, list[Parked]] = {}
+    for position, parked in enumerate(samples):
+        sample = parked.load()
+        groups.setdefault(_group(sample, layout) if sample.stackable else position, []).append(parked)
+    names = map(str, count())
+    for group in groups.values():
+        first = group[0].load()
+        if not first.stackable:
+            yield Batch(next(names), first.arrays, count=1, size=1)
+            continue
+        profile, sizes = layout.placed(layout.sizes(first))
+        allowed = layout.batch_range(profile)
+        step = samples_a_batch(len(group), allowed.opt) if len(groups) == 1 else allowed.opt
+        for start in range(0, len(group), step):
+            rows = [_fitted(parked.load(), sizes, layout, padding) for parked in group[start : start + step]]
+            size = max(len(rows), allowed.min)
+            yield Batch(next(names), stack(list(islice(cycle(rows), size)), layout), len(rows), size)
+
+
+def _group(sample: Sample, layout: Layout) -> object:
+    profile, sizes = layout.placed(layout.sizes(sample))
+    shared = (sample.arrays[spec.name] for spec in layout.signature.inputs if layout.batch_axis(spec) is None)
+    return tuple(profile.items()), tuple(sizes.items()), digest_of_arrays(shared)
+
+
+def _fitted(sample: Sample, sizes: Mapping[str, int], layout: Layout, padding: Padding) -> Arrays:
+    return {
+        spec.name: padding.fit(spec.name, sample.arrays[spec.name], layout.shape_of_one(spec, sizes))
+        for spec in layout.signature.inputs
+    }

@@ -1,0 +1,47 @@
+"""Samples parked on disk, so that they can be sorted into batches in constant memory."""
+
+import hashlib
+import pickle
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Self
+
+import numpy as np
+
+from pipeline.convert.data.layout import Sample
+
+
+def digest_of_arrays(arrays: Iterable[np.ndarray]) -> bytes:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(repr(array.shape).encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()
+
+
+@dataclass(frozen=True)
+class Parked:
+    digest: bytes
+    _stream: IO[bytes]
+    _offset: int
+
+    def load(self) -> Sample:
+        self._stream.seek(self._offset)
+        return pickle.load(self._stream)  # Only what `Spool.add` wrote: arrays of numbers.
+
+
+class Spool:
+    def __init__(self, file: Path) -> None:
+        self._stream = file.open("w+b")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stream.close()
+
+    def add(self, sample: Sample) -> Parked:
+        offset = self._stream.seek(0, 2)
+        pickle.dump(sample, self._stream, protocol=5)
+        return Parked(digest_of_arrays(sample.arrays.values()), self._stream, offset)

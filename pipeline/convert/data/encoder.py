@@ -1,0 +1,141 @@
+"""From a source's records to checked samples, through the model's preprocessing."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from pipeline.convert.data.batches.batching import Padding
+from pipeline.convert.data.batches.reservoir import Reservoir
+from pipeline.convert.data.batches.spool import Parked, Spool
+from pipeline.convert.data.conforming import Warnings, as_array, by_input, cast, in_order, samples_in
+from pipeline.convert.data.layout import Layout, Sample, shown_inputs
+from pipeline.convert.data.preprocess.preprocessing import Preprocessor, load_preprocessor
+from pipeline.convert.data.readers.factories import factory_records
+from pipeline.convert.data.readers.reading import Reading
+from pipeline.convert.data.readers.selection import file_records
+from pipeline.convert.data.records import DataSource, FactorySource, Record, SampleError, is_media
+from pipeline.convert.data.stand_ins import StandIns
+from pipeline.core.errors import ModelError
+from pipeline.core.signature import Signature
+
+_MASK_NAMES = ("attention_mask", "input_mask", "mask")
+
+# How far a stream that may be endless is read, and how many times further if it seems sorted.
+_STREAM_SAMPLES = 100_000
+_STREAM_BYTES = 2**32
+_SORTED_STREAM_TIMES = 16
+
+
+class Encoder:
+    def __init__(self, signature: Signature, preprocess: Path | None, columns: tuple[str, ...] = ()) -> None:
+        self.layout = Layout(signature)
+        self.warnings: Warnings = {}
+        self._preprocessor = load_preprocessor(preprocess, self.layout) if preprocess else None
+        self.stand_ins = StandIns(self.layout, self._preprocessor)
+        self._columns = columns
+        self._preprocessed = False
+
+    @cached_property
+    def padding(self) -> Padding:
+        """To be asked after reading: data that came as arrays needs no tokenizer loaded."""
+        if self._preprocessor and self._preprocessed:
+            return self._preprocessor.padding()
+        masks = (spec for spec in self.layout.signature.inputs if spec.name in _MASK_NAMES)
+        return Padding(
+            {spec.name: 0 for spec in masks if self.layout.batch_axis(spec) == 0 and len(spec.shape) == 2}
+        )
+
+    @property
+    def padding_of_stand_ins(self) -> Padding:
+        described = self.stand_ins.described
+        own = self._preprocessor.padding().values if self._preprocessor and described else {}
+        return Padding({**self.padding.values, **{name: own[name] for name in described if name in own}})
+
+    def read(self, source: DataSource, limit: int, spool: Spool) -> list[Parked]:
+        """At most `limit` samples from all over the source, and at least one."""
+        raw = self._preprocessor.takes if self._preprocessor else None
+        reading = Reading(self.layout, raw, self._columns, limit, self.warnings)
+        if isinstance(source, FactorySource):
+            records, ends = factory_records(source, reading)
+        else:
+            records, ends = file_records(source, reading), True
+        reservoir, count, times = Reservoir(limit, spool), 1, 1
+        for where, value in records:
+            enough = max(min(_STREAM_SAMPLES, _STREAM_BYTES // reservoir.sample_bytes), 4 * limit)
+            if not ends and reservoir.seen >= enough * times:
+                if self._stops(source, reservoir, is_last_chance=times >= _SORTED_STREAM_TIMES):
+                    break
+                times *= 2
+            # A record that is passed over is taken to hold as many samples as the last.
+            if not reservoir.passes_over(count):
+                count = self._offer(Record(where, value), reservoir)
+        if not reservoir.seen:
+            raise ModelError(f"{source} holds no samples", "Fill it, or remove it from the model's data.")
+        return reservoir.samples()
+
+    def _stops(self, source: DataSource, reservoir: Reservoir, is_last_chance: bool) -> bool:
+        """Whether the start of a stream can stand for the rest."""
+        remedy = "Return a list, a dataset or a DataLoader, or end the stream with itertools.islice."
+        if not reservoir.drifts():
+            taken = f"{source} may be endless, so only its first {reservoir.seen:,} samples were drawn from."
+            self.warnings[f"{taken} {remedy}"] = None
+            return True
+        if is_last_chance:
+            raise ModelError(
+                f"{source} seems sorted, and has not ended after {reservoir.seen:,} samples", remedy
+            )
+        return False
+
+    def _offer(self, record: Record, reservoir: Reservoir) -> int:
+        """Returns the number of samples in the record, or 1 if it has none."""
+        before = reservoir.seen
+        try:
+            for make in self._encode(record.value):
+                reservoir.offer(make)
+        except SampleError as error:
+            raise error.at(record.where) from None
+        return max(reservoir.seen - before, 1)
+
+    def _encode(self, value: Any) -> Iterator[Callable[[], Sample]]:
+        """Preprocessing is put off until a sample is known to be wanted."""
+        signature = self.layout.signature
+        if isinstance(value, Mapping):
+            value = by_input(value, signature, self.warnings)
+            value = next(iter(value.values())) if len(value) == 1 else tuple(value.values())
+        elif isinstance(value, list | tuple) and len(value) == 1 and _is_whole_input(value[0]):
+            value = value[0]
+        if self._preprocessor and self._preprocessor.is_raw(value):
+            self._preprocessed = True
+            is_batch_of_images = getattr(value, "ndim", 0) == 4
+            for raw in value if is_batch_of_images else [value]:
+                yield partial(self._from_raw, self._preprocessor, raw)
+        elif isinstance(value, str) or is_media(value):
+            takes = f"{self._preprocessor.takes} or " if self._preprocessor else ""
+            raise SampleError(
+                f"it is {'text' if isinstance(value, str) else 'an image or a file'}, "
+                f"and the model takes {takes}{shown_inputs(signature)}",
+                "Give arrays, or add preprocess: with image_size, tokenizer or sample_rate to the model.",
+            )
+        else:
+            for sample in samples_in(self._cast(in_order(self._values(value), signature)), self.layout):
+                yield partial(Sample, *sample)
+
+    def _from_raw(self, preprocessor: Preprocessor, raw: Any) -> Sample:
+        """Its lengths are brought within a profile when it is batched."""
+        return Sample(self._cast(preprocessor.encode(raw)))
+
+    def _values(self, value: Any) -> list[Any]:
+        """A list is one value for each input, unless it is the numbers of the only one."""
+        if not isinstance(value, list | tuple):
+            return [value]
+        holds_arrays = any(map(_is_whole_input, value))
+        return list(value) if holds_arrays or len(self.layout.signature.inputs) > 1 else [value]
+
+    def _cast(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        specs = self.layout.signature.inputs
+        return {spec.name: cast(as_array(values[spec.name]), spec, self.warnings) for spec in specs}
+
+
+def _is_whole_input(item: Any) -> bool:
+    return bool(getattr(item, "ndim", 0)) or is_media(item)

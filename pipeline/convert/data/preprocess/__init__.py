@@ -1,0 +1,1 @@
+"""From texts, images and recordings to arrays."""

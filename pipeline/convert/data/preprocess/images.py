@@ -1,0 +1,201 @@
+"""Images to pixel arrays, as timm's and torchvision's evaluation transforms make them."""
+
+import io
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from pipeline.convert.data.batches.batching import Padding
+from pipeline.convert.data.conforming import as_array
+from pipeline.convert.data.layout import Layout, shown_inputs, shown_shape
+from pipeline.convert.data.preprocess.produced import for_inputs
+from pipeline.convert.data.readers.reading import RawKind, unreadable
+from pipeline.convert.data.records import SampleError, is_media
+from pipeline.core.batches import Arrays
+from pipeline.core.errors import import_extra
+
+_CHANNEL_COUNTS = (1, 3, 4)
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MADE_UP_SIDE = 256
+
+
+def _pillow(module: str = "Image") -> ModuleType:
+    return import_extra(f"PIL.{module}", "hub", "Reading images")
+
+
+class _TakesImages:
+    takes: RawKind = "images"
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._spec = layout.signature.inputs[0]
+
+    def is_raw(self, value: Any) -> bool:
+        """Bytes of pixels are raw too: cast to float as they are, they would skip normalization."""
+        if str(getattr(value, "dtype", "")).endswith("uint8"):
+            return self._spec.dtype != "uint8"
+        return is_media(value)
+
+    def padding(self) -> Padding:
+        return Padding()
+
+
+class ImagePreprocessor(_TakesImages):
+    """Resize, crop the centre, scale to 0-1 and normalize."""
+
+    def __init__(self, settings: Mapping[str, Any], layout: Layout) -> None:
+        super().__init__(layout)
+        self._settings = settings
+
+    def encode(self, value: Any) -> Arrays:
+        channels, axes = self._form()
+        image = decoded(value, _MODES.get(channels, "RGB"))
+        return self._inputs(np.atleast_3d(self._resized(image, *self._size(axes))), self._layout)
+
+    def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
+        channels, axes = self._form()
+        height, width = (self._spec.shape_with(sizes)[axis] for axis in axes)
+        return self._inputs(_picture(height, width, channels, generator), self._layout.of_inputs(()))
+
+    def _form(self) -> tuple[int, tuple[int, int]]:
+        """The number of channels, and the axes of the height and the width."""
+        shape = self._spec.shape
+        if len(shape) != 4:
+            inputs = shown_inputs(self._layout.signature)
+            raise SampleError(
+                f"the model takes {inputs}", "An image's input is [batch, channels, height, width]."
+            )
+        channels_last = shape[3] in _CHANNEL_COUNTS and shape[1] not in _CHANNEL_COUNTS
+        channels = shape[3 if channels_last else 1]
+        return channels if isinstance(channels, int) else 3, (1, 2) if channels_last else (2, 3)
+
+    def _inputs(self, pixels: np.ndarray, layout: Layout) -> Arrays:
+        if np.dtype(self._spec.dtype).kind == "f":
+            pixels = self._normalized(pixels).astype(self._spec.dtype)
+        channels_last = self._form()[1] == (1, 2)
+        return for_inputs({"pixels": (pixels if channels_last else pixels.transpose(2, 0, 1))[None]}, layout)
+
+    def _size(self, axes: tuple[int, int]) -> list[int]:
+        ranges = [self._layout.axis_range(self._spec, axis) for axis in axes]
+        wanted = self._settings.get("size") or [allowed.opt for allowed in ranges]
+        return [
+            min(max(size, allowed.min), allowed.max) for size, allowed in zip(wanted, ranges, strict=True)
+        ]
+
+    def _resized(self, image: Any, height: int, width: int) -> np.ndarray:
+        method = _pillow().Resampling[(self._settings.get("interpolation") or "bilinear").upper()]
+        if not self._settings.get("crop_pct"):
+            return np.asarray(image.resize((width, height), method))
+        resized = self._size_before_crop(image, width, height)
+        # A side that is too short is padded, with the odd pixel at its end.
+        left, top = (
+            round((have - want) / 2) if have >= want else -((want - have) // 2)
+            for have, want in zip(resized, (width, height), strict=True)
+        )
+        if resized[0] * resized[1] > 100 * height * width:  # A sliver would be blown up to gigabytes.
+            scale = image.width / resized[0], image.height / resized[1]
+            box = (left * scale[0], top * scale[1], (left + width) * scale[0], (top + height) * scale[1])
+            return np.asarray(image.resize((width, height), method, box))
+        means = self._settings["mean"] if self._settings.get("crop_mode") == "border" else [0]
+        fill = tuple(round(255 * mean) for mean in np.resize(means, len(image.getbands())))
+        canvas = _pillow().new(image.mode, (width, height), fill)
+        canvas.paste(image.resize(resized, method), (-left, -top))
+        return np.asarray(canvas)
+
+    def _size_before_crop(self, image: Any, width: int, height: int) -> list[int]:
+        """The width and height, rounded as timm rounds them."""
+        mode = self._settings.get("crop_mode")
+        target = [math.floor(side / self._settings["crop_pct"]) for side in (width, height)]
+        if mode == "squash":
+            return target
+        if mode != "border" and target[0] == target[1]:
+            return [side * target[0] // min(image.size) for side in image.size]
+        ratio = (max if mode == "border" else min)(image.width / target[0], image.height / target[1])
+        return [max(round(side / ratio), 1) for side in image.size]
+
+    def _normalized(self, pixels: np.ndarray) -> np.ndarray:
+        mean, std = (
+            np.array(self._settings.get(key) or [unset], np.float32)
+            for key, unset in (("mean", 0), ("std", 1))
+        )
+        if not {mean.size, std.size} <= {1, pixels.shape[2]}:
+            raise SampleError(
+                f"the model takes {pixels.shape[2]} channel(s), "
+                f"and preprocess has {mean.size} mean and {std.size} std value(s)",
+                "Give one for each channel.",
+            )
+        return (pixels.astype(np.float32) / 255 - mean) / std
+
+
+class ImageProcessor(_TakesImages):
+    """A transformers model's own image processor."""
+
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        super().__init__(layout)
+        self._folder = folder
+
+    @cached_property
+    def _processor(self) -> Any:
+        transformers = import_extra("transformers", "hub", "Preprocessing this model's images")
+        return transformers.AutoImageProcessor.from_pretrained(self._folder, trust_remote_code=False)
+
+    def encode(self, value: Any) -> Arrays:
+        image = decoded(value, "L" if self._spec.shape[1:2] == (1,) else "RGB")
+        return for_inputs(self._processor(images=image, return_tensors="pt"), self._layout)
+
+    def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
+        picture = _picture(_MADE_UP_SIDE, _MADE_UP_SIDE, 1 if self._spec.shape[1:2] == (1,) else 3, generator)
+        products = self._processor(images=_from_pixels(picture), return_tensors="pt")
+        return for_inputs(products, self._layout.of_inputs(products))
+
+
+def _picture(height: int, width: int, channels: int, generator: np.random.Generator) -> np.ndarray:
+    """Patches of every size, of any brightness and contrast: to a model, plain noise looks all alike."""
+    picture = np.full((height, width, channels), generator.uniform(0.1, 0.9))
+    for cells in (1, 3, 8, 24, max(height, width)):
+        patches = generator.normal(0, generator.uniform(0.02, 0.25), (cells, cells, channels))
+        picture += patches[np.arange(height) * cells // height][:, np.arange(width) * cells // width]
+    return (255 * picture.clip(0, 1)).round().astype(np.uint8)
+
+
+def decoded(value: Any, mode: str) -> Any:
+    """An upright PIL image in `mode`, from a file, its bytes, an array of pixels or an image."""
+    pillow = _pillow()
+    if not isinstance(value, Path | bytes):
+        return _converted(value if hasattr(value, "getbands") else _from_pixels(as_array(value)), mode)
+    try:
+        with pillow.open(io.BytesIO(value) if isinstance(value, bytes) else value) as image:
+            return _converted(_pillow("ImageOps").exif_transpose(image), mode)
+    except pillow.DecompressionBombError as error:
+        raise SampleError(str(error), "Scale the image down.") from None
+    except FileNotFoundError:
+        raise SampleError(f"there is no file {value!s}", "Give a path that every worker can read.") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise unreadable(value, error) from None
+
+
+def _from_pixels(pixels: np.ndarray) -> Any:
+    if pixels.ndim == 3 and pixels.shape[0] in _CHANNEL_COUNTS and pixels.shape[2] not in _CHANNEL_COUNTS:
+        pixels = pixels.transpose(1, 2, 0)
+    if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNEL_COUNTS)):
+        raise SampleError(
+            f"its bytes have shape {shown_shape(pixels.shape)}, which is not one image",
+            "Give [height, width] or [height, width, channels].",
+        )
+    return _pillow().fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _converted(image: Any, mode: str) -> Any:
+    if image.mode.startswith("I;16"):
+        # Pillow would clip 16 bits to 255, which turns the picture white.
+        image = _pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise SampleError(
+            "its pixels are 32-bit, with no known range", "Save it with 8 or 16 bits, or as an array."
+        )
+    return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)

@@ -1,0 +1,47 @@
+"""The preprocessing that a model's `assets/preprocess/` describes."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from pipeline.convert.data.batches.batching import Padding
+from pipeline.convert.data.layout import Layout
+from pipeline.convert.data.preprocess.audio import AudioPreprocessor
+from pipeline.convert.data.preprocess.images import ImagePreprocessor, ImageProcessor
+from pipeline.convert.data.preprocess.tokens import TextPreprocessor
+from pipeline.convert.data.readers.reading import RawKind
+from pipeline.core.batches import Arrays
+
+
+class Preprocessor(Protocol):
+    """Loads its libraries only when it first meets raw data."""
+
+    takes: RawKind
+
+    def is_raw(self, value: Any) -> bool:
+        """False for arrays that are the model's inputs already."""
+
+    def encode(self, value: Any) -> Mapping[str, Any]:
+        """An array for each input, with a batch axis of size 1."""
+
+    def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
+        """As `encode`, of random raw data, for those inputs that it describes."""
+
+    def padding(self) -> Padding: ...
+
+
+def load_preprocessor(folder: Path, layout: Layout) -> Preprocessor:
+    settings = json.loads((folder / "preprocess.json").read_text())
+    if settings["kind"] == "text":
+        return TextPreprocessor(folder, layout, settings.get("lower_case", False), settings.get("prompt", ""))
+    if settings["kind"] == "image":
+        return ImagePreprocessor(settings, layout)
+    if settings["kind"] == "audio":
+        return AudioPreprocessor(settings["sample_rate"], layout)
+    processor = json.loads((folder / "preprocessor_config.json").read_text())
+    if "sampling_rate" in processor:
+        return AudioPreprocessor(processor["sampling_rate"], layout, folder)
+    return ImageProcessor(folder, layout)

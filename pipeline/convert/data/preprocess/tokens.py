@@ -1,0 +1,108 @@
+"""Text to token ids."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.convert.data.batches.batching import Padding
+from pipeline.convert.data.layout import Layout
+from pipeline.convert.data.preprocess.produced import for_inputs
+from pipeline.convert.data.readers.reading import RawKind
+from pipeline.convert.data.records import SampleError
+from pipeline.core.batches import Arrays
+from pipeline.core.errors import import_extra
+
+# A factory's model may call its inputs `ids`, `mask` or `segments`.
+_PRODUCT_BY_WORD = {
+    "key_padding": "is_padding",  # PyTorch's attention layers mark the padding, not the tokens
+    "mask": "attention_mask",
+    "type": "token_type_ids",
+    "segment": "token_type_ids",
+    "position": "position_ids",
+}
+
+
+class TextPreprocessor:
+    takes: RawKind = "text"
+
+    def __init__(self, folder: Path, layout: Layout, lower_case: bool, prompt: str) -> None:
+        self._folder = folder
+        self._lower_case = lower_case
+        self._prompt = prompt
+        self._layout = layout
+        self._products = {spec.name: _product(spec.name) for spec in layout.signature.inputs}
+        self._ids = next((s for s in layout.signature.inputs if not self._products[s.name]), None)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        transformers = import_extra("transformers", "hub", "Tokenizing text")
+        return transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+
+    def is_raw(self, value: Any) -> bool:
+        return bool(_texts(value))
+
+    def encode(self, value: Any) -> Arrays:
+        texts = _texts(value)
+        if len(texts) > 2:
+            raise SampleError(f"it is {len(texts)} texts", "Give one text, or one pair, at a time.")
+        if self._ids is None or not self._ids.shape:
+            raise SampleError("the model has no input for token ids", "Add one, such as input_ids.")
+        try:
+            "".join(texts).encode()
+        except UnicodeEncodeError:
+            raise SampleError("its text holds half a surrogate pair", "Repair or remove it.") from None
+        texts[0] = self._prompt + texts[0]
+        tokens = self._tokenizer(
+            *(text.lower() if self._lower_case else text for text in texts),
+            truncation=True,
+            max_length=self._layout.axis_range(self._ids, -1).max,
+            return_attention_mask=True,
+            return_token_type_ids=True,
+        )
+        if not tokens["input_ids"]:
+            raise SampleError("its text makes no tokens", "Remove it.")
+        tokens["position_ids"] = range(len(tokens["input_ids"]))
+        tokens["is_padding"] = [1 - kept for kept in tokens["attention_mask"]]
+        named = {name: product for name, product in self._products.items() if product}
+        named = {self._ids.name: "input_ids", **named}
+        produced = {name: np.array([tokens[product]]) for name, product in named.items()}
+        return for_inputs(produced, self._layout, stretches=True)
+
+    def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
+        row = {}
+        for spec in self._layout.signature.inputs:
+            if len(spec.shape) != 2:
+                continue
+            positions = np.arange(spec.shape_with(sizes)[1])[None]
+            is_ids = spec is self._ids or spec.name.endswith("input_ids")
+            if is_ids and np.dtype(spec.dtype).kind in "iu":
+                row[spec.name] = generator.integers(self._tokenizer.vocab_size, size=positions.shape)
+            elif product := self._products[spec.name]:
+                constant = np.full_like(positions, product == "attention_mask")
+                row[spec.name] = positions if product == "position_ids" else constant
+        return row
+
+    def padding(self) -> Padding:
+        """Without a mask or a pad token the model cannot tell padding, and so is shown none."""
+        ids = (self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0)
+        if ids[0] is None and {"attention_mask", "is_padding"}.isdisjoint(self._products.values()):
+            return Padding(is_text=True)
+        pad_id = next(token for token in ids if token is not None)
+        values = {None: pad_id, "is_padding": 1}
+        return Padding({name: values.get(product, 0) for name, product in self._products.items()}, True)
+
+
+def _product(input_name: str) -> str | None:
+    return next((product for word, product in _PRODUCT_BY_WORD.items() if word in input_name.lower()), None)
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+        value = value.tolist()
+    if isinstance(value, str):
+        return [str(value)]
+    is_texts = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    return list(value) if is_texts else []

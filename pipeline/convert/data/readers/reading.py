@@ -1,0 +1,166 @@
+"""What a file reader is told about the model, and how it reports a broken file."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pipeline.convert.data.conforming import Warnings, in_order, some
+from pipeline.convert.data.layout import Layout
+from pipeline.convert.data.records import DataFile, Record, SampleError, is_media
+from pipeline.zoo.text.tree import suggestion
+
+T = TypeVar("T")
+RawKind = Literal["images", "text", "audio"]
+
+MAX_SAMPLE_BYTES = 2**30
+
+# The columns that public data sets keep their text in, pairs first.
+_TEXT_COLUMNS = (
+    ("text", "text_pair"),
+    ("question", "context"),
+    ("query", "passage"),
+    ("query", "document"),
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("text",),
+    ("sentence",),
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    layout: Layout
+    raw: RawKind | None  # what the model's preprocessing takes
+    columns: tuple[str, ...]
+    limit: int
+    warnings: Warnings
+    file_count: int = 1
+
+    def has_inputs(self, names: Sequence[str]) -> bool:
+        """Whether the data is the model's inputs already."""
+        return not self.columns and all(spec.name in names for spec in self.layout.signature.inputs)
+
+    def picked(self, records: Iterable[Record]) -> Iterator[Record]:
+        """For records that may be rows with labels and ids: only what the model takes of each."""
+        first_keys: list[str] = []
+        for where, row in records:
+            try:
+                if keys := self._text_keys(row):
+                    first_keys = first_keys or keys
+                    if keys != first_keys:
+                        cause = f"its text is in {some(keys)}, and that of earlier ones in {some(first_keys)}"
+                        raise SampleError(cause, "Give every sample the same keys.")
+                value = self.text_value([row[key] for key in keys]) if keys else self._picked(row)
+            except SampleError as error:
+                raise error.at(where) from None
+            if value is not None:
+                yield Record(where, value)
+
+    def _text_keys(self, row: Any) -> list[str]:
+        if self.raw != "text" or not isinstance(row, Mapping) or self.has_inputs(list(row)):
+            return []
+        texts = [key for key, cell in row.items() if isinstance(cell, str | None)]
+        return self.text_columns(list(row) if self.columns else texts) if texts else []
+
+    def _picked(self, row: Any) -> Any:
+        if self.raw == "text" and isinstance(row, str | None):
+            return self.text_value([row])
+        if row is None:
+            raise SampleError("it is empty", "Remove it.")
+        if not isinstance(row, Mapping) or self.has_inputs(list(row)):
+            return row
+        media = [row[key] for key in self.chosen(list(row)) or row if is_media(row[key])]
+        if len(media) == 1:
+            return media[0]
+        return self.renamed(row) if self.columns else row
+
+    def chosen(self, names: Sequence[str]) -> list[str]:
+        """The zoo's `columns`, as the file spells them."""
+        by_folded = _by_folded(names)
+        for column in self.columns:
+            if column not in names and _folded(column) not in by_folded:
+                remedy = suggestion(column, names[:20])
+                raise SampleError(f"it has no column '{column}', only {some(names)}", remedy)
+        return [column if column in names else by_folded[_folded(column)] for column in self.columns]
+
+    def renamed(self, found: Mapping[str, T]) -> dict[str, T]:
+        """The zoo's `columns`, under the names of the inputs in the same order."""
+        return in_order([found[name] for name in self.chosen(list(found))], self.layout.signature)
+
+    def text_columns(self, names: Sequence[str]) -> list[str]:
+        """One column, or two for a model that compares texts. `names` are those that could be text."""
+        if len(self.columns) > 2:
+            raise SampleError("a tokenizer takes one text or a pair", "Name one or two data.columns.")
+        if self.columns:
+            return self.chosen(names)
+        if columns := _among(_TEXT_COLUMNS, names):
+            return columns
+        if len(names) == 1:
+            self.warnings[f"The data's only text column, '{some(names)}', was taken for its text."] = None
+            return list(names)
+        raise SampleError(
+            f"it is not clear which column holds the text: it has {some(names) or 'none'}",
+            "Name one, or a pair, as data: {columns: [...]}. A CSV file needs a header row.",
+        )
+
+    def names_text(self, names: Sequence[str]) -> bool:
+        return bool(_among([self.columns] if self.columns else _TEXT_COLUMNS, names))
+
+    def text_value(self, cells: Sequence[Any]) -> str | tuple[str, ...] | None:
+        """A text or a pair; None, with a warning, if one is blank."""
+        if not all(isinstance(cell, str | None) for cell in cells):
+            raise SampleError("its text column holds something other than text", "Check data.columns.")
+        texts = tuple((cell or "").strip() for cell in cells)
+        if not all(texts):
+            self.warnings["Rows of the data with no text were skipped."] = None
+            return None
+        return texts[0] if len(texts) == 1 else texts
+
+
+def _among(choices: Iterable[Sequence[str]], names: Sequence[str]) -> list[str]:
+    """The first choice of columns that are all there, as `names` spells them."""
+    by_folded = _by_folded(names)
+    complete = (choice for choice in choices if all(_folded(column) in by_folded for column in choice))
+    return [by_folded[_folded(column)] for column in next(complete, ())]
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _by_folded(names: Sequence[str]) -> dict[str, str]:
+    return {_folded(name): name for name in reversed(names)}
+
+
+@contextmanager
+def blamed_on(file: DataFile, *parse_errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except SampleError as error:
+        raise error.at(file.shown) from None
+    except parse_errors as error:
+        raise unreadable(file.path, error).at(file.shown) from None
+
+
+def unreadable(content: Path | bytes, error: Exception) -> SampleError:
+    detail = str(error)
+    if isinstance(content, Path):
+        detail = detail.replace(str(content), content.name)
+        with content.open("rb") as stream:
+            content = stream.read(64)
+    if not content:
+        return SampleError("the file is empty", "Upload it again, or remove it.")
+    if content.startswith(b"version https://git-lfs"):
+        return SampleError(
+            "the file is a Git LFS pointer, not the data", "Run git lfs pull, and copy it again."
+        )
+    return SampleError(
+        f"the file is cut off, corrupt or not what its name says ({detail[:200]})",
+        "Save it again, or remove it.",
+    )
+
+
+def too_large(what: str, limit: int = MAX_SAMPLE_BYTES) -> SampleError:
+    return SampleError(f"{what} is larger than {limit >> 20} MiB", "Check the file's format, or split it up.")

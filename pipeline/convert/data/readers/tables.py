@@ -1,0 +1,181 @@
+"""Reading Parquet and Arrow files: a row is a sample, and a column is an input or its raw data."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.convert.data.conforming import as_array, by_input
+from pipeline.convert.data.readers.reading import Reading, blamed_on
+from pipeline.convert.data.readers.spread import Part, spread
+from pipeline.convert.data.records import DataFile, Record, SampleError
+from pipeline.core.signature import TensorSpec
+
+# Parquet is decoded from the start of a row group, so of a large set only some groups are sampled.
+_BYTES_TO_READ = 2**26
+_FEWEST_GROUPS = 32
+_BYTES_AT_ONCE = 2**22
+_MOST_ROWS_AT_ONCE = 1024
+
+_Row = Mapping[str, pa.Scalar]
+
+
+class _Group(NamedTuple):
+    """A row group of Parquet, or all of an Arrow file."""
+
+    start: int  # the number of its first row in the file
+    size: int
+    batches: Callable[[list[str]], Iterable[pa.RecordBatch]]
+
+
+def table_parts(files: list[DataFile], reading: Reading) -> list[Part]:
+    total = sum(file.path.stat().st_size for file in files) or 1
+    return [_part(file, total, reading) for file in files]
+
+
+def _part(file: DataFile, total_bytes: int, reading: Reading) -> Part:
+    with _opened(file) as (schema, groups):
+        columns, to_value = _plan(schema, reading)
+        fewest = _FEWEST_GROUPS * file.path.stat().st_size
+        chosen = spread(len(groups), math.ceil(max(len(groups) * _BYTES_TO_READ, fewest) / total_bytes))
+
+    def read(positions: Sequence[int]) -> Iterator[Record]:
+        with _opened(file) as (_, groups):
+            for number, row in _rows([groups[index] for index in chosen], columns, positions):
+                where = f"{file.shown}, row {number}"
+                try:
+                    value = to_value(row)
+                except SampleError as error:
+                    raise error.at(where) from None
+                if value is not None:
+                    yield Record(where, value)
+
+    return Part(sum(groups[index].size for index in chosen), read)
+
+
+def _rows(groups: list[_Group], columns: list[str], positions: Sequence[int]) -> Iterator[tuple[int, _Row]]:
+    """The rows at these positions among the groups' rows, each with its number in the file."""
+
+    def within(start: int, end: int) -> Sequence[int]:
+        return positions[bisect_left(positions, start) : bisect_left(positions, end)]
+
+    end = 0
+    for group in groups:
+        first = at = end
+        end += group.size
+        batches = iter(group.batches(columns))
+        while within(at, end):
+            batch = next(batches)
+            for position in within(at, at + batch.num_rows):
+                row = {name: batch.column(name)[position - at] for name in columns}
+                yield group.start + position - first, row
+            at += batch.num_rows
+
+
+@contextmanager
+def _opened(file: DataFile) -> Iterator[tuple[pa.Schema, list[_Group]]]:
+    with blamed_on(file, pa.ArrowException, OSError):
+        if file.path.suffix.lower() in (".parquet", ".pq"):
+            with pq.ParquetFile(file.path, buffer_size=2**20, pre_buffer=False) as parquet:
+                yield parquet.schema_arrow, list(_row_groups(parquet))
+        else:
+            with pa.memory_map(str(file.path)) as stream:
+                size = sum(batch.num_rows for batch in _arrow(stream)[1])
+                schema, batches = _arrow(stream)
+                yield schema, [_Group(0, size, lambda _: batches)]
+
+
+def _row_groups(parquet: pq.ParquetFile) -> Iterator[_Group]:
+    def batches(index: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        group = parquet.metadata.row_group(index)
+        values = sum(group.column(column).num_values for column in range(group.num_columns))
+        rows = _BYTES_AT_ONCE * group.num_rows // max(group.total_byte_size, 8 * values, 1)
+        at_once = min(max(rows, 1), _MOST_ROWS_AT_ONCE)
+        yield from parquet.iter_batches(at_once, [index], columns, use_threads=False)
+
+    start = 0
+    for index in range(parquet.num_row_groups):
+        size = parquet.metadata.row_group(index).num_rows
+        yield _Group(start, size, partial(batches, index))
+        start += size
+
+
+def _arrow(stream: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """The batches are views of the file, and cost nothing unless it is compressed."""
+    is_file = stream.read_at(6, 0) == b"ARROW1"
+    stream.seek(0)
+    if is_file:
+        batches = pa.ipc.open_file(stream)
+        return batches.schema, map(batches.get_batch, range(batches.num_record_batches))
+    reader = pa.ipc.open_stream(stream)  # As Hugging Face's datasets writes it.
+    return reader.schema, iter(reader)
+
+
+def _plan(schema: pa.Schema, reading: Reading) -> tuple[list[str], Callable[[_Row], Any]]:
+    """The columns to read, and how a row of them becomes a record's value."""
+    if len(set(schema.names)) < len(schema.names):
+        raise SampleError("two of its columns have the same name", "Rename one.")
+    specs = reading.layout.signature.inputs
+    named = reading.chosen(schema.names) or schema.names
+    texts = [name for name in named if _is_text(schema.field(name).type)]
+    media = [name for name in named if _is_media(schema.field(name).type)]
+    if reading.raw == "text" and texts and not reading.has_inputs(schema.names):
+        columns = reading.text_columns(texts)
+        return columns, lambda row: reading.text_value([row[name].as_py() for name in columns])
+    if reading.raw and len(media) == 1 and not reading.has_inputs(schema.names):
+        return media, lambda row: _content(row[media[0]])
+    if len(specs) == 1 and len(reading.columns) > 1:
+        return named, lambda row: np.hstack([_cell(row, name) for name in named])
+    names = {name: name for name in schema.names}
+    sources = (
+        reading.renamed(names)
+        if reading.columns
+        else by_input(names, reading.layout.signature, reading.warnings)
+    )
+    return list(sources.values()), lambda row: {
+        spec.name: _unflattened(_cell(row, sources[spec.name]), spec) for spec in specs
+    }
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
+
+
+def _is_media(kind: pa.DataType) -> bool:
+    """Encoded images or audio: bytes, or the {bytes, path} of Hugging Face's datasets."""
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind)
+
+
+def _content(cell: pa.Scalar) -> bytes:
+    value = cell.as_py()
+    content = value["bytes"] if isinstance(value, dict) else value
+    if content is None:
+        raise SampleError("it has no bytes", "Embed each file in the table, or give the folder of files.")
+    return content
+
+
+def _cell(row: _Row, name: str) -> np.ndarray:
+    cell = row[name]
+    if not cell.is_valid:
+        raise SampleError(f"{name} is null", "Remove or repair that row.")
+    if isinstance(cell, pa.FixedShapeTensorScalar):
+        return cell.to_numpy()
+    if isinstance(cell, pa.ListScalar) and pa.types.is_primitive(cell.type.value_type):
+        return cell.values.to_numpy(zero_copy_only=False)
+    return as_array(cell.as_py())
+
+
+def _unflattened(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    """Tables often hold a tensor as one flat list."""
+    sizes = [dim for dim in spec.shape[1:] if isinstance(dim, int)]
+    is_flat = array.ndim == 1 and len(sizes) == len(spec.shape) - 1 and array.size == math.prod(sizes)
+    return array.reshape(sizes) if is_flat else array

@@ -1,0 +1,68 @@
+"""Where samples come from, and the forms in which they arrive."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pipeline.core.errors import ModelError
+
+
+class Record(NamedTuple):
+    """One sample before preprocessing.
+
+    Its value is text, a pair of texts, an image, the `Path` or bytes of an image or a recording, or arrays:
+    one alone, a tuple in the inputs' order, or a mapping by name.
+    """
+
+    where: str
+    value: Any
+
+
+def is_media(value: Any) -> bool:
+    """A file, its bytes, or a PIL image."""
+    return isinstance(value, Path | bytes) or hasattr(value, "getbands")
+
+
+class DataFile(NamedTuple):
+    path: Path
+    shown: str  # as the user knows it
+
+
+@dataclass(frozen=True)
+class FileSource:
+    folder: Path
+    uri: str
+
+    def __str__(self) -> str:
+        return self.uri
+
+    def files(self) -> list[DataFile]:
+        """In the order of their names, without the hidden ones that editors and archivers leave."""
+        names = sorted(path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
+        if len(names) == 1 and self.uri.endswith(f"/{names[0]}"):
+            return [DataFile(self.folder / names[0], self.uri)]
+        return [
+            DataFile(self.folder / name, f"{self.uri.rstrip('/')}/{name}")
+            for name in names
+            if not any(part.startswith((".", "__MACOSX", "_SUCCESS")) for part in name.parts)
+        ]
+
+
+@dataclass(frozen=True)
+class FactorySource:
+    factory: Callable[[], Any]
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+DataSource = FileSource | FactorySource
+
+
+class SampleError(ModelError):
+    """What is wrong with one sample, raised where it is not known which sample that is."""
+
+    def at(self, where: str) -> ModelError:
+        return ModelError(f"{where}: {self.cause}", self.remedy)

@@ -1,0 +1,52 @@
+"""Made-up inputs in place of data: of the kind and scale that the model's preprocessing describes."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from pipeline.convert.data.batches.batching import stretched
+from pipeline.convert.data.layout import Layout
+from pipeline.convert.data.preprocess.preprocessing import Preprocessor
+from pipeline.convert.data.records import SampleError
+from pipeline.core.batches import Arrays
+from pipeline.core.made_up import is_known, made_up_inputs
+
+
+class StandIns:
+    """A stated range wins over the preprocessing's description."""
+
+    def __init__(self, layout: Layout, preprocessor: Preprocessor | None) -> None:
+        self._layout = layout
+        self._preprocessor = preprocessor
+
+    @cached_property
+    def described(self) -> list[str]:
+        """The inputs that the preprocessing makes up."""
+        specs = self._layout.signature.inputs
+        unstated = [spec for spec in specs if not spec.value_range and self._layout.batch_axis(spec) == 0]
+        if not unstated:
+            return []
+        row = self._row(self._layout.signature.sizes("opt"), np.random.default_rng(0))
+        return [spec.name for spec in unstated if spec.name in row and row[spec.name].ndim == len(spec.shape)]
+
+    @property
+    def undescribed(self) -> list[str]:
+        """The inputs whose real values may be nothing like the made-up ones."""
+        specs = self._layout.signature.inputs
+        return [spec.name for spec in specs if not is_known(spec) and spec.name not in self.described]
+
+    def batch(self, sizes: Mapping[str, int], seed: int) -> Arrays:
+        arrays = made_up_inputs(self._layout.signature, sizes, seed)
+        generator = np.random.default_rng(seed)
+        for position in range(self._layout.batch_size(sizes) if self.described else 0):
+            row = self._row(sizes, generator)
+            for name in self.described:
+                arrays[name][position] = stretched(row[name][0], arrays[name].shape[1:])
+        return arrays
+
+    def _row(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
+        try:
+            return self._preprocessor.made_up(sizes, generator) if self._preprocessor else {}
+        except SampleError:  # It does not fit these inputs, and so says nothing of them.
+            return {}

@@ -1,0 +1,74 @@
+"""Turn a lowered graph into the artifact that a target deploys."""
+
+import json
+import shutil
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pipeline.convert.engine.probe_stage import PROBE_FILE
+from pipeline.core.errors import StaleInputError
+from pipeline.core.signature import Signature
+from pipeline.core.variants import BackendName
+from pipeline.runtime.runners.traits import GRAPH_FILE
+from pipeline.scheduler.stage import Stage
+from pipeline.scheduler.workspace import Workspace
+from pipeline.store.artifact import Artifact
+from pipeline.zoo.schema import Builder
+
+
+@dataclass(frozen=True)
+class Build(Stage):
+    """Writes the backend's artifact file, and `plugins/`. Info has `built_for`, for the manifest."""
+
+    name = "build"
+
+    backend: BackendName
+    graph: Artifact
+    signature: Artifact
+    probe: Artifact
+    compute_capability: int | None = None
+    builder: Builder = field(default_factory=Builder)
+    plugins: Artifact = field(default_factory=Artifact)  # the files that `builder.plugins` names
+
+    def __post_init__(self) -> None:
+        # The libraries' content is in the key; their paths must not be.
+        object.__setattr__(self, "builder", self.builder.model_copy(update={"plugins": ()}))
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.runtime.runners.protocol import PLUGINS_FOLDER, BuilderOptions, BuildRequest
+        from pipeline.runtime.runners.registry import get_backend
+
+        backend = get_backend(self.backend)
+        expected = json.loads((workspace.open(self.probe) / PROBE_FILE).read_text())
+        if (found := backend.probe()) != expected:
+            raise StaleInputError(
+                f"The build was planned for {_describe(expected)}, and this worker has {_describe(found)}",
+                "Give every node of this target the same builder version and GPU, or narrow its `labels`.",
+                digest=self.probe.digest,
+            )
+        if self.plugins.files:
+            shutil.copytree(workspace.open(self.plugins), workspace.out / PLUGINS_FOLDER)
+        graph = workspace.open(self.graph)
+        request = BuildRequest(
+            graph=graph / GRAPH_FILE,
+            signature=Signature.load(workspace.open(self.signature)),
+            out=workspace.out,
+            compute_capability=self.compute_capability,
+            options=BuilderOptions(**self.builder.model_dump(exclude={"plugins"})),
+            shared=workspace.cache,
+            module_paths=partial(module_paths, graph),
+        )
+        return {"built_for": backend.build(request)}
+
+
+def _describe(probe: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in sorted(probe.items()))
+
+
+def module_paths(folder: Path) -> dict[str, str]:
+    from pipeline.convert.graph.names import module_path
+    from pipeline.convert.graph.storage import load_graph
+
+    return {node.name: module_path(node) for node in load_graph(folder).graph.all_nodes() if node.name}

@@ -1,0 +1,1 @@
+"""ONNX Runtime on a CPU, where the graph itself is what is deployed."""

@@ -1,0 +1,158 @@
+"""An ONNX graph to a serialized engine. The network is strongly typed: precision is all in the graph."""
+
+from pathlib import Path
+from types import ModuleType
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+
+from pipeline.convert.engine.tensorrt.failures import builder_failure, parser_failure
+from pipeline.convert.engine.tensorrt.timing_cache import TimingCache
+from pipeline.core.errors import FleetError, ModelError
+from pipeline.core.signature import POINTS, Signature
+from pipeline.runtime.runners.protocol import PLUGINS_FOLDER, BuilderOptions, BuildRequest
+from pipeline.runtime.runners.tensorrt.library import get_logger, load_plugins, take_errors
+
+
+def build_plan(trt: ModuleType, request: BuildRequest, plan: Path, timing_cache_name: str | None) -> None:
+    load_plugins(trt, request.out / PLUGINS_FOLDER)
+    take_errors(trt)
+    builder = _create_builder(trt)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    config = builder.create_builder_config()
+    _apply_options(trt, config, request.options)
+    if hasattr(trt, "ComputeCapability"):
+        _configure_rtx(trt, config, request)
+
+    declared = _declared_dtypes(request.graph)
+    parser = trt.OnnxParser(network, get_logger(trt))  # it owns the weights until the build is over
+    if not parser.parse_from_file(str(request.graph)):
+        raise parser_failure(parser, take_errors(trt), request.module_paths())
+    _check_dtypes(trt, network, declared)
+    _add_profiles(builder, config, network, request.signature)
+
+    timings = None
+    if request.shared is not None and timing_cache_name is not None:
+        timings = TimingCache(config, request.shared, timing_cache_name)
+    serialize = _stream_plan if hasattr(builder, "build_serialized_network_to_stream") else _buffer_plan
+    with plan.open("wb") as file:
+        built = serialize(trt, builder, network, config, file)
+    if not built:
+        plan.unlink()
+        raise builder_failure(take_errors(trt), request.module_paths())
+    if timings is not None:
+        timings.save()
+
+
+def _stream_plan(trt: ModuleType, builder: Any, network: Any, config: Any, file: BinaryIO) -> bool:
+    """Saves a copy of the weights in memory. Early releases of TensorRT 10 cannot do it."""
+    failures: list[OSError] = []
+
+    class Writer(trt.IStreamWriter):  # type: ignore[name-defined]
+        def __init__(self) -> None:
+            trt.IStreamWriter.__init__(self)
+
+        def write(self, data: bytes) -> int:
+            try:
+                return file.write(data)
+            except OSError as failure:  # the bindings would swallow it
+                failures.append(failure)
+                return -1
+
+    built = builder.build_serialized_network_to_stream(network, config, Writer())
+    if failures:
+        raise failures[0]
+    return built
+
+
+def _buffer_plan(trt: ModuleType, builder: Any, network: Any, config: Any, file: BinaryIO) -> bool:
+    plan = builder.build_serialized_network(network, config)
+    if plan is not None:
+        file.write(plan)
+    return plan is not None
+
+
+def _create_builder(trt: ModuleType) -> Any:
+    try:
+        return trt.Builder(get_logger(trt))
+    except TypeError as failure:  # how the bindings report a null pointer
+        raise FleetError(
+            f"TensorRT's builder does not start: {take_errors(trt)}",
+            "Check that this node's NVIDIA driver is new enough for the CUDA that TensorRT was built with.",
+        ) from failure
+
+
+def _apply_options(trt: ModuleType, config: Any, options: BuilderOptions) -> None:
+    if options.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
+    if options.optimization_level is not None:
+        config.builder_optimization_level = options.optimization_level
+    if options.version_compatible:
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    if options.hardware_compatible is not None:
+        level = getattr(trt.HardwareCompatibilityLevel, options.hardware_compatible.upper(), None)
+        if level is None:
+            raise FleetError(
+                f"TensorRT {trt.__version__} has no `hardware_compatible: {options.hardware_compatible}`",
+                "Use a newer TensorRT, or remove the option.",
+            )
+        config.hardware_compatibility_level = level
+
+
+def _configure_rtx(trt: ModuleType, config: Any, request: BuildRequest) -> None:
+    """Only TensorRT-RTX can be told what to build for. TensorRT builds for the GPU that it sees."""
+    if request.options.version_compatible or request.options.hardware_compatible:
+        # It takes both settings, then fails on the first and ignores the second.
+        raise FleetError(
+            "TensorRT-RTX has neither `version_compatible` nor `hardware_compatible`",
+            "Remove the option, or use `backend: tensorrt`.",
+        )
+    if (compute_capability := request.compute_capability) is None:
+        return
+    offered = {name.lower(): value for name, value in trt.ComputeCapability.__members__.items()}
+    if f"sm{compute_capability}" not in offered:
+        choices = sorted((name for name in offered if name.startswith("sm")), key=lambda name: int(name[2:]))
+        raise FleetError(
+            f"TensorRT-RTX {trt.__version__} builds for {', '.join(choices)}, and not sm{compute_capability}",
+            "Use `backend: tensorrt` for this GPU.",
+        )
+    config.num_compute_capabilities = 1
+    if not config.set_compute_capability(offered[f"sm{compute_capability}"], 0):
+        raise FleetError(f"TensorRT-RTX refuses sm{compute_capability}: {take_errors(trt)}")
+
+
+def _declared_dtypes(graph_file: Path) -> dict[str, np.dtype]:
+    graph = onnx.load(graph_file, load_external_data=False).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
+    return {name: onnx.helper.tensor_dtype_to_np_dtype(code) for name, code in types.items() if code}
+
+
+def _check_dtypes(trt: ModuleType, network: Any, declared: dict[str, np.dtype]) -> None:
+    """The parser narrows float64 without a word, and the engine would then misread its caller's buffers."""
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    for tensor in (*inputs, *outputs):
+        wanted = declared.get(tensor.name)
+        if wanted is not None and getattr(trt, wanted.name, None) != tensor.dtype:
+            raise ModelError(
+                f"'{tensor.name}' is {wanted}, which a TensorRT engine cannot take or return",
+                "Use float32, float16, int64, int32, int8, uint8 or bool for the model's inputs and outputs.",
+            )
+
+
+def _add_profiles(builder: Any, config: Any, network: Any, signature: Signature) -> None:
+    dynamic = []
+    for tensor in (network.get_input(index) for index in range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            raise ModelError(
+                f"The values of input '{tensor.name}' decide a shape, and a profile bounds only sizes",
+                "Take that size from the shape of another input, or make it a constant of the model.",
+            )
+        if -1 in tuple(tensor.shape):
+            dynamic.append(tensor.name)
+    for index in range(len(signature.profiles) if dynamic else 0):
+        profile = builder.create_optimization_profile()
+        for name in dynamic:
+            profile.set_shape(name, *(signature.shapes(point, index)[name] for point in POINTS))
+        config.add_optimization_profile(profile)

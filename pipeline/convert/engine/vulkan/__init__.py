@@ -1,0 +1,1 @@
+"""Vulkan: from a graph to a program for our own kernels."""

@@ -1,0 +1,1 @@
+"""ONNX graphs: storing, reading and editing them."""

@@ -1,0 +1,133 @@
+"""The stages that turn a model into an ONNX graph: by a template that fine-tunes share, or by itself."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pipeline.convert.checkpoint.model_stage import ModelStage, open_graph
+from pipeline.convert.checkpoint.source import Source
+from pipeline.core.errors import ModelError
+from pipeline.core.signature import Signature
+from pipeline.scheduler.workspace import Workspace
+from pipeline.store.artifact import Artifact
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+CHECKPOINT_FOLDER = "checkpoint"  # in an exported graph: the source's files that it reads its weights from
+
+
+@dataclass(frozen=True, kw_only=True)
+class _GraphStage(ModelStage):
+    libraries: ClassVar[tuple[str, ...]] = (*ModelStage.libraries, "onnx", "onnx-ir", "onnxscript")
+
+    signature: Artifact
+    outputs: tuple[str | int, ...] = ()
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        signature = Signature.load(workspace.open(self.signature))
+        with self.open_source(workspace) as source:
+            return self.write(source, signature, workspace)
+
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def save(
+        self, model: "ir.Model", unused: dict[str, int], source: Source, workspace: Workspace
+    ) -> dict[str, Any]:
+        """`unused` has the size of each weight that the graph leaves out."""
+        from pipeline.convert.checkpoint.locating import first_few
+        from pipeline.convert.graph.export.weight_places import find_weights
+        from pipeline.convert.graph.storage import save_graph
+
+        places = find_weights(model, source.folder)
+        for file in sorted({place.file.as_posix() for place in places.values()}):
+            workspace.include(f"{CHECKPOINT_FOLDER}/{file}", self.source.files[file])
+        elsewhere = {
+            name: place._replace(file=CHECKPOINT_FOLDER / place.file) for name, place in places.items()
+        }
+        save_graph(model, workspace.out, elsewhere=elsewhere)
+        left_out = f"{len(unused)} of the model's weights ({sum(unused.values()):,} values)"
+        return {
+            "warnings": [f"The graph does not use {left_out}: {first_few(unused)}."] if unused else [],
+            "outputs": [value.name for value in model.graph.outputs],
+            "quantized": any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(_GraphStage):
+    """Writes an unoptimized `model.onnx` whose initializers have the names of the module's tensors."""
+
+    name: ClassVar[str] = "export"
+
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.convert.checkpoint.formats import onnx_file
+        from pipeline.convert.checkpoint.kinds import Kind, kind_of
+
+        if kind_of(source) is Kind.ONNX:
+            model = onnx_file.load(source, signature, self.outputs)
+            return self.save(model, onnx_file.unused_weights(model), source, workspace)
+
+        from pipeline.convert.checkpoint.loading import load_network, torch_threads
+        from pipeline.convert.graph.export.tracing import trace
+        from pipeline.convert.graph.export.unused_weights import unused_weights
+
+        with torch_threads(workspace.threads):
+            network = load_network(source, signature, self.outputs)
+            model = trace(network, signature, workspace.scratch, partial(open_graph, workspace=workspace))
+            unused = unused_weights(model, network, signature)
+        return self.save(model, unused, source, workspace)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportTemplate(_GraphStage):
+    """Exports an architecture without weights. `source` has only its configuration, if it has any.
+
+    Info has `declined` where each checkpoint needs an `Export`.
+    """
+
+    name: ClassVar[str] = "export"
+
+    is_template: bool = True  # keeps its key apart from an Export's
+
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.convert.checkpoint.loading import build_network, torch_threads
+        from pipeline.convert.graph.export.templates import NoTemplateError, write_template
+
+        try:
+            with torch_threads(workspace.threads):
+                write_template(build_network(source, signature, self.outputs), signature, workspace.out)
+        except (NoTemplateError, ModelError) as reason:
+            return _declined(reason)
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bind(_GraphStage):
+    """Writes what `Export` would, without running the exporter, or else info has `declined`."""
+
+    name: ClassVar[str] = "bind"
+
+    template: Artifact
+
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.convert.checkpoint.loading import load_network, torch_threads
+        from pipeline.convert.graph.export.templates import NoTemplateError, bind
+        from pipeline.convert.graph.export.unused_weights import unused_weights
+
+        template, opener = workspace.open(self.template), partial(open_graph, workspace=workspace)
+        with torch_threads(workspace.threads):
+            try:
+                network = load_network(source, signature, self.outputs)
+                model = bind(template, network, signature, opener)
+            except (NoTemplateError, ModelError) as reason:
+                return _declined(reason)
+            unused = unused_weights(model, network, signature)
+        return self.save(model, unused, source, workspace)
+
+
+def _declined(reason: Exception) -> dict[str, Any]:
+    """Errors too are left to `Export`, which has both the code and the weights to explain them by."""
+    print(f"This model needs an export of its own: {reason}")
+    return {"declined": True}

@@ -1,0 +1,194 @@
+"""From a module to an ONNX graph that holds for every input and every size in the signature."""
+
+import ast
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import NameFixPass, OutputFixPass, RemoveUnusedNodesPass
+from torch._subclasses.fake_tensor import is_fake
+
+from pipeline.convert.checkpoint.formats import torchscript
+from pipeline.convert.checkpoint.locating import first_few
+from pipeline.convert.checkpoint.module import quantized
+from pipeline.convert.checkpoint.module.factory import same
+from pipeline.convert.checkpoint.module.network import Network, without_fast_path
+from pipeline.convert.checkpoint.module.user_errors import located, root_cause, where
+from pipeline.convert.graph.export import recurrent
+from pipeline.convert.graph.export.dynamic_dims import (
+    rename_dims,
+    static_channels,
+    symbol_names,
+    tracing_sizes,
+)
+from pipeline.convert.graph.export.size_assumptions import Doubt, doubts, settle, watching_sizes
+from pipeline.convert.graph.passes.attention.empty_rows import zero_fully_masked_rows
+from pipeline.convert.graph.passes.convolutions import drop_stand_in_biases
+from pipeline.core.batches import Arrays
+from pipeline.core.errors import FleetError, ModelError
+from pipeline.core.made_up import made_up_inputs
+from pipeline.core.signature import Signature
+
+GraphOpener = Callable[[ir.Model], Callable[[Arrays], Arrays]]
+
+OPSET = 20  # the newest that TensorRT 10.0 parses
+
+_SCOPES = "pkg.torch.onnx.name_scopes"
+
+
+def trace(network: Network, signature: Signature, scratch: Path, open_graph: GraphOpener) -> ir.Model:
+    """The graph's initializers share the module's memory, and have the names of its tensors.
+
+    `open_graph` is called only if the graph has to be tried at sizes that the trace did not cover.
+    """
+    if quantized.is_converted(network.model):
+        return quantized.export(network, signature, _example(signature), OPSET, scratch)
+    if isinstance(network.model, torch.jit.ScriptModule):
+        return torchscript.export(network, signature, _example(signature), OPSET, scratch)
+    quantized.freeze_fake_quantizers(network)
+    model, open_doubts = capture(network, signature)
+    settle_all(open_doubts, model, network, signature, open_graph)
+    return model
+
+
+def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doubt]]:
+    """The dynamo exporter's graph, and the sizes at which it has yet to be shown right."""
+    # With gradients, attention is traced with one memory layout and lowered with another, which breaks T5.
+    network.requires_grad_(False)
+    with (
+        watching_sizes() as places,
+        recurrent.dynamic_lengths(),
+        without_fast_path(),
+        static_channels(network),
+    ):
+        program = _export(network, signature)
+    model, traced = program.model, program.exported_program
+    values = {node.name: node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")}
+    inputs = [values[name] for name in traced.graph_signature.user_inputs]
+    names = symbol_names(inputs, signature, places)
+    rename_dims(model, {str(symbol): name for symbol, name in names.items()})
+    drop_stand_in_biases(model)
+    zero_fully_masked_rows(model)
+    RemoveUnusedNodesPass()(model)
+    _use_users_names(model, network, traced.call_spec.out_spec.context)
+    _refuse_valueless(model)
+    refuse_unsaved(model, network)
+    return model, doubts(inputs[0].fake_mode.shape_env, names, places, signature) if names else []
+
+
+def settle_all(
+    open_doubts: list[Doubt], model: ir.Model, network: Network, signature: Signature, open_graph: GraphOpener
+) -> None:
+    if open_doubts:
+        graph = open_graph(model)
+        for doubt in open_doubts:
+            settle(doubt, network, signature, graph)
+
+
+def refuse_unsaved(model: ir.Model, network: Network) -> None:
+    """No output may depend on a tensor that still has its random start."""
+    constants = [getattr(value.const_value, "raw", None) for value in model.graph.initializers.values()]
+    tensors = [constant for constant in constants if isinstance(constant, torch.Tensor)]
+    used = [name for name, unsaved in network.unsaved().items() if any(same(unsaved, t) for t in tensors)]
+    if used:
+        raise ModelError(
+            f"The model's outputs depend on {first_few(sorted(used))}, which the checkpoint does not hold",
+            "Make each a parameter or a persistent buffer (layers go in an nn.ModuleList) and save the model "
+            "again, or leave out those outputs with `outputs:`.",
+        )
+
+
+def _refuse_valueless(model: ir.Model) -> None:
+    """The exporter loses track of `weight.data`, and keeps a constant that has a shape and no values."""
+    if any(is_fake(getattr(value.const_value, "raw", None)) for value in model.graph.initializers.values()):
+        raise ModelError(
+            "The model's forward() reads a weight through `.data`, which the exporter cannot follow",
+            "Use the weight itself, or `.detach()`.",
+        )
+
+
+def _example(signature: Signature) -> tuple[torch.Tensor, ...]:
+    return tuple(map(torch.from_numpy, made_up_inputs(signature, tracing_sizes(signature)).values()))
+
+
+def _export(network: Network, signature: Signature) -> Any:
+    # AUTO never fails on a dim that the code fixes. `symbol_names` then says which it was, and where.
+    dynamic = tuple(
+        {axis: torch.export.Dim.AUTO for axis, dim in enumerate(spec.shape) if isinstance(dim, str)} or None
+        for spec in signature.inputs
+    )
+    try:
+        program = torch.onnx.export(
+            network,
+            _example(signature),
+            dynamic_shapes=(dynamic,),
+            opset_version=OPSET,
+            custom_translation_table=recurrent.translations(),
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise _explain(error) from error
+    if "Draft" in (program._capture_strategy or ""):
+        raise ModelError(
+            "The exporter fell back to a draft, which follows one branch of the model's control flow",
+            "Unset TORCH_ONNX_ENABLE_DRAFT_EXPORT.",
+        )
+    return program
+
+
+def _explain(error: Exception) -> FleetError:
+    cause = root_cause(error)
+    if isinstance(cause, FleetError):
+        return type(cause)(cause.cause, cause.remedy)
+    if type(cause).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException"):
+        return ModelError(
+            f"The model's control flow depends on its data, at {where(cause) or 'a place unknown'}",
+            "A graph cannot follow a Python branch on a tensor's value: use torch.where or torch.cond.",
+        )
+    if type(cause).__name__ == "DispatchError":
+        return ModelError(
+            f"The model uses an operator that has no ONNX form: {str(cause).partition('. ')[0]}",
+            "Express it with other operators.",
+        )
+    traceback.print_exception(cause)
+    return ModelError(
+        f"The model cannot be exported: {located(cause)}",
+        "Check `inputs` against its forward(). The stage's log has the whole traceback.",
+    )
+
+
+def _use_users_names(model: ir.Model, network: Network, outputs: list[str]) -> None:
+    """Remove what the wrapper added to names, and the exporter's notes, which hold local paths."""
+    graph = model.graph
+    OutputFixPass()(model)  # an input or a weight that is returned gets a node of its own
+    weights = list(graph.initializers.values())
+    graph.initializers.clear()
+    names = [*network.input_names, *outputs, *(network.users_path(str(value.name)) for value in weights)]
+    for position, value in enumerate((*graph.inputs, *graph.outputs, *weights)):
+        value.name = names[position] + ("" if names.index(names[position]) == position else "_weight")
+        value.metadata_props.clear()
+    for value in weights:
+        graph.register_initializer(value)
+    NameFixPass()(model)
+    graph.metadata_props.clear()
+    for node in graph.all_nodes():
+        # The scopes are each enclosing module's path, and then the name of the traced operation.
+        *scopes, operation = ast.literal_eval(node.metadata_props.get(_SCOPES, "['']"))
+        paths = [network.users_path(scope) for scope in scopes]
+        if isinstance(network.model, torch.fx.GraphModule) and not any(paths):
+            paths = [_owner_of_weights(node)]
+        node.metadata_props.clear()
+        if scopes:
+            node.metadata_props[_SCOPES] = repr([*dict.fromkeys(paths), operation])
+
+
+def _owner_of_weights(node: ir.Node) -> str:
+    """A flat graph has no modules left, but its weights still have their paths."""
+    transposed = [other.inputs[0] for other in node.predecessors() if other.op_type == "Transpose"]
+    weights = [value for value in (*node.inputs, *transposed) if value is not None and value.is_initializer()]
+    return str(weights[0].name).rpartition(".")[0] if weights else ""

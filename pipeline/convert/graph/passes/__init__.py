@@ -1,0 +1,1 @@
+"""Named rewrites that keep what a graph computes."""

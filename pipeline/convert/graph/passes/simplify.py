@@ -1,0 +1,142 @@
+"""Removing work that changes nothing."""
+
+import copy
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+from onnxscript import rewriter
+from onnxscript.rewriter.rules.common import (
+    _basic_rules,
+    _cast_constant_of_shape,
+    _collapse_slices,
+    _fuse_pad_into_conv,
+    _materialize_reshape_shape,
+    _min_max_to_clip,
+    _redundant_scatter_nd,
+    _remove_optional_bias,
+)
+
+from pipeline.convert.graph.dims import dims_of, listed_dims
+from pipeline.convert.graph.edit import (
+    add_constant,
+    add_ints,
+    bypass,
+    constant,
+    is_op,
+    nodes_of,
+    only_consumer,
+    operand,
+    producer,
+)
+
+
+def _tried_only_on_its_operator(rule: rewriter.RewriteRule) -> rewriter.RewriteRule:
+    """onnxscript sets up a match for every rule at every node, which would be most of a clean-up's time."""
+    root = rule._target_pattern.output_nodes[0].op_identifier()
+    if root is None:
+        return rule
+
+    def try_rewrite(model: ir.Model, graph: ir.Graph, node: ir.Node, **options: Any) -> Any:
+        return rule.try_rewrite(model, graph, node, **options) if node.op_type == root[1] else None
+
+    filtered = copy.copy(rule)
+    filtered.try_rewrite = try_rewrite
+    return filtered
+
+
+# onnxscript's defaults, less those that can change results. Its `x + 0` also matches an epsilon such as
+# 1e-12. It drops the Reshapes around a MatMul without looking at what they do, takes a ScatterND that adds
+# for one that assigns, and merges clips whose ranges do not meet.
+_RULES = rewriter.RewriteRuleSet(
+    [
+        _tried_only_on_its_operator(rule)
+        for rule in (
+            *_cast_constant_of_shape.rules,
+            *_collapse_slices.rules,
+            *_materialize_reshape_shape.rules,
+            *_min_max_to_clip.rules,
+            *_basic_rules.basic_optimization_rules(),
+            _redundant_scatter_nd.no_op_dynamic_scatter_nd_rule,
+            *_fuse_pad_into_conv.rules,
+            *_remove_optional_bias.rules,
+        )
+    ]
+)
+# The operand that leaves the other as it is, and the positions where it may stand.
+_NEUTRAL = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
+# Enough for shapes, axes and scalars. Biases that happen to be equal stay apart, each under its own name.
+_MAX_MERGED_VALUES = 8
+
+
+def simplify(model: ir.Model) -> int:
+    """Merge chains of casts, reshapes and transposes, and drop operations that do nothing."""
+    count = _drop_neutral_arithmetic(model) + _unflatten_softmax(model) + _copy_kept_dims(model)
+    count += _RULES.apply_to_model(model)
+    _restore_displaced_constants(model)
+    return count
+
+
+def merge_duplicates(model: ir.Model) -> int:
+    """Keep one of each set of equal small constants, and of nodes that compute the same thing."""
+    before = len(model.graph) + len(model.graph.initializers)
+    common.DeduplicateInitializersPass(size_limit=_MAX_MERGED_VALUES)(model)
+    common.CommonSubexpressionEliminationPass()(model)
+    return before - len(model.graph) - len(model.graph.initializers)
+
+
+def _restore_displaced_constants(model: ir.Model) -> None:
+    """A rule names a new constant after its input, so a second match on that input displaces the first's."""
+    for node in model.graph.all_nodes():
+        for index, value in enumerate(node.inputs):
+            if value and value.const_value is not None and not (value.producer() or value.is_initializer()):
+                node.replace_input_with(
+                    index, add_constant(node, value.name or "", value.const_value.numpy())
+                )
+
+
+def _drop_neutral_arithmetic(model: ir.Model) -> int:
+    count = 0
+    for node in nodes_of(model, *_NEUTRAL):
+        neutral, positions = _NEUTRAL[node.op_type]
+        for position in positions:
+            array = constant(node.inputs[position])
+            if array is not None and array.ndim == 0 and array == neutral:
+                bypass(node, operand(node, 1 - position))
+                count += 1
+                break
+    return count
+
+
+def _copy_kept_dims(model: ir.Model) -> int:
+    """`x.view(*x.shape[:2], 12, 64)` as [0, 0, 12, 64], which shape inference can see through."""
+    count = 0
+    for node in nodes_of(model, "Reshape"):
+        if constant(node.inputs[1]) is not None or node.attributes.get_int("allowzero"):
+            continue
+        asked, own = listed_dims(operand(node, 1)) or [], dims_of(operand(node)) or []
+        kept = [0 if own[axis : axis + 1] == [dim] else dim for axis, dim in enumerate(asked)]
+        sizes = [size for size in kept if isinstance(size, int)]
+        if sizes and len(sizes) == len(asked):
+            node.replace_input_with(1, add_ints(node, *sizes))
+            count += 1
+    return count
+
+
+def _unflatten_softmax(model: ir.Model) -> int:
+    """Raising the opset wraps a Softmax in Flatten and Reshape, even where it runs over the last axis."""
+    count = 0
+    for softmax in nodes_of(model, "Softmax"):
+        flatten, restore = producer(softmax.inputs[0], "Flatten"), only_consumer(softmax.outputs[0])
+        if not flatten or not restore or not is_op(restore, "Reshape"):
+            continue
+        dims = dims_of(operand(flatten))
+        is_last_axis = dims and flatten.attributes.get_int("axis", 1) in (-1, len(dims) - 1)
+        is_restored = listed_dims(operand(restore, 1)) == dims
+        if is_last_axis and is_restored and softmax.attributes.get_int("axis", -1) in (-1, 1):
+            softmax.replace_input_with(0, operand(flatten))
+            softmax.attributes["axis"] = ir.AttrInt64("axis", -1)
+            softmax.outputs[0].shape = operand(flatten).shape
+            bypass(restore, softmax.outputs[0])
+            count += 1
+    return count

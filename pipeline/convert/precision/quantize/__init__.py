@@ -1,0 +1,1 @@
+"""int8 and fp8: scales, smoothing and Q/DQ."""

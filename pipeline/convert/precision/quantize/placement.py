@@ -1,0 +1,59 @@
+"""Which layers to quantize, before accuracy has a say."""
+
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+import onnx_ir as ir
+
+from pipeline.convert.graph.names import module_path
+from pipeline.convert.precision.calibrate.statistics import Ranges
+from pipeline.convert.precision.layers import Layer
+
+KEPT_BY_USER = "keep_float names it"
+_TENSOR_CORE_WIDTH = 16
+# Narrow layers are spared only while they are a small part of the work: the user did ask for 8 bits.
+_NARROW_SHARE = 0.09
+
+
+def is_kept_float(node: ir.Node, globs: Collection[str]) -> bool:
+    """A glob that names a module also covers the modules inside it."""
+    parts = (module_path(node) or node.name or "").split(".")
+    paths = [".".join(parts[: end + 1]) for end in range(len(parts))]
+    return any(fnmatchcase(path, glob) for glob in globs for path in paths)
+
+
+def reasons_to_stay_float(
+    layers: Sequence[Layer], ranges: Ranges, keep_float: Collection[str]
+) -> dict[str, str]:
+    reasons = {}
+    for layer in layers:
+        if reason := KEPT_BY_USER if is_kept_float(layer.node, keep_float) else layer.obstacle():
+            reasons[layer.name] = reason
+        elif not work([layer], ranges):
+            reasons[layer.name] = "no calibration sample reached it"
+    candidates = [layer for layer in layers if layer.name not in reasons]
+    allowance = _NARROW_SHARE * work(candidates, ranges)
+    for layer in sorted(candidates, key=lambda layer: work([layer], ranges)):
+        if (reason := _gains_nothing(layer, ranges)) and work([layer], ranges) <= allowance:
+            allowance -= work([layer], ranges)
+            reasons[layer.name] = reason
+    return reasons
+
+
+def work(layers: Iterable[Layer], ranges: Ranges) -> float:
+    """Their multiply-accumulates over all the samples."""
+    return sum(ranges.multiply_accumulates.get(layer.name, 0) for layer in layers)
+
+
+def share(part: Iterable[Layer], whole: Iterable[Layer], ranges: Ranges) -> float:
+    total = work(whole, ranges)
+    return work(part, ranges) / total if total else 0.0
+
+
+def _gains_nothing(layer: Layer, ranges: Ranges) -> str | None:
+    inputs, outputs = layer.channels
+    if min(inputs, outputs) < _TENSOR_CORE_WIDTH:
+        return f"with under {_TENSOR_CORE_WIDTH} channels it gains nothing from 8 bits"
+    if not layer.is_convolution and work([layer], ranges) <= inputs * outputs * ranges.samples:
+        return "a matrix-vector product gains nothing from 8 bits"
+    return None

@@ -1,0 +1,111 @@
+"""Writing a scheme into a graph as symmetric Q/DQ, by TensorRT's rules."""
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.convert.graph.edit import constant, only_consumer, operand
+from pipeline.convert.graph.editing import Editor, name_of
+from pipeline.convert.precision.layers import Layer, find_layers
+from pipeline.convert.precision.quantize.formats import FP8
+from pipeline.convert.precision.quantize.scheme import LayerScheme, Scheme
+from pipeline.core.errors import ModelError
+
+FLOAT = ir.DataType.FLOAT
+
+
+class QdqWriter:
+    """Inputs of layers and skip inputs of residuals are quantized. Outputs and biases are left to fuse."""
+
+    def __init__(self, model: ir.Model, scheme: Scheme) -> None:
+        opset, needed = model.opset_imports[""], 19 if scheme.format is FP8 else 13
+        if opset < needed:
+            raise ModelError(
+                f"{scheme.format.name} needs ONNX opset {needed}, and the graph has opset {opset}",
+                "Export the model with a newer opset.",
+            )
+        self.editor = Editor(model)
+        self.scheme = scheme
+        self.layers = [layer for layer in find_layers(model.graph) if layer.name in scheme.layers]
+        assert len(self.layers) == len(scheme.layers), "a pass renamed a layer after calibration"
+        # Equal requests get one node or constant: the builder merges layers that share a quantized input.
+        self._made: dict[tuple, ir.Value] = {}
+
+    def write(self) -> None:
+        residuals = {layer: layer.residual() for layer in self.layers}
+        for layer in self.layers:
+            self.quantize_layer(layer, self.scheme.layers[layer.name])
+        for layer, residual in residuals.items():
+            scale = self.scheme.layers[layer.name].skip_scale
+            if residual and scale is not None:
+                add, index = residual
+                add.replace_input_with(index, self.round_trip(add, operand(add, index), scale))
+        self.editor.graph.sort()
+        self.editor.finish()
+
+    def quantize_layer(self, layer: Layer, numbers: LayerScheme) -> None:
+        if numbers.correction is not None:
+            self.add_to_bias(layer, numbers.correction)
+        x = self.round_trip(layer.node, self.smoothed(layer, numbers), numbers.input_scale)
+        weight = self.dequantized_weight(layer, numbers, numbers.weight)
+        layer.node.replace_input_with(0, x)
+        layer.node.replace_input_with(1, weight)
+
+    def smoothed(self, layer: Layer, numbers: LayerScheme) -> ir.Value:
+        x = layer.input
+        for op, vector in (("Add", numbers.offset), ("Mul", numbers.multiplier)):
+            if vector is not None:
+                key = (op, x, layer.channel_axis, vector.tobytes())
+                if key not in self._made:
+                    factors = self.editor.constant(f"{layer.name}/smoothing", layer.along_input(vector))
+                    self._made[key] = self.editor.before(layer.node, op, [x, factors], FLOAT)
+                x = self._made[key]
+        return x
+
+    def round_trip(
+        self, reader: ir.Node, x: ir.Value, scale: np.ndarray, zero_point: np.ndarray | None = None
+    ) -> ir.Value:
+        zero_point = np.zeros((), self.scheme.format.dtype.numpy()) if zero_point is None else zero_point
+        key = ("round trip", x, float(scale), float(zero_point))
+        if key not in self._made:
+            parameters = self.parameters(name_of(x), scale, zero_point)
+            dtype = parameters[1].dtype
+            quantized = self.editor.before(reader, "QuantizeLinear", [x, *parameters], dtype)
+            self._made[key] = self.editor.before(reader, "DequantizeLinear", [quantized, *parameters], FLOAT)
+        return self._made[key]
+
+    def dequantized_weight(
+        self, layer: Layer, numbers: LayerScheme, stored: np.ndarray, zero_point: int = 0
+    ) -> ir.Value:
+        name = name_of(layer.weight)
+        key = ("weight", layer.weight, layer.weight_axis, numbers.weight_scale.tobytes())
+        known = self._made.get(key)
+        stored = stored.reshape(layer.weight_shape)  # a 1D convolution may have become a 2D one
+        if known is None or constant(known).tobytes() != stored.tobytes():  # type: ignore[union-attr]
+            self._made[key] = self.editor.constant(f"{name}/quantized", stored)
+        zeros = np.full(numbers.weight_scale.shape, zero_point, stored.dtype)
+        inputs = [self._made[key], *self.parameters(name, numbers.weight_scale, zeros)]
+        # The axis is always written out: TensorRT's default differs from ONNX's.
+        return self.editor.before(layer.node, "DequantizeLinear", inputs, FLOAT, axis=layer.weight_axis or 0)
+
+    def parameters(self, name: str, scale: np.ndarray, zero_point: np.ndarray) -> list[ir.Value]:
+        return [
+            self.editor.constant(f"{name}/scale", np.asarray(scale, np.float32)),
+            self.editor.constant(f"{name}/zero_point", zero_point),
+        ]
+
+    def add_to_bias(self, layer: Layer, amount: np.ndarray) -> None:
+        """Into the bias that the layer has, where that is a constant."""
+        node, index, factor = layer.node, 2, layer.node.attributes.get_float("beta", 1.0)
+        if layer.op == "MatMul" and (add := only_consumer(layer.output)) and add.op_type == "Add":
+            node, index = add, int(add.inputs[0] is layer.output)
+        elif layer.op != "MatMul" and (len(node.inputs) < 3 or node.inputs[2] is None):
+            node.resize_inputs(3)
+            node.replace_input_with(2, self.editor.constant(f"{layer.name}/bias", np.zeros_like(amount)))
+        bias = constant(node.inputs[index]) if index < len(node.inputs) else None
+        if bias is not None and factor and bias.size in (1, amount.size) and bias.shape[-1:] == amount.shape:
+            node.replace_input_with(index, self.editor.constant(f"{layer.name}/bias", bias + amount / factor))
+            if node is not layer.node:  # the product alone is no longer what the float graph has by this name
+                layer.output.name = self.editor.derived_name(layer.output, "uncorrected")
+        else:
+            shift = self.editor.constant(f"{layer.name}/correction", layer.along_output(amount))
+            self.editor.after(layer.output, "Add", [shift], FLOAT)

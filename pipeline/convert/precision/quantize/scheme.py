@@ -1,0 +1,63 @@
+"""A quantization scheme: the layers to quantize and their numbers. Every dialect is written from it."""
+
+import json
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from pipeline.convert.precision.quantize.formats import FORMATS, NumberFormat
+
+_SCHEME_FILE = "scheme.json"
+
+
+@dataclass(frozen=True)
+class LayerScheme:
+    """The layer computes `QDQ((x + offset) * multiplier) @ DQ(weight) + bias + correction`."""
+
+    input_scale: np.ndarray
+    weight: np.ndarray  # in the 8-bit format
+    weight_scale: np.ndarray
+    skip_scale: np.ndarray | None = None  # for the other input of a residual Add
+    skip_multiplier: np.ndarray | None = None  # the smoothing of that input, which its writers take over
+    offset: np.ndarray | None = None  # for each input channel
+    multiplier: np.ndarray | None = None  # for each input channel; `weight` is divided by it
+    correction: np.ndarray | None = None  # for each output channel
+
+
+@dataclass
+class Scheme:
+    """Layers go by their nodes' names."""
+
+    format: NumberFormat
+    layers: dict[str, LayerScheme] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)  # why a layer stays in float
+    errors: dict[str, float] = field(default_factory=dict)  # of a layer's output, when it alone is quantized
+
+    def save(self, folder: Path) -> None:
+        for position, layer in enumerate(self.layers.values()):
+            arrays = {part.name: getattr(layer, part.name) for part in fields(layer)}
+            arrays["weight"] = layer.weight.view(np.uint8)
+            given = {
+                name: np.asarray(array, order="C") for name, array in arrays.items() if array is not None
+            }
+            save_file(given, _layer_file(folder, position))
+        index = {"version": 1, "format": self.format.name, "layers": list(self.layers)}
+        (folder / _SCHEME_FILE).write_text(
+            json.dumps(index | {"reasons": self.reasons, "errors": self.errors})
+        )
+
+    @classmethod
+    def load(cls, folder: Path) -> "Scheme":
+        index = json.loads((folder / _SCHEME_FILE).read_text())
+        scheme = cls(FORMATS[index["format"]], {}, index["reasons"], index["errors"])
+        for position, name in enumerate(index["layers"]):
+            arrays = load_file(_layer_file(folder, position))
+            arrays["weight"] = arrays["weight"].view(scheme.format.dtype.numpy())
+            scheme.layers[name] = LayerScheme(**arrays)
+        return scheme
+
+
+def _layer_file(folder: Path, position: int) -> Path:
+    return folder / f"{position:05d}.safetensors"

@@ -1,0 +1,115 @@
+"""Evening out the channels of a layer's input, so that a few outliers do not set the step for all."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.convert.graph.edit import operand
+from pipeline.convert.precision.calibrate.statistics import Distribution, Statistics, input_key
+from pipeline.convert.precision.layers import Layer, find_layers
+from pipeline.convert.precision.quantize.formats import FP16, coarsened, magnitude
+from pipeline.convert.precision.quantize.streams import Stream, find_streams
+
+# Outside a stream it costs a multiplication at run time, so it has to cut the rounding noise to this much.
+_WORTHWHILE_NOISE = 0.5
+# From this many values on, the extremes of a channel are seldom passed on other data.
+_AMPLE_VALUES = 4096
+
+
+class Smoothing(NamedTuple):
+    offset: np.ndarray | None
+    multiplier: np.ndarray
+    peak: float  # of the smoothed tensor
+
+
+class Smoother:
+    """`strength` runs from 0 to 1: how much of the spread between channels moves into the weights."""
+
+    def __init__(self, layers: Sequence[Layer], statistics: Statistics) -> None:
+        self._distributions = statistics.distributions
+        self._streams = find_streams(find_layers(layers[0].node.graph or ()))
+        # Layers that read one tensor, or one stream, smooth it alike.
+        self._readers: dict[Stream | str, list[Layer]] = {}
+        for layer in layers:
+            self._readers.setdefault(self._source(layer), []).append(layer)
+        self._weights: dict[Stream | str, np.ndarray] = {}
+
+    def for_input(self, layer: Layer, strength: float) -> Smoothing | None:
+        source, distribution = self._source(layer), self._distributions[input_key(layer)]
+        if not strength:
+            return None
+        if isinstance(source, Stream):
+            return self._in_stream(source, distribution, strength)
+        # A convolution pads with zeros, so its input cannot be moved.
+        middle = (coarsened(distribution.low) + coarsened(distribution.high)) / 2
+        offset = None if layer.is_convolution else _storable(-middle)
+        reach, weights = _reach(distribution, offset), self._weight_sizes(source)
+        if not reach.any() or not weights.any():
+            return None
+        multiplier = _multiplier(reach, weights, strength)
+        peak = float((_with_floor(reach) * multiplier).max())
+        noise = np.sum((peak * weights / multiplier) ** 2) / np.sum(
+            (_reach(distribution).max() * weights) ** 2
+        )
+        peak *= _headroom(distribution)
+        return Smoothing(offset, multiplier, peak) if noise < _WORTHWHILE_NOISE else None
+
+    def for_skip(self, layer: Layer, strength: float) -> Smoothing | None:
+        """That of a layer which reads the same tensor. Any other skip input is better left in float."""
+        residual = layer.residual()
+        stream = self._streams.get(skip := operand(*residual)) if residual else None
+        readers = (reader for reader in self._readers.get(stream or "", ()) if reader.input is skip)
+        return next((self.for_input(reader, strength) for reader in readers), None)
+
+    def _in_stream(self, stream: Stream, distribution: Distribution, strength: float) -> Smoothing | None:
+        reach = reduce(np.maximum, (_reach(self._distributions[input_key(r)]) for r in self._readers[stream]))
+        weights = self._weight_sizes(stream)
+        if not reach.any() or not weights.any():
+            return None
+        multiplier = _multiplier(reach, weights, strength)
+        peak = float((_with_floor(_reach(distribution)) * multiplier).max())
+        return Smoothing(None, multiplier, peak * _headroom(distribution))
+
+    def _source(self, layer: Layer) -> Stream | str:
+        stream = self._streams.get(layer.input)
+        return stream if stream and layer.op == "Conv" else input_key(layer)
+
+    def _weight_sizes(self, source: Stream | str) -> np.ndarray:
+        """The largest weight that meets each input channel."""
+        if source not in self._weights:
+            views = (layer.grouped(layer.read_weight()) for layer in self._readers[source])
+            sizes = reduce(np.maximum, (magnitude(view, (1, 3)).ravel() for view in views))
+            self._weights[source] = np.maximum(sizes, sizes.max() / 256)
+        return self._weights[source]
+
+
+def _reach(distribution: Distribution, offset: np.ndarray | None = None) -> np.ndarray:
+    shift = 0 if offset is None else offset
+    return np.maximum(coarsened(distribution.high) + shift, -coarsened(distribution.low) - shift)
+
+
+def _headroom(distribution: Distribution) -> float:
+    """Every channel is stretched to the clip. The search cannot see what that costs: its samples set it."""
+    values = round(distribution.counts.sum() / distribution.low.size)
+    return max(math.log(_AMPLE_VALUES) / math.log(max(values, 8)), 1)
+
+
+def _with_floor(reach: np.ndarray) -> np.ndarray:
+    """A channel that calibration saw nearly silent may yet speak."""
+    return np.maximum(reach, np.median(reach[reach > 0]) / 8) if reach.any() else reach
+
+
+def _multiplier(reach: np.ndarray, weights: np.ndarray, strength: float) -> np.ndarray:
+    """Scaled to leave the tensor's peak as it is, and so whether it fits fp16."""
+    reach = _with_floor(reach)
+    multiplier = weights ** (1 - strength) / reach**strength
+    return _storable(np.clip(multiplier * reach.max() / (reach * multiplier).max(), 2**-10, 2**10))
+
+
+def _storable(values: np.ndarray) -> np.ndarray:
+    """Exact in fp16, where they fit it."""
+    fits = np.abs(values).max() <= FP16.max
+    return (values.astype(np.float16) if fits else values).astype(np.float32)

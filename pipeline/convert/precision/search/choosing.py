@@ -1,0 +1,85 @@
+"""From a float graph and its statistics to a scheme, and the account of it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from pipeline.convert.precision.calibrate.statistics import Statistics
+from pipeline.convert.precision.layers import Layer, find_layers
+from pipeline.convert.precision.quantize.formats import NumberFormat
+from pipeline.convert.precision.quantize.placement import reasons_to_stay_float, share, work
+from pipeline.convert.precision.quantize.quantizer import Quantizer, Style
+from pipeline.convert.precision.quantize.scheme import Scheme
+from pipeline.convert.precision.search.goal import Deviation, Goal
+from pipeline.convert.precision.search.rehearsal import Rehearsal
+from pipeline.convert.precision.search.search import Search
+from pipeline.convert.precision.search.simulation import Simulator
+from pipeline.convert.precision.search.trials import Trials
+
+
+@dataclass(frozen=True)
+class Options:
+    format: NumberFormat
+    method: str
+    percentile: float
+    keep_float: Collection[str]
+    goal: Goal | None  # with none, nothing is tried out: the method's scales are taken as they are
+
+
+def choose_scheme(
+    model: ir.Model,
+    statistics: Statistics,
+    rehearsal: Rehearsal,
+    options: Options,
+    threads: int = 1,
+) -> tuple[Scheme, dict[str, Any]]:
+    """The info has `rejection` if the scheme must not be published."""
+    ranges, goal, name = statistics.ranges, options.goal, options.format.name
+    every_layer = find_layers(model.graph)
+    scheme = Scheme(options.format, reasons=reasons_to_stay_float(every_layer, ranges, options.keep_float))
+    layers = [layer for layer in every_layer if layer.name not in scheme.reasons]
+    if not layers:
+        why = "; ".join(sorted(set(scheme.reasons.values()))) or "it has no Conv, Gemm or MatMul with weights"
+        return scheme, {"rejection": f"No layer can be {name}: {why}. Use fp16 or fp32 for this model."}
+
+    quantizer = Quantizer(layers, statistics, options.format, options.percentile)
+    trials = Trials(Simulator(model, layers, options.format, threads), rehearsal, goal)
+    floats: set[Layer] = set()
+    if goal is None:
+        style = Style(options.method)
+        choice = {layer: quantizer.quantize(layer, style) for layer in layers}
+    else:
+        search = Search(layers, quantizer, trials, options.method, rehearsal.few(ranges))
+        outcome = search.recover()
+        if outcome and goal.tolerance.search:
+            costs = {layer: work([layer], ranges) for layer in layers}
+            floats = search.fall_back(outcome, costs, goal.tolerance.min_quantized_share)
+        style, choice = search.style, search.choice
+
+    scheme.errors = {layer.name: float(f"{error:.4g}") for layer, error in trials.own_errors(choice).items()}
+    scheme.layers = {layer.name: numbers for layer, numbers in choice.items() if layer not in floats}
+    info: dict[str, Any] = {"quantization": {"style": str(style), "samples_run": round(trials.samples_run)}}
+    if goal and outcome and floats:
+        total = sum(search.sensitivities.values()) or 1
+        blame = {layer: search.sensitivities[layer] / total for layer in layers if layer in floats}
+        for layer, part in blame.items():
+            scheme.reasons[layer.name] = (
+                f"in {name} it causes {part:.1%} of the error, and the tolerance is missed"
+            )
+        kept = 1 - share(floats, layers, ranges)
+        if not scheme.layers or kept < goal.tolerance.min_quantized_share - 1e-9:
+            info["rejection"] = _rejection(name, kept, goal, outcome, blame)
+    return scheme, info
+
+
+def _rejection(name: str, kept: float, goal: Goal, outcome: Deviation, blame: dict[Layer, float]) -> str:
+    worst = sorted(blame, key=lambda layer: -blame[layer])[:3]
+    missed = outcome.missed() or ["the tolerance is met with too little to spare"]
+    return (
+        f"The tolerance holds with only {kept:.0%} of the work in {name}, and min_quantized_share is "
+        f"{goal.tolerance.min_quantized_share:g}. Fully quantized, on the calibration data, {missed[0]}. "
+        f"Most of the error comes from {', '.join(f'{layer.path} ({blame[layer]:.0%})' for layer in worst)}. "
+        "Give more calibration data, allow more error or a smaller share, or use fp16."
+    )

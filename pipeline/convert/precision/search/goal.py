@@ -1,0 +1,161 @@
+"""How far a trial moved the outputs, and whether the tolerance would hold on data that it did not see."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pipeline.convert.validate.measure import Metric, Pair, summarize
+from pipeline.core.batches import Arrays, Batch
+from pipeline.runtime.judging.metrics import DECISIVE_MARGIN, by_sample, class_scores, real_samples
+from pipeline.runtime.judging.signal import Yardstick
+from pipeline.runtime.judging.verdict import Figures, headline, judge_measured
+from pipeline.zoo.schema import Tolerance
+
+_BROKEN = 1e9  # the error of an output that cannot be compared
+
+
+@dataclass(frozen=True)
+class Goal:
+    tolerance: Tolerance
+    logits: Collection[str] = ()
+    metric: Metric | None = None
+    # Unseen data does a little worse: it is clipped more, and the search has not been fitted to it.
+    least_margin: float = 1.1
+
+
+class Deviation:
+    """The outputs of one trial. A margin is a factor on their error, so it applies to every kind of limit.
+
+    A reference batch that has a name is a corner of a profile.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Arrays],
+        references: Sequence[Batch],
+        goal: Goal | None,
+        yardsticks: Mapping[str, Yardstick] | None = None,
+    ) -> None:
+        self.outputs = outputs
+        pairs = list(zip(outputs, references, strict=True))
+        self._pairs = [pair for pair in pairs if not pair[1].name]
+        self._corners = [pair for pair in pairs if pair[1].name]
+        self.samples = sum(batch.count for _, batch in self._pairs)
+        self._goal = goal
+        self._missed: dict[float, list[str]] = {}  # by factor: each costs a pass over every output
+        self._yardsticks = yardsticks or {}
+        self._metrics = summarize(self._pairs, cases=self._corners)
+        self._figures = self._metrics["outputs"].values()
+
+    def __str__(self) -> str:
+        worst = {name: f"{value:.4g}" for name, value in headline(self._metrics).items() if value is not None}
+        return ", ".join([f"{self.samples} samples", *(f"{name} {value}" for name, value in worst.items())])
+
+    @cached_property
+    def error(self) -> float:
+        """Squared and relative, summed over the outputs: what independent layers add to."""
+        corners = (self._error([pair], self._metrics["shapes"][pair[1].name]) for pair in self._corners)
+        return self._error(self._pairs, self._metrics["outputs"]) + sum(corners)
+
+    def _error(self, pairs: Sequence[Pair], outputs: Mapping[str, Figures]) -> float:
+        errors = (None if "problem" in each else each.get("relative_error", 0) for each in outputs.values())
+        total = sum(_BROKEN if error is None else error**2 for error in errors)
+        tolerance = self._goal and self._goal.tolerance
+        if total >= _BROKEN or not tolerance or not tolerance.max_signal_error:
+            return total
+        signal = sum(
+            yardstick.mean_square(by_sample(actual[name], batch), by_sample(batch.arrays[name], batch))
+            * batch.count
+            for name, yardstick in self._yardsticks.items()
+            for actual, batch in pairs
+            if batch.arrays[name].size
+        )
+        weight = (tolerance.max_relative_error / tolerance.max_signal_error) ** 2  # each by its own limit
+        return total + weight * signal / sum(batch.count for _, batch in pairs)
+
+    @property
+    def margin(self) -> float:
+        """The factor that unseen data may add to the error: larger where the samples disagree more."""
+        spreads = ((f.get("error_spread") or 0) / math.sqrt(f.get("samples") or 1) for f in self._figures)
+        least = self._goal.least_margin if self._goal else 1
+        return least + max(spreads)  # two standard errors of a root mean square
+
+    def missed(self, factor: float = 1) -> list[str]:
+        if self._goal is None:
+            return []
+        if factor in self._missed:
+            return self._missed[factor]
+        pairs, corners = (
+            ((_amplified(outputs, batch.arrays, factor), batch) for outputs, batch in some)
+            for some in (self._pairs, self._corners)
+        )
+        metrics = summarize(pairs, self._goal.logits, self._goal.metric, corners)
+        return self._missed.setdefault(factor, judge_measured(metrics, self._goal.tolerance))
+
+    def corners_at_risk(self) -> list[str]:
+        missed = self.missed(self.margin)
+        names = (batch.name for _, batch in self._corners)
+        return [name for name in names if any(miss.startswith(f"at the {name} shape") for miss in missed)]
+
+    def is_safe(self, factor: float) -> bool:
+        """Whether the tolerance should hold on unseen data whose error is this much larger."""
+        if self._goal is None:
+            return True
+        if self.missed(factor):
+            return False
+        allowed = (1 - self._goal.tolerance.min_decisive_agreement) / 2  # a count of rare events scatters
+        labels = (figures for figures in self._figures if "unequal_values" in figures)
+        if any(factor * figures["unequal_values"] > allowed * figures["values"] for figures in labels):
+            return False
+        return all(_flip_rate(gaps, factor * changes) <= allowed for gaps, changes in self._leads)
+
+    @cached_property
+    def _leads(self) -> list[np.ndarray]:
+        """For each logits output: the lead of the top class in each decision, and how far it moved."""
+        names = self._goal.logits if self._goal else ()
+        return [
+            np.hstack(
+                [_lead(real_samples(o[name], b), real_samples(b.arrays[name], b)) for o, b in self._pairs]
+            )
+            for name in names
+        ]
+
+    @cached_property
+    def slack(self) -> float:
+        """The factor by which the error may grow (or, under 1, must shrink) with the margin still kept."""
+        low, high = (0.0, 2.0) if self.is_safe(self.margin) else (-5.0, 0.0)
+        for _ in range(6):
+            middle = (low + high) / 2
+            low, high = (middle, high) if self.is_safe(self.margin * 2**middle) else (low, middle)
+        return 2**low
+
+
+def _lead(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    actual, expected = class_scores(actual), class_scores(expected)
+    rivals = np.argpartition(expected, -2, axis=1)[:, -2:]
+    with np.errstate(invalid="ignore"):
+        before, after = (np.diff(np.take_along_axis(rows, rivals, 1))[:, 0] for rows in (expected, actual))
+        return np.nan_to_num(np.stack([before, np.abs(after - before)]))
+
+
+def _flip_rate(gaps: np.ndarray, changes: np.ndarray) -> float:
+    """The share of decisive samples that would change class, if any of the changes could befall any of them.
+
+    A few dozen samples are too few to count a rate of 2% directly.
+    """
+    decisive = gaps[gaps >= DECISIVE_MARGIN]
+    larger = len(changes) - np.searchsorted(np.sort(changes), decisive)
+    return float(larger.mean() / len(changes) / 2) if decisive.size else 0.0  # half go the harmless way
+
+
+def _amplified(outputs: Arrays, reference: Arrays, factor: float) -> Arrays:
+    def amplified(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        if actual.dtype.kind != "f" or actual.shape != expected.shape:
+            return actual
+        with np.errstate(invalid="ignore"):
+            return np.where(np.isfinite(expected), expected + (actual - expected) * factor, actual)
+
+    return {name: amplified(array, reference[name]) for name, array in outputs.items()}

@@ -1,0 +1,40 @@
+"""Choosing the layers to quantize and their scales, once for all the targets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.convert.precision.search.rehearse_stage import Audition
+from pipeline.core.variants import Precision
+from pipeline.scheduler.stage import Stage
+from pipeline.scheduler.workspace import Workspace
+from pipeline.store.artifact import Artifact
+
+
+@dataclass(frozen=True)
+class Quantize(Stage):
+    name = "quantize"
+    libraries = ("onnxruntime",)
+
+    graph: Artifact
+    statistics: Artifact
+    audition: Audition
+    precision: Precision
+    method: str
+    percentile: float
+    keep_float: tuple[str, ...] = ()
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.convert.graph.storage import load_graph
+        from pipeline.convert.precision.calibrate.statistics import Statistics
+        from pipeline.convert.precision.quantize.formats import FORMATS
+        from pipeline.convert.precision.search.choosing import Options, choose_scheme
+
+        model, statistics = (
+            load_graph(workspace.open(self.graph)),
+            Statistics.load(workspace.open(self.statistics)),
+        )
+        with self.audition.load(workspace) as (rehearsal, goal):
+            options = Options(FORMATS[self.precision], self.method, self.percentile, self.keep_float, goal)
+            scheme, info = choose_scheme(model, statistics, rehearsal, options, workspace.threads)
+        scheme.save(workspace.out)
+        return info

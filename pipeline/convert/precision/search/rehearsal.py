@@ -1,0 +1,108 @@
+"""The samples on which choices of precision are tried out, with the float graph's outputs for them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.convert.precision.calibrate.statistics import Ranges
+from pipeline.convert.precision.rebatch import Rebatcher
+from pipeline.convert.validate.measure import Run
+from pipeline.core.batches import Arrays, Batch, read_batches, write_batches
+from pipeline.runtime.judging.metrics import Comparison
+from pipeline.runtime.judging.signal import Yardstick
+from pipeline.runtime.judging.verdict import MIN_COSINE_VALUES
+
+_TRIAL_WORK = 2e10  # multiply-accumulates
+_OUTPUT_VALUES_HELD = 1 << 25  # a language model's logits would fill the memory
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Batches of inputs, each with the batch of outputs at its index. Only a corner's has a name."""
+
+    inputs: Sequence[Batch]
+    expected: Sequence[Batch]
+
+    @property
+    def samples(self) -> int:
+        return sum(batch.count for batch in self.inputs if not batch.name)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether an output is a few numbers, of which one sample says little."""
+        first = self.expected[0]
+        return any(array.size < MIN_COSINE_VALUES * first.size for array in first.arrays.values())
+
+    @cached_property
+    def yardsticks(self) -> dict[str, Yardstick]:
+        comparison = Comparison()
+        for batch in self.first(self.samples).expected:
+            comparison.add(batch.arrays, batch)
+        return comparison.yardsticks()
+
+    def few(self, ranges: Ranges, least: int = 8) -> int:
+        """How many samples tell a better choice from a worse: more where they are cheap, or say little."""
+        return max(least * (4 if self.is_narrow else 1), int(_TRIAL_WORK / 4 / _work_of_a_sample(ranges)))
+
+    def first(self, samples: int, corners: Iterable[str] = ()) -> "Rehearsal":
+        """The first batches that hold this many samples, and the named corners."""
+        ordinary = [index for index, batch in enumerate(self.inputs) if not batch.name]
+        counts = np.cumsum([self.inputs[index].count for index in ordinary])
+        kept = ordinary[: int(np.searchsorted(counts, samples)) + 1]
+        names = set(corners)
+        kept += [index for index, batch in enumerate(self.inputs) if batch.name and batch.name in names]
+        return Rehearsal([self.inputs[index] for index in kept], [self.expected[index] for index in kept])
+
+    def against(self, outputs: Sequence[Arrays]) -> "Rehearsal":
+        """The same inputs, with other outputs to be compared with."""
+        pairs = zip(self.inputs, outputs, strict=True)
+        return Rehearsal(self.inputs, [replace(batch, arrays=arrays) for batch, arrays in pairs])
+
+    def save(self, folder: Path) -> None:
+        write_batches(folder / "inputs", self.inputs)
+        write_batches(folder / "expected", self.expected)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Rehearsal":
+        return cls(list(read_batches(folder / "inputs")), list(read_batches(folder / "expected")))
+
+
+def rehearse(
+    run: Run,
+    batches: Iterable[Batch],
+    corners: Iterable[Batch],
+    rebatcher: Rebatcher,
+    ranges: Ranges,
+) -> Rehearsal:
+    """64 samples, and up to 256 where they are cheap. `run` is the float graph."""
+    affordable = _TRIAL_WORK / _work_of_a_sample(ranges)
+    inputs = rebatcher.batches(rebatcher.subset(batches, int(min(max(affordable, 64), 256))))
+    outputs = list(_while_they_fit(run, inputs))
+    inputs = inputs[: len(outputs)]
+    usual_size = sum(map(_size, inputs)) / sum(batch.size for batch in inputs)
+    for corner in corners:
+        rows = affordable * usual_size / max(_size(corner) / corner.size, 1)
+        inputs.append(rebatcher.thinned(corner, int(max(rows, 2))))
+        outputs.append(run(inputs[-1].arrays))
+    return Rehearsal(inputs, ()).against(outputs)
+
+
+def _while_they_fit(run: Run, batches: Sequence[Batch]) -> Iterator[Arrays]:
+    samples = values = 0
+    for batch in batches:
+        if samples >= 8 and values >= _OUTPUT_VALUES_HELD:
+            return
+        outputs = run(batch.arrays)
+        samples, values = samples + batch.count, values + sum(array.size for array in outputs.values())
+        yield outputs
+
+
+def _size(batch: Batch) -> int:
+    return sum(array.size for array in batch.arrays.values())
+
+
+def _work_of_a_sample(ranges: Ranges) -> float:
+    return max(sum(ranges.multiply_accumulates.values()) / max(ranges.samples, 1), 1)

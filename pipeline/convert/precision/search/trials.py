@@ -1,0 +1,65 @@
+"""Trying quantized layers on calibration samples, at a counted cost."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from pipeline.convert.precision.layers import Layer
+from pipeline.convert.precision.quantize.scheme import LayerScheme
+from pipeline.convert.precision.search.goal import Deviation, Goal
+from pipeline.convert.precision.search.rehearsal import Rehearsal
+from pipeline.convert.precision.search.simulation import Choice, Simulator, State
+from pipeline.core.batches import Arrays, Batch
+
+_BATCHES_AT_ONCE = 8  # their activations are in memory together
+
+
+class Trials:
+    """The batches are in a fixed order, and a trial on fewer samples takes the first."""
+
+    def __init__(self, simulator: Simulator, rehearsal: Rehearsal, goal: Goal | None) -> None:
+        self._simulator = simulator
+        self._goal = goal
+        self.rehearsal = rehearsal
+        self.samples = rehearsal.samples
+        self.samples_run = 0.0  # the cost so far: samples through the whole graph
+
+    def run(self, choice: Choice, samples: int, begun: Deviation | None = None) -> Deviation:
+        """`begun` is the outcome of the same choice on fewer samples, which are not run again."""
+        outputs = begun.outputs if begun else []
+        part = self.rehearsal.first(max(samples, begun.samples if begun else 0))
+        outputs = [*outputs, *self._outputs(part.inputs[len(outputs) :], choice)]
+        return Deviation(outputs, part.expected, self._goal, self.rehearsal.yardsticks)
+
+    def each_alone(self, layers: Sequence[Layer], samples: int) -> Iterator[Callable[[LayerScheme], float]]:
+        """For each layer in turn, a function from its numbers to the error that it alone causes."""
+        part = self.rehearsal.first(samples)
+        state = self._simulator.start([batch.arrays for batch in part.inputs])
+        for layer in layers:
+            self._simulator.advance(state, until=layer)
+
+            def error(numbers: LayerScheme, layer: Layer = layer, state: State = state) -> float:
+                self.samples_run += part.samples * self._simulator.share_after(layer)
+                outputs = self._simulator.finish(state.copy(), {layer: numbers})
+                return Deviation(outputs, part.expected, self._goal, self.rehearsal.yardsticks).error
+
+            yield error
+
+    def own_errors(self, choice: Choice) -> dict[Layer, float]:
+        """The relative error of each layer's own output, given float input, on the first batch."""
+        state = self._simulator.start([self.rehearsal.inputs[0].arrays])
+        errors = {}
+        for layer, numbers in choice.items():
+            self._simulator.advance(state, until=layer)
+            quantized = self._simulator.step(state.copy(), {layer: numbers})[0]
+            exact = self._simulator.step(state, {})[0]
+            errors[layer] = float(np.linalg.norm(quantized - exact) / (np.linalg.norm(exact) or 1))
+        return errors
+
+    def _outputs(self, batches: Sequence[Batch], choice: Choice) -> list[Arrays]:
+        outputs = []
+        for start in range(0, len(batches), _BATCHES_AT_ONCE):
+            inputs = [batch.arrays for batch in batches[start:][:_BATCHES_AT_ONCE]]
+            outputs += self._simulator.finish(self._simulator.start(inputs), choice)
+        self.samples_run += sum(batch.count for batch in batches)
+        return outputs

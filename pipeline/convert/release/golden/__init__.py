@@ -1,0 +1,1 @@
+"""The cases with which a release proves itself on another machine."""

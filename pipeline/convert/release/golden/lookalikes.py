@@ -1,0 +1,94 @@
+"""Seeded random inputs that follow an outline of the real ones."""
+
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+
+from pipeline.convert.data.layout import Layout
+from pipeline.convert.release.golden.outlines import Columns, Mask, Outline
+from pipeline.core.batches import Arrays
+from pipeline.core.made_up import made_up_array
+from pipeline.core.signature import TensorSpec
+
+# `calm` keeps near the centre, `wide` swings through zero to twice the size, and `plain` ignores the outline.
+Style = Literal["alike", "calm", "wide", "plain"]
+
+
+@dataclass(frozen=True)
+class Lookalikes:
+    """One way to make up inputs."""
+
+    layout: Layout
+    outlines: Mapping[str, Outline]
+    floats: Style
+    integers: Style
+
+    def __call__(self, sizes: Mapping[str, int], seed: int) -> Arrays:
+        return {spec.name: self._array(spec, sizes, seed) for spec in self.layout.signature.inputs}
+
+    def _array(self, spec: TensorSpec, sizes: Mapping[str, int], seed: int) -> np.ndarray:
+        shape, outline = spec.shape_with(sizes), self.outlines[spec.name]
+        random = np.random.default_rng([seed, zlib.crc32(spec.name.encode())])
+        style = self.integers if _is_whole(spec) else self.floats
+        if isinstance(outline, Mask):
+            return _mask(outline, shape, random).astype(spec.dtype)
+        if style == "plain":
+            return made_up_array(spec, shape, seed)
+        values = _values(outline, shape, self.layout.batch_axis(spec), style, _is_whole(spec), random)
+        return np.asarray(values.clip(*spec.value_range) if spec.value_range else values, spec.dtype)
+
+
+def lookalikes(layout: Layout, outlines: Mapping[str, Outline]) -> Iterator[Lookalikes]:
+    """The ways that differ for these inputs, the closest to the real data first."""
+    kinds = {_is_whole(spec) for spec in layout.signature.inputs if isinstance(outlines[spec.name], Columns)}
+    floats: tuple[Style, ...] = get_args(Style) if False in kinds else ("alike",)
+    integers: tuple[Style, ...] = ("alike", "plain") if True in kinds else ("alike",)
+    return (Lookalikes(layout, outlines, *styles) for styles in itertools.product(floats, integers))
+
+
+def _is_whole(spec: TensorSpec) -> bool:
+    return np.dtype(spec.dtype).kind in "biu"
+
+
+def _mask(mask: Mask, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    lengths = random.integers((shape[-1] + 1) // 2, shape[-1], (*shape[:-1], 1), endpoint=True)
+    rows = np.where(np.arange(shape[-1]) < lengths, mask.kept, mask.padding)
+    return rows[..., ::-1] if mask.pads_left else rows
+
+
+def _values(
+    columns: Columns,
+    shape: tuple[int, ...],
+    batch_axis: int | None,
+    style: Style,
+    is_whole: bool,
+    random: np.random.Generator,
+) -> np.ndarray:
+    centre, spread, low, high = map(np.array, (columns.centre, columns.spread, columns.low, columns.high))
+    factors = np.reshape(columns.factors, (-1, len(centre)))
+    axes = [axis for axis in range(len(shape)) if axis != columns.axis]
+    rows, is_place = [shape[axis] for axis in axes], [axis != batch_axis for axis in axes]
+    own, shared = (_noise(rows, is_place, count, random) for count in (len(centre), len(factors)))
+    if style == "wide":
+        values = own * np.maximum(np.abs(low), np.abs(high))
+    else:
+        # Bounded, since clipping one column would undo what the columns have in common.
+        away = own * spread + 1.5 * np.tanh(shared) @ factors
+        values = centre + (away / 4 if style == "calm" else away)
+        values = np.rint(values).clip(np.ceil(low), np.floor(high)) if is_whole else values.clip(low, high)
+    return values.reshape(shape) if columns.axis is None else np.moveaxis(values, -1, columns.axis)
+
+
+def _noise(rows: list[int], is_place: list[bool], width: int, random: np.random.Generator) -> np.ndarray:
+    """Standard normal, in patches of every size, since white noise averages out to one answer."""
+    longest = max(itertools.compress(rows, is_place), default=1)
+    total, octaves = np.zeros((*rows, width), np.float32), (longest - 1).bit_length() + 1
+    for octave in range(octaves):
+        patches = [np.arange(size) >> octave * place for size, place in zip(rows, is_place, strict=True)]
+        values = random.standard_normal((*(each[-1] + 1 for each in patches), width), np.float32)
+        total += values[np.ix_(*patches)]
+    return total / np.sqrt(octaves)

@@ -1,0 +1,1 @@
+"""Measuring a variant against PyTorch, and finding where it went wrong."""

@@ -1,0 +1,50 @@
+"""Finding the stage and the layers at which a rejected variant went wrong."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pipeline.convert.validate.check_stage import Evidence
+from pipeline.core.variants import Dialect, Precision
+from pipeline.scheduler.stage import Stage
+from pipeline.scheduler.workspace import Workspace
+from pipeline.store.artifact import Artifact
+from pipeline.zoo.schema import Tolerance
+
+
+@dataclass(frozen=True)
+class Diagnose(Stage):
+    """Info has `diagnosis`, a sentence or two for the variant's error."""
+
+    name = "diagnose"
+    libraries = ("onnxruntime", "onnxscript")
+
+    exported: Artifact
+    rewritten: Artifact
+    lowered: Artifact
+    evidence: Evidence
+    dialect: Dialect
+    precision: Precision
+    tolerance: Tolerance
+    remedy: str  # for an error that the precision causes
+    skip_passes: tuple[str, ...] = ()
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.convert.graph.passes.specialize import replay
+        from pipeline.convert.validate.diagnosis import Diagnosis, Graphs
+        from pipeline.core.batches import read_batches
+
+        graphs = Graphs(
+            workspace.open(self.exported),
+            workspace.open(self.rewritten),
+            workspace.open(self.lowered),
+            partial(replay, dialect=self.dialect, precision=self.precision, skip=self.skip_passes),
+        )
+        inputs, reference = workspace.open(self.evidence.inputs), workspace.open(self.evidence.reference)
+        pairs = (
+            pair
+            for part in ("validation", "shapes")
+            for pair in zip(read_batches(inputs / part), read_batches(reference / part), strict=True)
+        )
+        diagnosis = Diagnosis(graphs, self.tolerance, workspace.scratch, workspace.threads)
+        return {"diagnosis": diagnosis.explain(pairs, self.remedy)}

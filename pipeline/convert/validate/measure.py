@@ -1,0 +1,86 @@
+"""Running a variant on the validation set and at each corner of its profiles."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.batches import Arrays, Batch, read_batches
+from pipeline.core.errors import ModelError
+from pipeline.runtime.judging.metrics import Comparison, real_samples
+
+FORMAT_VERSION = 1
+
+Pair = tuple[Arrays, Batch]  # a batch's outputs, and its reference
+Run = Callable[[Arrays], Arrays]
+# A user's metric: called with a batch's outputs and reference outputs, and averaged over the samples.
+Metric = Callable[[Arrays, Arrays], float]
+
+
+def measure(
+    run: Run, inputs: Path, reference: Path, logits: Collection[str] = (), metric: Metric | None = None
+) -> dict[str, Any]:
+    """Metrics for each output: under `outputs` on the validation set, and under `shapes` for each case."""
+    samples, cases = (_outputs(run, inputs, reference, part) for part in ("validation", "shapes"))
+    return {"version": FORMAT_VERSION, **summarize(samples, logits, metric, cases)}
+
+
+def summarize(
+    pairs: Iterable[Pair],
+    logits: Collection[str] = (),
+    metric: Metric | None = None,
+    cases: Iterable[Pair] = (),
+) -> dict[str, Any]:
+    """The metrics of one set of samples, and of each corner case by the scales that those samples show."""
+    comparison = Comparison(logits)
+    samples, metric_sum = 0, 0.0
+    for actual, expected in pairs:
+        comparison.add(actual, expected)
+        samples += expected.count
+        if metric and not comparison.has_problem:
+            metric_sum += _score(metric, actual, expected) * expected.count
+    outputs = comparison.result()
+    outputs |= {
+        name: {"problem": "is listed as logits, and is missing"} for name in logits if name not in outputs
+    }
+    metrics = {"samples": samples, "outputs": outputs}
+    if metric and samples and math.isfinite(metric_sum) and not any("problem" in o for o in outputs.values()):
+        metrics["metric"] = metric_sum / samples
+    shapes = {}
+    for actual, expected in cases:
+        case = Comparison(logits, comparison.yardsticks())
+        case.add(actual, expected)
+        shapes[expected.name] = case.result()
+    return metrics | {"shapes": shapes}
+
+
+def _outputs(run: Run, inputs: Path, reference: Path, part: str) -> Iterator[Pair]:
+    for batch, expected in zip_longest(read_batches(inputs / part), read_batches(reference / part)):
+        if not batch or not expected or _identity(batch) != _identity(expected):
+            raise ModelError(
+                f"The reference outputs in {part}/ are not those of the inputs", "Run again with --force."
+            )
+        try:
+            actual = run(batch.arrays)
+        except ModelError as error:
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in batch.arrays.items())
+            where = f"At the {batch.name} shape" if part == "shapes" else "On the validation set"
+            raise ModelError(f"{where} ({shapes}): {error.cause}", error.remedy) from error
+        yield actual, expected
+
+
+def _identity(batch: Batch) -> tuple[str, int, int]:
+    return batch.name, batch.count, batch.size
+
+
+def _score(metric: Metric, actual: Arrays, expected: Batch) -> float:
+    outputs = {name: real_samples(array, expected) for name, array in actual.items()}
+    reference = {name: real_samples(array, expected) for name, array in expected.arrays.items()}
+    try:
+        return float(metric(outputs, reference))
+    except Exception as error:
+        raise ModelError(
+            f"The tolerance's metric failed: {type(error).__name__}: {error}",
+            "It is called with two dicts of arrays, the outputs and the reference, and must return a number.",
+        ) from error

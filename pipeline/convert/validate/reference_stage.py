@@ -1,0 +1,81 @@
+"""The stage that records the truth: what the source itself computes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pipeline.convert.checkpoint.model_stage import ModelStage, open_graph
+from pipeline.core.errors import ModelError
+from pipeline.core.signature import Signature
+from pipeline.scheduler.workspace import Workspace
+from pipeline.store.artifact import Artifact
+
+if TYPE_CHECKING:
+    from pipeline.core.batches import Arrays
+
+BATCH_FOLDERS = ("validation", "shapes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reference(ModelStage):
+    """Writes a batch of outputs for each batch of `samples`: eager PyTorch's in fp32, or an ONNX source's."""
+
+    name: ClassVar[str] = "reference"
+    libraries: ClassVar[tuple[str, ...]] = (*ModelStage.libraries, "onnxruntime")
+
+    signature: Artifact
+    samples: Artifact  # validation/, shapes/ or both
+    outputs: tuple[str | int, ...] = ()
+    logits: tuple[str, ...] = ()
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        import numpy as np
+
+        from pipeline.core.batches import read_batches, remembering_first, write_batches
+
+        samples = workspace.open(self.samples)
+        folders = [folder for folder in BATCH_FOLDERS if (samples / folder).is_dir()]
+        with self._model(workspace) as (model, own_logits):
+            run = remembering_first(model)
+            for folder in folders:
+                batches = read_batches(samples / folder)
+                write_batches(workspace.out / folder, (replace(b, arrays=run(b.arrays)) for b in batches))
+        outputs = next(read_batches(workspace.out / folders[0])).arrays
+        if unknown := [name for name in self.logits if name not in outputs]:
+            raise ModelError(
+                f"`logits` lists {', '.join(unknown)}, but the model's outputs are {', '.join(outputs)}",
+                "Correct the name in the zoo.",
+            )
+        # Against such a reference, any graph would pass.
+        if empty := [name for name, array in outputs.items() if array.size and np.isnan(array).all()]:
+            raise ModelError(
+                f"The model itself gives only NaN for {', '.join(empty)}",
+                "Check the data, or without data each input's `range`; or leave it out with `outputs:`.",
+            )
+        # One value a sample is a score: there is no top class to agree on.
+        classes = [name for name, array in outputs.items() if array.ndim > 1 and array.shape[-1] > 1]
+        own = [name for name in classes if own_logits and name.endswith("logits")]
+        return {"outputs": list(outputs), "logits": list(self.logits) or own}
+
+    @contextmanager
+    def _model(self, workspace: Workspace) -> Iterator[tuple[Callable[["Arrays"], "Arrays"], bool]]:
+        """The source as a function, and whether its outputs named `...logits` are known to be logits."""
+        from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, Kind, kind_of
+
+        signature = Signature.load(workspace.open(self.signature))
+        with self.open_source(workspace) as source:
+            kind = kind_of(source)
+            if kind is Kind.ONNX:
+                from pipeline.convert.checkpoint.formats import onnx_file
+
+                yield open_graph(onnx_file.load(source, signature, self.outputs), workspace), False
+            else:
+                from pipeline.convert.checkpoint.loading import load_network, torch_threads
+
+                with torch_threads(workspace.threads):
+                    network = load_network(source, signature, self.outputs)
+                    yield (
+                        network.run_channels_last if kind is Kind.TIMM else network.run,
+                        kind in FOLDER_KINDS,
+                    )

@@ -1,0 +1,31 @@
+"""Measuring a release whose source is gone, on the samples that it carries."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.scheduler.stage import Stage
+from pipeline.scheduler.workspace import Workspace
+from pipeline.store.artifact import Artifact
+
+
+@dataclass(frozen=True)
+class Remeasure(Stage):
+    """Info has the graph's `outputs` figures on the largest golden case of real samples, if there is one."""
+
+    name = "remeasure"
+    libraries = ("onnxruntime",)
+
+    graph: Artifact
+    golden: Artifact
+
+    def run(self, workspace: Workspace) -> dict[str, Any]:
+        from pipeline.runtime.golden_cases import read_case
+        from pipeline.runtime.judging.replay import figures_on
+        from pipeline.runtime.runners.emulation import faithful_session
+
+        cases = map(read_case, sorted(workspace.open(self.golden).glob("*.json")))
+        case = max((each for each in cases if not each.measured), key=lambda c: c.batch_size, default=None)
+        if case is None:
+            return {}
+        run = faithful_session(workspace.open(self.graph), workspace.scratch, workspace.threads)
+        return {"outputs": figures_on([case], [run(case.inputs)])}

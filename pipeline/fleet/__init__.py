@@ -1,0 +1,1 @@
+"""One pass over a zoo: expand, plan, run and record."""

@@ -1,0 +1,240 @@
+"""The `Steps` of one model: each stage that its recipes ask for, with a report row for it."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple, Protocol, TypeVar
+
+from pipeline.core.errors import FleetError
+from pipeline.core.variants import Precision
+from pipeline.reports.rows import StageRow
+from pipeline.scheduler.driver import completed
+from pipeline.scheduler.execution import Failure
+from pipeline.scheduler.history import History
+from pipeline.scheduler.inputs.code import Code
+from pipeline.scheduler.inputs.fetch_stage import Fetch
+from pipeline.scheduler.jobs import Job, Pin
+from pipeline.scheduler.resolver import Resolution, Resolver
+from pipeline.scheduler.stage import Stage
+from pipeline.store.artifact import Artifact, Result, digest_of
+from pipeline.zoo.schema import Model
+
+T = TypeVar("T")
+
+
+class StageFailedError(Exception):
+    def __init__(self, stage: str, failure: Failure, log: str | None = None) -> None:
+        super().__init__(failure.message)
+        self.stage = stage
+        self.failure = failure
+        self.log = log
+
+
+class StartOverError(Exception):
+    """An earlier stage has to run again. Going through the recipe once more repeats nothing else."""
+
+
+class Observer(Protocol):
+    def stage_started(self, label: str) -> None: ...
+
+    async def stage_ended(self, label: str, row: StageRow, log: str) -> None: ...
+
+
+class _Slot(NamedTuple):
+    """A stage's place in a model's conversion, the same from run to run."""
+
+    model: str
+    target: str | None
+    precision: Precision | None
+    stage: str
+    part: str
+
+    def __str__(self) -> str:
+        subject = "/".join(filter(None, (self.model, self.target, self.precision)))
+        return " ".join(filter(None, (subject, self.stage, self.part)))
+
+
+@dataclass
+class _Asked:
+    resolution: Resolution
+    row: "asyncio.Future[StageRow]" = field(init=False)
+
+
+class ModelSteps:
+    def __init__(
+        self, model: Model, priority: int, resolver: Resolver, history: History, observer: Observer
+    ) -> None:
+        self.model = model
+        self.resolver = resolver
+        self.history = history
+        self.fetched: dict[str, str] = {}  # the digest of each of the user's inputs, by part
+        self.code_used: dict[str, Code] = {}
+        self.observed: dict[
+            tuple[str, str], Result
+        ] = {}  # by stage and part, where a user's code read anything
+        self._priority = priority
+        self._observer = observer
+        self._source_bytes: dict[str, int] = {}
+        self._resolutions: list[Resolution] = []  # also those since replaced
+        self._asked: dict[tuple[_Slot, str], _Asked] = {}
+
+    async def run(
+        self,
+        stage: Stage,
+        *,
+        target: str | None = None,
+        precision: Precision | None = None,
+        part: str = "",
+        pin: Pin | None = None,
+    ) -> Result:
+        slot, parts = _Slot(self.model.name, target, precision, stage.name, part), stage.key_parts()
+        key = digest_of(parts)
+        asked = self._asked.get((slot, key))
+        if asked is None or not self.resolver.is_current(asked.resolution):
+            model, size = self.model, sum(self._source_bytes.values())
+            job = Job(stage, key, self._priority, size, model.resources, model.timeout, pin)
+            asked = self._asked[slot, key] = _Asked(self._resolve(slot, job))
+            if asked.resolution.is_cached:  # nothing to wait for and no log to save, so it needs no task
+                asked.row = completed(self._note(slot, parts, asked.resolution))
+                await self._observer.stage_ended(str(slot), asked.row.result(), "")
+            else:
+                asked.row = asyncio.create_task(self._follow(slot, parts, job, asked))
+        row = await asyncio.shield(asked.row)
+        resolution = asked.resolution
+        result = resolution.task.result()
+        if isinstance(result, Result):
+            if result.seen:
+                self.observed[stage.name, part] = result
+            return result
+        if self._can_recover(resolution, result):
+            raise StartOverError
+        if result.kind == "unschedulable":
+            self.resolver.forget(resolution)  # the same stage may yet run elsewhere
+        raise StageFailedError(stage.name, result, row.log)
+
+    def ran_before(self, stage: Stage) -> bool:
+        """With a result that may still stand."""
+        record = None if self.resolver.force else self.history.find(digest_of(stage.key_parts()))
+        return record is not None and not record["result"].get("seen", {}).get("unseen")
+
+    async def skip(self, stage: str, reason: str, *, target: str, precision: Precision) -> None:
+        row = StageRow(
+            model=self.model.name,
+            target=target,
+            precision=precision,
+            stage=stage,
+            outcome="skipped",
+            reason=reason,
+        )
+        await self._observer.stage_ended(str(_Slot(self.model.name, target, precision, stage, "")), row, "")
+
+    async def fetch(self, uri: str, part: str) -> Result:
+        listing = await self._listed(self.resolver.listing(uri), part)
+        self._weigh(part, listing.size)
+        result = await self.run(listing, part=part)
+        self._weigh(part, result.artifact.size)  # a hub may list no sizes
+        self.fetched[part] = result.artifact.digest
+        return result
+
+    async def code(self, reference: str, args: dict) -> Code:
+        found = await self._listed(self.resolver.code_files(reference), "code")
+        files = Artifact()
+        for position, listing in enumerate(found.folders):
+            part = f"code {found.entry.partition(':')[0]}" + (f" {position + 1}" if position else "")
+            files = (await self.run(listing, part=part)).artifact | files
+        code = Code(files, found.entry, args, found.packages, found.roots)
+        self.code_used[reference] = replace(code, args={})
+        return code
+
+    async def finish(self) -> None:
+        """Wait for the stages that a failed recipe left running, so that their work is kept and reported."""
+        while unfinished := [asked.row for asked in self._asked.values() if not asked.row.done()]:
+            await asyncio.wait(unfinished)
+
+    def _weigh(self, part: str, size: int) -> None:
+        if part.startswith("source"):
+            self._source_bytes[part] = size
+
+    async def _listed(self, listing: Awaitable[T], part: str) -> T:
+        try:
+            return await asyncio.shield(listing)
+        except FleetError as error:
+            row = StageRow(model=self.model.name, stage=Fetch.name, outcome="failed", reason=str(error))
+            await self._observer.stage_ended(
+                str(_Slot(self.model.name, None, None, Fetch.name, part)), row, ""
+            )
+            raise StageFailedError(Fetch.name, Failure("error", str(error))) from error
+
+    def _resolve(self, slot: _Slot, job: Job) -> Resolution:
+        label = str(slot)
+        on_start = partial(self._observer.stage_started, label)
+        self._resolutions.append(self.resolver.resolve(job, label, self.history.find(job.key), on_start))
+        return self._resolutions[-1]
+
+    async def _follow(self, slot: _Slot, parts: dict[str, str], job: Job, asked: _Asked) -> StageRow:
+        """A shared stage that failed under another's conditions gets a try under ours."""
+        while isinstance(await asyncio.shield(asked.resolution.task), Failure):
+            if asked.resolution.job.conditions == job.conditions:
+                break
+            self.resolver.forget(asked.resolution)
+            asked.resolution = self._resolve(slot, job)
+        resolution = asked.resolution
+        row = self._note(slot, parts, resolution)
+        shows_log = resolution.owner == str(slot) or isinstance(resolution.task.result(), Failure)
+        log = resolution.outcome.log if resolution.outcome and shows_log else ""
+        await self._observer.stage_ended(str(slot), row, log)
+        return row
+
+    def _note(self, slot: _Slot, parts: dict[str, str], resolution: Resolution) -> StageRow:
+        """The row of a stage that has ended, which also enters the model's history."""
+        result, label = resolution.task.result(), str(slot)
+        row = StageRow(
+            model=slot.model, target=slot.target, precision=slot.precision, stage=slot.stage, outcome="ran"
+        )
+        is_owner, outcome, record = resolution.owner == label, resolution.outcome, resolution.record
+        if isinstance(result, Failure):
+            row.outcome = "skipped" if result.kind == "unschedulable" else "failed"
+            row.reason = result.message
+        elif not is_owner or (record and not outcome):
+            row.outcome, row.saved_s = "cached", record["wall_s"] if record else 0.0
+            row.reason = "unchanged" if record and not outcome else f"shared with {resolution.owner}"
+        elif resolution.job.stage.cacheable:
+            row.reason = (
+                "--force" if self.resolver.force else resolution.objection or self.history.why(label, parts)
+            )
+        if slot.part and row.reason:
+            row.reason = f"{slot.part}: {row.reason}"
+        if outcome and is_owner:
+            for name in ("node", "attempts", "started_at", "wall_s", "cpu_s", "gpu_s", "peak_rss_bytes"):
+                setattr(row, name, getattr(outcome, name))
+        if record and resolution.job.stage.cacheable:
+            self.history.remember(label, resolution.job.key, parts, record)
+        return row
+
+    def _can_recover(self, failed: Resolution, failure: Failure) -> bool:
+        if failure.kind == "changed":
+            return self.resolver.remake(failed)
+        if failure.kind != "stale":
+            return False
+        makers = [resolution for resolution in self._resolutions if _made(resolution, failure.digest)]
+        if not self.resolver.is_current(failed) or self._mend(makers, failed):
+            self.resolver.forget(failed)
+            return True
+        return False
+
+    def _mend(self, makers: list[Resolution], failed: Resolution) -> bool:
+        if any(maker.made_at > failed.asked_at for maker in makers):
+            return True  # it has been made again since
+        # Several stages may have made one blob. Those taken from the cache are suspected first.
+        suspects = [
+            maker for maker in makers if not maker.made_at and self.resolver.is_current(maker)
+        ] or makers
+        return all([self.resolver.remake(maker) for maker in suspects] or [False])
+
+
+def _made(resolution: Resolution, digest: str) -> bool:
+    if resolution.record is None:
+        return False
+    artifact = Artifact.from_json(resolution.record["result"]["files"])
+    return digest == artifact.digest or any(digest == blob.sha256 for blob in artifact.files.values())

@@ -1,0 +1,73 @@
+"""What a run would do, from listings and the cache alone."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from pipeline.convert.release.publishing import ThisRun
+from pipeline.fleet.conversion import convert_all
+from pipeline.fleet.expansion import list_models
+from pipeline.reports.rows import LayerRow, StageRow, VariantRow
+from pipeline.scheduler.cache import Cache
+from pipeline.scheduler.driver import drive
+from pipeline.scheduler.resolver import Resolver
+from pipeline.zoo.schema import Zoo
+
+Action = Literal["run", "cached", "skip", "fail"]
+_ACTIONS: dict[str, Action] = {"ran": "run", "cached": "cached", "skipped": "skip", "failed": "fail"}
+_WINDOW = 16
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    model: str | None
+    target: str | None
+    precision: str | None
+    stage: str
+    action: Action
+    reason: str | None
+
+
+@dataclass
+class Plan:
+    """A stage that follows one that will run is listed as `run`, though it may prove to be cached."""
+
+    stages: list[PlannedStage] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)  # the variants already known not to pass, and why
+
+    @property
+    def to_run(self) -> list[PlannedStage]:
+        return [stage for stage in self.stages if stage.action == "run"]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": 1, **asdict(self)}
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.plan = Plan()
+
+    def stage_started(self, label: str) -> None:
+        """Nothing starts in a plan."""
+
+    async def stage_ended(self, label: str, row: StageRow, log: str) -> None:
+        reason = row.reason or "a new release, if it passes"
+        self.plan.stages.append(
+            PlannedStage(row.model, row.target, row.precision, row.stage, _ACTIONS[row.outcome], reason)
+        )
+
+    def variant_ended(self, row: VariantRow, layers: list[LayerRow]) -> None:
+        if row.error:
+            self.plan.problems[str(row.variant)] = f"{row.status}: {row.error}"
+
+
+def make_plan(zoo: Zoo, only: Sequence[str] = ()) -> Plan:
+    collector = _Collector()
+
+    async def look() -> None:
+        resolver = Resolver(zoo, Cache(zoo.output, zoo.buckets), executor=None)
+        await convert_all(await list_models(resolver, only), resolver, collector, ThisRun(""), window=_WINDOW)
+
+    drive(look())
+    collector.plan.stages.sort(key=lambda stage: stage.model or "")
+    return collector.plan

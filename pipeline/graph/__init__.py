@@ -1,1 +1,0 @@
-"""ONNX graphs: their files, their names, and the passes that rewrite them."""

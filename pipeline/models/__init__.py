@@ -1,1 +1,0 @@
-"""From a checkpoint to a PyTorch module, and from the module to an ONNX graph."""

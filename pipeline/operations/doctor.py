@@ -1,0 +1,114 @@
+"""What this machine, or a cluster, can build and run."""
+
+import platform
+import uuid
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Literal, NamedTuple
+
+from pipeline.convert.engine.probe_stage import Probe
+from pipeline.convert.release.inputs import library_versions
+from pipeline.core.errors import FleetError
+from pipeline.core.installed import installed_version
+from pipeline.core.variants import BackendName
+from pipeline.fleet.safe_output import require_safe_output
+from pipeline.runtime.runners.registry import load_refusal
+from pipeline.runtime.runners.traits import TRAITS
+from pipeline.scheduler.inputs.listing import list_matches, list_source
+from pipeline.scheduler.jobs import Pin
+from pipeline.scheduler.ray.connection import Connection
+from pipeline.scheduler.ray.nodes import Need, Node, hardware_seen
+from pipeline.scheduler.ray.private_ray import has_locally, local_gpu, usable_cpus
+from pipeline.store import open_store
+from pipeline.zoo.schema import Target, Zoo
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "note", "problem"]
+    subject: str
+    text: str
+
+
+def examine(zoo: Zoo | None, address: str | None) -> Iterator[Finding]:
+    versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
+    yield Finding(
+        "ok", "software", f"Python {platform.python_version()}, ray {installed_version('ray')}, {versions}"
+    )
+    if not (installed_version("transformers") and installed_version("timm")):
+        yield Finding("note", "hub models", "need the 'hub' extra: pip install '.[hub]'")
+    yield Finding("ok", "this machine", f"{usable_cpus()} CPUs, {local_gpu() or 'no NVIDIA GPU'}")
+    yield from map(_runtime, TRAITS)
+
+    nodes = None
+    with closing(Connection(address)) as connection:
+        if not connection.is_private:
+            nodes = connection.open()
+            yield Finding(
+                "ok", "cluster", f"{sum(node.cpus for node in nodes):g} CPUs; {hardware_seen(nodes)}"
+            )
+    if zoo:
+        yield from _locations(zoo)
+        for name, target in zoo.targets.items():
+            level, text = _on_this_machine(target) if nodes is None else _on(target, nodes)
+            yield Finding(level, f"target {name}", text)
+
+
+def _runtime(backend: BackendName) -> Finding:
+    try:
+        probed = Probe(backend).ask()
+    except FleetError as error:
+        return Finding("note", backend, str(error))
+    if TRAITS[backend].gpu == "none" and (refusal := load_refusal(backend, probed)):
+        return Finding("note", backend, f"{probed['version']}. {refusal}")
+    return Finding("ok", backend, probed["version"])
+
+
+def _locations(zoo: Zoo) -> Iterator[Finding]:
+    store, trial = open_store(zoo.output, zoo.buckets), f"cache/doctor-{uuid.uuid4().hex}"
+    try:
+        require_safe_output(zoo)
+        store.write(trial, b"")
+        store.delete([trial])
+        yield Finding("ok", "output", f"{zoo.output} can be written")
+    except FleetError as error:
+        yield Finding("problem", "output", str(error))
+    named = ((model.source, model.data.calibration, model.data.validation) for model in zoo.models)
+    uris, problems = dict.fromkeys(uri for group in named for uri in group if isinstance(uri, str)), 0
+    for uri in uris:
+        try:
+            (list_matches if "*" in uri else list_source)(uri, zoo.buckets)
+        except FleetError as error:
+            problems += 1
+            yield Finding("problem", "input", str(error))
+    if not problems:
+        yield Finding("ok", "inputs", f"all {len(uris)} sources and data sets are there")
+
+
+Verdict = tuple[Literal["ok", "note", "problem"], str]
+
+
+def _on_this_machine(target: Target) -> Verdict:
+    try:
+        probed = Probe(target.backend, pinned_version=target.version).ask()
+    except FleetError as error:
+        return "problem", str(error)
+    pin = Pin.of(target)
+    if pin and not has_locally(pin):
+        return _without_hardware(target, pin, "This machine")
+    if pin is None and (refusal := load_refusal(target.backend, probed)):
+        return "problem", refusal
+    return "ok", "builds and runs here"
+
+
+def _on(target: Target, nodes: list[Node]) -> Verdict:
+    pin = Pin.of(target)
+    matching = [node for node in nodes if Need(1, 0, pin).allows(node)]
+    if pin and not matching:
+        return _without_hardware(target, pin, "The cluster")
+    return "ok", f"{len(matching)} nodes match by their labels; a run checks their devices and runtimes"
+
+
+def _without_hardware(target: Target, pin: Pin, where: str) -> Verdict:
+    if TRAITS[target.backend].gpu == "optional" and target.require == "built":
+        return "note", f"{where} has no {pin}: engines are built on a CPU and not run, so they are `built`."
+    return "problem", f"{where} has no {pin}: its variants are `unschedulable` unless such a node joins."

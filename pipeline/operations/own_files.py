@@ -1,0 +1,91 @@
+"""Which of an output's files convert-fleet can show that it wrote. `gc` removes no others."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import get_args
+
+from pipeline.core.errors import NotFoundError
+from pipeline.core.filenames import MANIFEST_FILE
+from pipeline.core.variants import Precision
+from pipeline.reports.past_runs import UNREADABLE, read_columns
+from pipeline.reports.running import REFRESH_S, RUN_ID, marker_path
+from pipeline.runtime.current import RELEASE_ID, VALIDATIONS_FOLDER
+from pipeline.runtime.manifest import Manifest, release_id
+from pipeline.runtime.sealed import DamagedError, unseal
+from pipeline.scheduler.cache import BLOBS, HISTORIES, RESULTS, blob_path, result_path
+from pipeline.store import Entry, Store
+from pipeline.store.folder import UNFINISHED_WRITE
+
+Files = dict[str, Entry]  # by path within a folder
+VARIANT_FOLDER = re.compile(rf"models/[^/]+/[^/]+/(?:{'|'.join(get_args(Precision))})")
+_WRITTEN_IN = re.compile(
+    rf"{VARIANT_FOLDER.pattern}(/{VALIDATIONS_FOLDER}|/{RELEASE_ID.pattern}(/.+)?)?"
+    rf"|runs(/{RUN_ID.pattern}(/logs/.+)?)?"
+    rf"|({BLOBS}|{RESULTS})/[0-9a-f]{{2}}|{HISTORIES}|cache/shared(/.+)?"
+)
+_LOG = re.compile(r"logs/[^/]+/[\w.-]*\.log")
+
+
+def is_unfinished_write(entry: Entry) -> bool:
+    folder, _, name = entry.path.rpartition("/")
+    return bool(UNFINISHED_WRITE.fullmatch(name) and _WRITTEN_IN.fullmatch(folder))
+
+
+def is_cache_entry(entry: Entry) -> bool:
+    digest = PurePosixPath(entry.path).stem
+    return bool(RELEASE_ID.fullmatch(digest)) and entry.path in (blob_path(digest), result_path(digest))
+
+
+def own_manifest(store: Store, folder: str) -> Manifest | None:
+    """None unless it has the digest that names its folder and is where it was published, unlike a copy."""
+    with suppress(NotFoundError):
+        data = store.read(path := f"{folder}/{MANIFEST_FILE}")
+        if folder.endswith(f"/{release_id(data)}"):
+            with suppress(DamagedError):
+                manifest = Manifest.from_bytes(data, store.uri(path))
+                return manifest if folder.startswith(f"{manifest.variant.folder}/") else None
+    return None
+
+
+def of_release(store: Store, files: Files, manifest: Manifest) -> list[Entry]:
+    """The manifest comes last, so that a removal which is cut off can be finished."""
+
+    def is_as_published(entry: Entry, listed: dict) -> bool:
+        is_untouched = entry.modified < files[MANIFEST_FILE].modified
+        return entry.size == listed["size"] and (is_untouched or store.sha256(entry.path) == listed["sha256"])
+
+    present = ((files[name], listed) for name, listed in manifest.files.items() if name in files)
+    return [*(entry for entry, listed in present if is_as_published(entry, listed)), files[MANIFEST_FILE]]
+
+
+def of_half_written_release(store: Store, files: Files, others: Collection[Manifest]) -> list[Entry]:
+    """Files with a name that the variant's `others` have, and with their content or a cached blob's."""
+
+    def is_a_copy(name: str) -> bool:
+        published = {manifest.files[name]["sha256"] for manifest in others if name in manifest.files}
+        if not published:
+            return False
+        sha256 = store.sha256(files[name].path)
+        return sha256 in published or store.stat(blob_path(sha256)) is not None
+
+    return [files[name] for name in filter(is_a_copy, files)]
+
+
+def is_validation(store: Store, entry: Entry) -> bool:
+    with suppress(DamagedError):
+        return unseal(store.read(entry.path), entry.path).get("release") == PurePosixPath(entry.path).stem
+    return False
+
+
+def of_run(store: Store, run_id: str, files: Files) -> list[Entry]:
+    """`run.json` comes first, as it says that the rest is whole, and logs before what vouches for them."""
+    marker = PurePosixPath(marker_path(run_id)).name
+    try:
+        logs = sorted({log for (log,) in read_columns(store, run_id, "stages", "log") if log})
+    except UNREADABLE:  # it was killed, at most one refresh after its last mark
+        ended = files[marker].modified + REFRESH_S if marker in files else 0
+        logs = [name for name, entry in files.items() if _LOG.fullmatch(name) and entry.modified <= ended]
+    names = ("run.json", *logs, "report.html", "variants.arrow", "layers.arrow", "stages.arrow", marker)
+    return [files[name] for name in names if name in files]

@@ -1,0 +1,173 @@
+"""Pointing a variant back at an earlier release, and letting what that withdrew be published again."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from pipeline.convert.release.withdrawals import (
+    Withdrawal,
+    checkpoint_in,
+    is_withdrawn,
+    merged,
+    newer_than,
+    read_withdrawals,
+    record,
+    unrecorded,
+    withdraw,
+)
+from pipeline.core.errors import FleetError, NotFoundError, UsageError
+from pipeline.core.variants import Status, Variant
+from pipeline.runtime.checkout import check_out
+from pipeline.runtime.current import Current, current_path, new_run_id, read_current, validation_path
+from pipeline.runtime.manifest import Manifest, read_manifest, read_manifests
+from pipeline.runtime.sealed import DamagedError, unseal
+from pipeline.store import Store
+
+
+def roll_back(store: Store, variant: Variant, release: str | None = None) -> tuple[Current, Current]:
+    """The pointer before and after. `release` is an id or the start of one."""
+    path = current_path(variant)
+    try:
+        pointer = store.read(path)
+    except NotFoundError:
+        raise UsageError(
+            f"{variant} has no release: {store.uri(path)} does not exist",
+            "Check the output, model, target and precision.",
+        ) from None
+    before = Current.from_bytes(pointer, store.uri(path), strict=False)
+    damaged = before.to_bytes() != pointer
+    manifests = read_manifests(store, variant)
+    if damaged and release is None:
+        raise DamagedError(f"{store.uri(path)} is damaged, so name the release to use", _choices(manifests))
+    known = read_withdrawals(store, variant.model)
+    inferred = unrecorded(store, {variant: before}, known)
+    chosen = (
+        _named(release, manifests, variant)
+        if release is not None
+        else _earlier(before, manifests, variant, [*known, *inferred])
+    )
+    if chosen == before.release and not damaged:
+        return before, before
+    with check_out(store, f"{variant.folder}/{chosen}") as checkout:
+        status = _status(store, chosen, checkout.manifest)
+    left = [*newer_than(chosen, manifests), *([] if before.rolled_back or damaged else [before.release])]
+    after = Current(chosen, status, before.inputs, rolled_back=bool(left)).after(before)
+    entries = [*inferred, *withdraw(variant, left, after, manifests)]
+    record(store, variant.model, entries)
+    # A run that starts from here on reads the record, and one that is under way has an older id.
+    after = replace(after, run_id=new_run_id())
+
+    def swap(found: bytes | None) -> bytes:
+        if found not in (pointer, after.to_bytes()):
+            raise FleetError(
+                f"{variant} got another release meanwhile, and was not rolled back", "Try again."
+            )
+        return after.to_bytes()
+
+    store.update(path, swap)
+    # To name a release is to want it, so an earlier one of its checkpoint no longer holds that back.
+    earlier, checkpoint = manifests.keys() - left, checkpoint_in(manifests[chosen])
+    wanted = [
+        entry
+        for entry in merged(known, entries)
+        if entry.is_of(variant)
+        if entry.covers(chosen, manifests[chosen])
+        or (entry.release in earlier and entry.has_checkpoint(*checkpoint))
+    ]
+    record(store, variant.model, [replace(entry, reinstated=True) for entry in wanted])
+    return before, after
+
+
+def reinstate(store: Store, model: str, release: str | None = None) -> list[Withdrawal]:
+    """Lift a model's withdrawals, or those of one release's checkpoint, and return them."""
+    pointers = _pointers(store, model)
+    try:
+        known, anew = read_withdrawals(store, model), False
+    except DamagedError:
+        if release is not None:
+            raise
+        known, anew = [], True
+    entries = merged(known, unrecorded(store, pointers, known))
+    lifted = in_force = [entry for entry in entries if not entry.reinstated]
+    if release is not None:
+        named = [entry for entry in in_force if release and entry.release.startswith(release)]
+        if len({entry.release for entry in named}) != 1:
+            choices = ", ".join(dict.fromkeys(entry.release[:12] for entry in in_force)) or "none"
+            raise UsageError(
+                f"{release!r} does not name one withdrawn release of {model}", f"It has: {choices}."
+            )
+        lifted = [entry for entry in in_force if any(_go_together(entry, other) for other in named)]
+    elif not (pointers or entries or anew):
+        raise UsageError(f"{store.uri()} has no release of {model}", "Check the output and the model's name.")
+    record(store, model, [replace(entry, reinstated=True) for entry in lifted], anew=anew)
+    return lifted
+
+
+def kept_its_checkpoint(store: Store, model: str, left: str) -> bool:
+    """Whether the rollback that left this release went to another of the same checkpoint."""
+    entries = read_withdrawals(store, model)
+    return any(e.release == left and e.checkpoint and not (e.every_variant or e.reinstated) for e in entries)
+
+
+def still_serving(store: Store, model: str) -> list[Variant]:
+    """The variants whose current release is of a checkpoint that a rollback of another has withdrawn."""
+    entries = read_withdrawals(store, model)
+    serving = []
+    for variant, pointer in _pointers(store, model).items():
+        with suppress(NotFoundError, DamagedError):
+            if is_withdrawn(pointer, read_manifest(store, f"{variant.folder}/{pointer.release}"), entries):
+                serving.append(variant)
+    return serving
+
+
+def _pointers(store: Store, model: str) -> dict[Variant, Current]:
+    pointers = {}
+    for target in store.folders(f"models/{model}"):
+        for precision in store.folders(f"models/{model}/{target}"):
+            variant = Variant(model, target, precision)  # type: ignore[arg-type]
+            with suppress(DamagedError):
+                if pointer := read_current(store, variant, strict=False):
+                    pointers[variant] = pointer
+    return pointers
+
+
+def _go_together(entry: Withdrawal, named: Withdrawal) -> bool:
+    """Whether `entry` would go on holding back what `named` does."""
+    same_variant = (entry.target, entry.precision) == (named.target, named.precision)
+    return entry.release == named.release or (
+        entry.has_checkpoint(named.checkpoint, named.graph) and (same_variant or entry.every_variant)
+    )
+
+
+def _named(prefix: str, manifests: dict[str, Manifest], variant: Variant) -> str:
+    matches = [name for name in manifests if prefix and name.startswith(prefix)]
+    if len(matches) != 1:
+        count = "several releases" if matches else "no whole release"
+        raise UsageError(f"{variant} has {count} whose id starts with {prefix!r}", _choices(manifests))
+    return matches[0]
+
+
+def _earlier(
+    current: Current, manifests: dict[str, Manifest], variant: Variant, withdrawals: Sequence[Withdrawal]
+) -> str:
+    """The last one that was current before, but none that is newer or was withdrawn."""
+    standing = manifests.get(current.release)
+    for name in current.previous:
+        is_earlier = name in manifests and (standing is None or manifests[name].run_id < standing.run_id)
+        if is_earlier and not any(e.covers(name, manifests[name]) for e in withdrawals if not e.reinstated):
+            return name
+    raise UsageError(f"{variant} has no earlier release to go back to", _choices(manifests))
+
+
+def _choices(manifests: dict[str, Manifest]) -> str:
+    newest_first = sorted(manifests.items(), key=lambda item: item[1].run_id, reverse=True)[:10]
+    listed = ", ".join(f"{name[:12]} (run {manifest.run_id})" for name, manifest in newest_first)
+    return f"--release takes one of: {listed}." if listed else "Run the zoo again."
+
+
+def _status(store: Store, release: str, manifest: Manifest) -> Status:
+    proof = validation_path(manifest.variant, release)
+    with suppress(NotFoundError, DamagedError):
+        unseal(store.read(proof), store.uri(proof))
+        return "validated"
+    return manifest.status

@@ -1,1 +1,0 @@
-"""From a zoo to the stages that convert it, and which of them are cached."""

@@ -1,0 +1,106 @@
+"""What an output's reports say about its zoos: which runs still describe one, and what has left them all."""
+
+import json
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import PurePath
+
+import pyarrow as pa
+
+from pipeline.core.errors import NotFoundError
+from pipeline.core.variants import Variant
+from pipeline.reports.running import run_ids
+from pipeline.store import Store
+from pipeline.zoo.names import MATCH
+
+UNREADABLE = (NotFoundError, pa.ArrowException, OSError, ValueError, KeyError, TypeError)
+
+
+@dataclass(frozen=True)
+class PastRun:
+    id: str
+    zoo: str  # the main file's path; empty if the report does not say
+    interrupted: bool
+    is_full: bool  # it went through the whole zoo
+    variants: frozenset[Variant]  # whatever their status
+    faults: Mapping[Variant, str] = field(default_factory=dict)  # of the releases that no longer passed
+
+    def lists(self, variant: Variant) -> bool:
+        return variant in self.variants or any(
+            variant[1:] == pattern[1:] and fnmatchcase(variant.model, pattern.model.replace(MATCH, "*"))
+            for pattern in self._unexpanded
+        )
+
+    @cached_property
+    def _unexpanded(self) -> list[Variant]:
+        """A `*` source that could not be listed stands for every model that it might match."""
+        return [variant for variant in self.variants if MATCH in variant.model]
+
+    def has_the_zoo_of(self, earlier: "PastRun") -> bool:
+        """The path alone cannot tell: a submitted job's zoo has a new one each time."""
+        if (self.zoo and self.zoo == earlier.zoo) or self.variants >= earlier.variants:
+            return True
+        names = {PurePath(zoo).name for zoo in (self.zoo, earlier.zoo) if zoo}
+        return len(names) < 2 and any(map(earlier.lists, self.variants))
+
+
+class PastRuns:
+    def __init__(self, store: Store) -> None:
+        self.ids = run_ids(store)
+        with ThreadPoolExecutor(8) as pool:
+            self.reported = [
+                run for run in pool.map(lambda name: read_past_run(store, name), self.ids) if run
+            ]
+
+    @cached_property
+    def standing(self) -> list[PastRun]:
+        """Each zoo's last full run, and any run since that alone lists some variant. Newest first."""
+        fresh = [run for run in self.reported if not self._is_outdated(run)]
+        listed = {variant for run in fresh if run.is_full for variant in run.variants}
+        standing = []
+        for run in reversed(fresh):
+            if run.is_full or not run.variants <= listed:
+                standing.append(run)
+                listed |= run.variants
+        return standing
+
+    def _is_outdated(self, run: PastRun) -> bool:
+        full, accounts = [other for other in self.reported if other.is_full], [run]
+        if not run.is_full:  # it may share no variant with the next full run, where the one before does
+            accounts += [other for other in full if other.id < run.id and run.has_the_zoo_of(other)][-1:]
+        return any(later.has_the_zoo_of(each) for later in full if later.id > run.id for each in accounts)
+
+    def has_left(self, variant: Variant, published_by: str) -> bool:
+        if any(run.lists(variant) for run in self.standing):
+            return False
+        if published_by in self.ids:  # with no report, that run was killed or is under way, in any zoo
+            return any(variant in run.variants for run in self.reported)
+        return any(run.is_full and run.id > published_by for run in self.reported)
+
+    def fault_of(self, variant: Variant, release: str) -> str | None:
+        """Why the release no longer passes, if the last run that judged its variant said so."""
+        judged = (run for run in reversed(self.reported) if variant in run.variants and not run.interrupted)
+        fault = next((run.faults.get(variant, "") for run in judged), "")
+        return fault if release[:12] in fault else None
+
+
+def read_columns(store: Store, run_id: str, table: str, *names: str) -> list[tuple]:
+    """A column that was added after that run is null."""
+    rows = pa.ipc.open_file(store.read(f"runs/{run_id}/{table}.arrow")).read_all()
+    kept = rows.select([name for name in names if name in rows.column_names])
+    return [tuple(map(row.get, names)) for row in kept.to_pylist()]
+
+
+def read_past_run(store: Store, run_id: str) -> PastRun | None:
+    try:
+        facts = json.loads(store.read(f"runs/{run_id}/run.json"))
+        is_full = not (facts["interrupted"] or facts["only"])
+        rows = read_columns(store, run_id, "variants", *Variant._fields, "deployed_error")
+    except UNREADABLE:
+        return None
+    variants = frozenset(Variant._make(names) for *names, _ in rows)
+    faults = {Variant._make(names): fault for *names, fault in rows if fault}
+    return PastRun(run_id, facts.get("zoo") or "", facts["interrupted"], is_full, variants, faults)

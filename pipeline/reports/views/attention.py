@@ -1,0 +1,69 @@
+"""What in a run needs a person, with the variants that share a cause gathered together."""
+
+from dataclasses import dataclass, field
+
+from pipeline.core.variants import Variant
+from pipeline.reports.rows import RunReport
+
+# What to try besides the error's own remedy.
+_NEXT_STEPS = {
+    "failed": "Fix the cause and run again: finished stages are cached.",
+    "rejected": "See its worst layers. Add calibration data, use keep_float, or choose a wider precision.",
+    "deployed": "Roll back to a release that passes, or mend the cause so that a new one replaces it.",
+}
+
+
+@dataclass
+class Concern:
+    kind: str  # a status, "deployed" or "warning"
+    stage: str | None
+    text: str
+    log: str | None = None  # the first variant's, relative to the output
+    variants: list[Variant] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        if self.kind == "deployed":
+            return "DEPLOYED AND NO LONGER PASSES"
+        if self._is_held_back:
+            return "held back"
+        return f"{self.kind} in {self.stage}" if self.stage and self.kind == "failed" else self.kind
+
+    @property
+    def next_step(self) -> str | None:
+        return None if self._is_held_back else _NEXT_STEPS.get(self.kind)
+
+    @property
+    def _is_held_back(self) -> bool:
+        return (self.kind, self.stage) == ("rejected", "publish")
+
+
+def alarms(report: RunReport) -> list[Concern]:
+    """What is said before all else: current releases that no longer pass, and the run's own warnings."""
+    failing = [
+        Concern("deployed", None, row.deployed_error or "", variants=[row.variant])
+        for row in report.deployed_failing
+    ]
+    return [*failing, *(Concern("warning", None, text) for text in report.warnings)]
+
+
+def problems(report: RunReport) -> list[Concern]:
+    """The variants that were not published: failures first, and of those the most widespread."""
+    found: dict[tuple, Concern] = {}
+    for row in sorted((row for row in report.variants if not row.ok), key=lambda row: row.variant):
+        # Each model has a log of its own, which must not make one cause look like many.
+        text, _, log = (row.error or "No cause was recorded.").partition("\nLog: runs/")
+        cause = (row.status, row.failed_stage, text)
+        found.setdefault(cause, Concern(*cause, log=f"runs/{log}" if log else None)).variants.append(
+            row.variant
+        )
+    order = ["failed", "rejected", "unschedulable"]
+    return sorted(found.values(), key=lambda concern: (order.index(concern.kind), -len(concern.variants)))
+
+
+def warnings(report: RunReport) -> list[Concern]:
+    found: dict[str, Concern] = {}
+    for row in sorted(report.variants, key=lambda row: row.variant):
+        for text in dict.fromkeys(row.warnings):
+            found.setdefault(text, Concern("warning", None, text)).variants.append(row.variant)
+    return sorted(found.values(), key=lambda concern: -len(concern.variants))

@@ -1,0 +1,27 @@
+"""The sentences with which every view of a run opens."""
+
+from pipeline.core.wording import duration, plural, tally
+from pipeline.reports.rows import RunReport
+
+
+def headline(report: RunReport) -> str:
+    ending = "was interrupted after" if report.interrupted else "took"
+    scope = f" (only {', '.join(report.only)})" if report.only else ""
+    return (
+        f"Run {report.run_id}{scope} {ending} {duration(report.wall_s)}. "
+        f"{plural(len(report.variants), 'variant')}: {tally(report.status_counts)}. {deployed_alarm(report)}"
+    ).rstrip()
+
+
+def deployed_alarm(report: RunReport) -> str:
+    count = len(report.deployed_failing)
+    return f"{plural(count, 'deployed release')} no longer pass{'es' if count == 1 else ''}." if count else ""
+
+
+def work_done(report: RunReport) -> str:
+    text = f"Stages: {tally(report.outcome_counts)}."
+    if report.saved_s:
+        text += f" The cache saved {duration(report.saved_s)}."
+    if report.gpu_seconds_held:
+        text += f" GPUs: {duration(report.gpu_seconds_held)} held, {duration(report.gpu_seconds_used)} used."
+    return text

@@ -1,0 +1,93 @@
+"""A run's progress on stderr: a live display on a terminal, and a plain line per event in a job log."""
+
+import sys
+import time
+from collections import Counter
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from pipeline.core import wording
+from pipeline.reports.rows import OUTCOMES, STATUSES, StageRow, VariantRow
+from pipeline.reports.views.terminal import STATUS_STYLES, line, show_on
+
+MAX_RUNNING_SHOWN = 8
+
+
+class Progress:
+    def __init__(self, total_variants: int) -> None:
+        self.total_variants = total_variants
+        self._started = time.monotonic()
+        self._running: dict[str, float] = {}
+        self._statuses = Counter(dict.fromkeys(STATUSES, 0))
+        self._outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+        self._log = Console(stderr=True, soft_wrap=True)
+        self._live: Live | None = None
+
+    def __enter__(self) -> Self:
+        console = Console(stderr=True)
+        if sys.stderr.isatty() and console.is_interactive:
+            self._live = Live(
+                console=console, get_renderable=self._display, transient=True, redirect_stdout=False
+            )
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def stage_started(self, label: str) -> None:
+        self._running[label] = time.monotonic()
+        if not self._live:
+            self._print(line(f"started {label}"))
+
+    def stage_ended(self, label: str, row: StageRow) -> None:
+        """Cached and skipped stages are only counted: a quiet night has thousands."""
+        self._running.pop(label, None)
+        self._outcomes[row.outcome] += 1
+        if row.outcome in ("ran", "failed") and not self._live:
+            place = f" on {row.node}" if row.node else ""
+            tries = f", {row.attempts} attempts" if row.attempts > 1 else ""
+            self._print(line(f"{row.outcome} {label} in {wording.duration(row.wall_s)}{place}{tries}"))
+
+    def variant_ended(self, row: VariantRow) -> None:
+        self._statuses[row.status] += 1
+        cause = f": {wording.first_line(row.error)}" if row.error else ""
+        count = f"[{self._statuses.total()}/{self.total_variants}] "
+        self._print(
+            Text.assemble(count, line(row.status, STATUS_STYLES[row.status]), line(f" {row.variant}{cause}"))
+        )
+
+    def note(self, text: str) -> None:
+        for part in text.split("\n"):
+            self._print(line(part))
+
+    def _print(self, text: Text) -> None:
+        if self._live:
+            self._live.console.print(text)
+        else:
+            show_on(self._log, [Text.assemble(time.strftime("%H:%M:%S "), text)])
+
+    def _display(self) -> Group:
+        now = time.monotonic()
+        done = self._statuses.total()
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(
+            ProgressBar(self.total_variants, done, width=24),
+            line(f"{done:,}/{self.total_variants:,} variants in {wording.duration(now - self._started)}"),
+            line(f"stages: {wording.tally(self._outcomes)}", "dim"),
+        )
+        running = list(self._running.copy().items())  # this runs in rich's refresh thread
+        lines = [
+            line(f"{wording.duration(now - since):>8}  {label}")
+            for label, since in running[:MAX_RUNNING_SHOWN]
+        ]
+        if len(running) > len(lines):
+            lines.append(line(f"{'':8}  and {len(running) - len(lines):,} more", "dim"))
+        return Group(bar, *lines)

@@ -1,0 +1,61 @@
+"""Lines and tables for a terminal or a log. No text is read as markup, wrapped or cut to fit."""
+
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import TextIO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from pipeline.core.wording import printable
+
+STATUS_STYLES = {
+    "validated": "green",
+    "built": "cyan",
+    "rejected": "red",
+    "failed": "bold red",
+    "unschedulable": "yellow",
+    "deployed": "bold red",
+    "warning": "yellow",
+}
+
+
+def line(text: str = "", style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Collection[str]) -> list[Text]:
+    """Columns are right-aligned unless named in `left`. rich's own Table takes seconds for 4,000 rows."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    lines: list[Text] = []
+    for row in cells:
+        text = Text(style="" if lines else "bold")
+        for name, width, cell in zip(header, widths, row, strict=True):
+            padding = " " * (width - cell_len(cell))
+            style = STATUS_STYLES.get(cell) if name == "status" else None
+            text.append(f"{cell}{padding}  " if name in left else f"{padding}{cell}  ", style)
+        text.rstrip()
+        lines.append(text)
+    return lines
+
+
+def show(lines: Iterable[Text], stream: TextIO | None = None) -> None:
+    show_on(Console(file=stream or sys.stdout, soft_wrap=True), lines)
+
+
+def show_on(console: Console, lines: Iterable[Text]) -> None:
+    """For a caller with many lines to show one by one: a console takes longer to make than to write to."""
+    stream = console.file
+    if console.is_terminal:
+        with console.capture() as captured:
+            console.print(Text("\n").join(lines))
+        text = captured.get()
+    else:
+        text = "".join(f"{each.plain}\n" for each in lines)
+    # A reader that went away, as `| head` does, must not end a run.
+    with suppress(BrokenPipeError):
+        stream.write(text.encode(console.encoding, "backslashreplace").decode(console.encoding))
+        stream.flush()

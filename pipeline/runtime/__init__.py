@@ -1,0 +1,1 @@
+"""All that a serving machine needs: reading, verifying and running a release. Nothing here builds."""

@@ -1,0 +1,108 @@
+"""A release as a local folder whose every file has been checked against its manifest."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import get_args
+
+from pipeline.core.errors import NotFoundError, StoreError
+from pipeline.core.filenames import MANIFEST_FILE
+from pipeline.core.variants import Precision
+from pipeline.runtime.current import RELEASE_ID
+from pipeline.runtime.manifest import Manifest, release_id
+from pipeline.runtime.runners.emulation import faithful_session
+from pipeline.runtime.runners.protocol import PLUGINS_FOLDER, Runner
+from pipeline.runtime.runners.registry import get_backend, load_refusal
+from pipeline.runtime.sealed import DamagedError
+from pipeline.store import Store, is_local
+from pipeline.store.artifact import file_sha256
+from pipeline.store.folder import explained
+
+REMEDY = "Copy the release again, roll back, or publish a new one with `convert-fleet run --force`."
+
+
+@dataclass(frozen=True)
+class Checkout:
+    manifest: Manifest
+    path: Path
+    strangers: list[str]  # the URIs of files that the manifest does not list, and that nothing loads
+
+    def golden_cases(self) -> list[Path]:
+        listed = map(PurePosixPath, self.manifest.files)
+        return [
+            self.path / file for file in listed if file.parent.parts == ("golden",) and file.suffix == ".json"
+        ]
+
+    def refusal(self) -> str | None:
+        """Why this machine cannot load the artifact, or None."""
+        return load_refusal(self.manifest.backend, self.manifest.built_for)
+
+    @contextmanager
+    def runner(self, *, graph: bool, threads: int | None = None) -> Iterator[Runner]:
+        """The artifact, or the graph that it was built from, run on the CPU as it was when checked."""
+        threads = threads or os.cpu_count() or 1
+        with ExitStack() as stack:
+            runner: Runner
+            if graph:
+                runner = faithful_session(
+                    self.path, Path(stack.enter_context(tempfile.TemporaryDirectory())), threads
+                )
+            else:
+                runner = get_backend(self.manifest.backend).open(self.path, threads)
+            yield stack.enter_context(closing(runner))
+
+
+@contextmanager
+def check_out(store: Store, folder: str) -> Iterator[Checkout]:
+    """Raises DamagedError, naming each wrong file. A release in a bucket is downloaded for the block."""
+    prefix = f"{folder}/" if folder else ""
+    manifest = _checked_manifest(store, prefix)
+    with ExitStack() as stack:
+        in_place = is_local(store.uri())
+        path = Path(store.uri(folder) if in_place else stack.enter_context(tempfile.TemporaryDirectory()))
+        problems = []
+        for name, expected in manifest.files.items():
+            try:
+                with explained(path / name):
+                    found = (
+                        file_sha256(path / name) if in_place else store.download(prefix + name, path / name)
+                    )
+            except NotFoundError:
+                problems.append(f"{store.uri(prefix + name)} is missing")
+            except StoreError as error:
+                problems.append(error.cause)
+            else:
+                if found != expected["sha256"]:
+                    problems.append(f"{store.uri(prefix + name)} does not match its digest in the manifest")
+        present = {entry.path.removeprefix(prefix) for entry in store.list(folder)}
+        strangers = sorted(present - manifest.files.keys() - {MANIFEST_FILE})
+        # Every library in that folder is loaded with the engine.
+        unchecked_code = [name for name in strangers if name.startswith(f"{PLUGINS_FOLDER}/")]
+        problems += [f"{store.uri(prefix + name)} is not in the manifest" for name in unchecked_code]
+        if problems:
+            raise DamagedError(".\n".join(problems), REMEDY)
+        yield Checkout(manifest, path, [store.uri(prefix + name) for name in strangers])
+
+
+def _checked_manifest(store: Store, prefix: str) -> Manifest:
+    uri = store.uri(prefix + MANIFEST_FILE)
+    try:
+        data = store.read(prefix + MANIFEST_FILE)
+    except NotFoundError:
+        raise DamagedError(f"{uri} is missing", REMEDY) from None
+    manifest = Manifest.from_bytes(data, uri)
+    # A copy may have any name, but a folder that is named like a release must be that release.
+    folder = PurePosixPath(uri).parent
+    if RELEASE_ID.fullmatch(folder.name):
+        if folder.name != release_id(data):
+            raise DamagedError(f"{uri} does not have the digest that names its folder", REMEDY)
+        in_an_output = folder.match("models/*/*/*/*") and folder.parent.name in get_args(Precision)
+        if in_an_output and folder.parts[-4:-1] != manifest.variant:
+            raise DamagedError(f"{store.uri(prefix)} is a release of {manifest.variant}", REMEDY)
+    for name in map(PurePosixPath, manifest.files):
+        if name.is_absolute() or ".." in name.parts:
+            raise DamagedError(f"{uri} lists {name}, which is outside the release", REMEDY)
+    return manifest

@@ -1,0 +1,1 @@
+"""Comparing outputs with their reference, and holding the figures to a tolerance."""

@@ -1,0 +1,1 @@
+"""Running each backend's artifact."""

@@ -1,0 +1,76 @@
+"""A graph that computes on any CPU what a lowered graph says, for checking it.
+
+ONNX Runtime runs most fp16 nodes in fp32 and drops the casts between them, which hides overflow. It lacks
+kernels for bf16, and its int8 kernels may saturate. So here each node runs in fp32, and is then rounded.
+The optimizer keeps such rounding, and fuses nothing across it.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+import onnx_ir as ir
+
+from pipeline.convert.graph.editing import Editor
+from pipeline.convert.graph.storage import load_graph, save_graph, weights_of
+from pipeline.convert.precision.narrow.narrowing import NARROW_TYPES
+from pipeline.convert.precision.narrow.operators import MOVERS, has_subgraphs, is_standard
+from pipeline.core.errors import ModelError
+from pipeline.runtime.runners.onnxruntime import Session
+
+FLOAT = ir.DataType.FLOAT
+_NARROW = tuple(NARROW_TYPES.values())
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+_EXACT = MOVERS | {"Where", "Neg", "Abs", "Max", "Min", "Clip"}
+# Optimizing widens every weight once and keeps it. A larger graph widens one at a time, on each call.
+_MOST_WEIGHTS_KEPT_WIDE = 1 << 27
+
+
+def faithful_session(graph: Path, scratch: Path, threads: int = 1) -> Session:
+    model = load_graph(graph)
+    if not any(value.dtype in _NARROW for node in model.graph for value in node.outputs):
+        is_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
+        return Session(graph, threads, optimize=not is_quantized)
+    _round_explicitly(model)
+    save_graph(model, scratch / "emulated")
+    if sum(weight.size for weight in weights_of(model.graph).values()) <= _MOST_WEIGHTS_KEPT_WIDE:
+        with suppress(ModelError):  # a fault of the optimizer's is none of the graph's
+            return Session(scratch / "emulated", threads, quantized_kernels=False)
+    return Session(scratch / "emulated", threads, optimize=False)
+
+
+def _round_explicitly(model: ir.Model) -> None:
+    editor = Editor(model)
+    widened: dict[ir.Value, ir.Value] = {}
+    for node in list(model.graph):
+        if not _can_widen(node, model.opset_imports[""]):
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.dtype in _NARROW:
+                if value not in widened:
+                    widened[value] = editor.before(node, "Cast", [value], FLOAT, to=FLOAT.value)
+                node.replace_input_with(index, widened[value])
+        for value in node.outputs:
+            if (dtype := value.dtype) in _NARROW:
+                _widen_attributes(node)
+                value.type = ir.TensorType(FLOAT)
+                rounded = editor.after(value, "Cast", [], dtype, to=int(dtype))
+                if node.op_type in _EXACT:
+                    widened[rounded] = value
+    editor.finish()
+
+
+def _can_widen(node: ir.Node, opset: int) -> bool:
+    if not is_standard(node, opset) or has_subgraphs(node) or node.op_type in ("Constant", "CastLike"):
+        return False
+    if node.op_type == "Gather" and node.inputs[0].is_initializer():  # type: ignore[union-attr]
+        return False  # the rows are widened, and not the whole table
+    return all(isinstance(v.type, ir.TensorType) for v in (*node.inputs, *node.outputs) if v and v.name)
+
+
+def _widen_attributes(node: ir.Node) -> None:
+    for name in _TYPE_ATTRIBUTES:
+        if name in node.attributes:
+            node.attributes[name] = ir.AttrInt64(name, FLOAT.value)
+    if node.op_type == "ConstantOfShape":
+        fill = node.attributes["value"].as_tensor().numpy().astype(FLOAT.numpy())
+        node.attributes["value"] = ir.AttrTensor("value", ir.tensor(fill))

@@ -1,0 +1,99 @@
+"""ONNX Runtime on the CPU: a backend of its own, and how every other stage runs a graph."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.errors import ModelError
+from pipeline.runtime.runners.protocol import Arrays, BuildRequest
+from pipeline.runtime.runners.traits import GRAPH_FILE
+
+# Read once, as the library loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+_FATAL_ONLY = 4  # every error also arrives as an exception
+# These drop a ReLU or Clip before a QuantizeLinear, even one to fp8, which then keeps the negative values.
+_LEFT_TO_QUANTIZE = {"ReluQuantRewrite", "ClipQuantRewrite"}
+
+
+class Session:
+    """A loaded graph. `model` is an ONNX file, a folder that holds `model.onnx`, or a serialized model.
+
+    With `optimize=False` the nodes run as they are written: no fusions, and Q/DQ in float arithmetic.
+    With `quantized_kernels=False` Q/DQ stays in float arithmetic, and the rest is optimized.
+    With `arena=False` it holds no working memory between calls, which suits many sessions open at once.
+    """
+
+    runs_on = f"onnxruntime {onnxruntime.__version__} on CPU"
+
+    def __init__(
+        self,
+        model: Path | bytes,
+        threads: int = 1,
+        optimize: bool = True,
+        arena: bool = True,
+        quantized_kernels: bool = True,
+    ) -> None:
+        if isinstance(model, Path) and model.is_dir():
+            model = model / GRAPH_FILE
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads  # it ignores OMP_NUM_THREADS
+        options.log_severity_level = _FATAL_ONLY
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # nodes are shared
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
+        if not quantized_kernels:
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+            options.add_session_config_entry("session.disable_double_qdq_remover", "1")
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # Otherwise it widens every narrow weight before the first layer runs, and keeps them all.
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+            options.enable_mem_pattern = False
+        onnxruntime.disable_telemetry_events()
+        try:
+            self._session = onnxruntime.InferenceSession(
+                model,
+                options,
+                providers=["CPUExecutionProvider"],
+                enable_fallback=False,
+                disabled_optimizers=set() if quantized_kernels else _LEFT_TO_QUANTIZE,
+            )
+        except Exception as error:  # its exceptions have no base class of their own
+            raise ModelError(f"ONNX Runtime cannot load the graph: {error}") from error
+        self._session._model_bytes = None  # a second copy, kept only for falling back to another provider
+        self.input_names = [value.name for value in self._session.get_inputs()]
+        self.output_names = [value.name for value in self._session.get_outputs()]
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        """The outputs in graph order. Inputs that the graph does not take are ignored."""
+        feed = {name: np.asarray(inputs[name]) for name in self.input_names if name in inputs}
+        try:
+            outputs = self._session.run(self.output_names, feed)
+        except Exception as error:
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+            raise ModelError(f"ONNX Runtime cannot run the graph on {shapes}: {error}") from error
+        return dict(zip(self.output_names, outputs, strict=True))
+
+    def close(self) -> None:
+        self._session = None
+
+
+class OnnxRuntime:
+    """The backend whose artifact is the graph itself."""
+
+    def probe(self) -> dict[str, Any]:
+        return {"version": onnxruntime.__version__}
+
+    def build(self, request: BuildRequest) -> dict[str, Any]:
+        return {}
+
+    def load_refusal(self, built_for: Mapping[str, Any]) -> str | None:
+        return None
+
+    def open(self, folder: Path, threads: int = 1) -> Session:
+        return Session(folder, threads)

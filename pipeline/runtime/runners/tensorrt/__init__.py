@@ -1,0 +1,1 @@
+"""Running TensorRT and TensorRT-RTX engines."""

@@ -1,0 +1,1 @@
+"""Running a program on a Vulkan adapter, with our own kernels."""

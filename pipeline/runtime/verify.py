@@ -1,0 +1,157 @@
+"""Proving releases on this machine: every digest, and then the golden cases."""
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pipeline.convert.release.withdrawals import withdrawals_path
+from pipeline.core.errors import FleetError, UsageError
+from pipeline.core.filenames import MANIFEST_FILE
+from pipeline.core.variants import Variant
+from pipeline.runtime.checkout import Checkout, check_out
+from pipeline.runtime.current import CURRENT_FILE, RELEASE_ID, VALIDATIONS_FOLDER, Current
+from pipeline.runtime.golden_cases import GoldenCase, read_case
+from pipeline.runtime.judging.replay import replay, signal_misses
+from pipeline.runtime.judging.verdict import MIN_COSINE_VALUES
+from pipeline.runtime.runners.traits import GRAPH_FILE
+from pipeline.runtime.sealed import DamagedError, unseal
+from pipeline.store import Store
+from pipeline.zoo.schema import Tolerance
+
+Kind = Literal["passed", "graph only", "inconclusive", "digests only", "failed", "note"]
+_BETTER_CASES = "Run the zoo again, with a `range` in which each input works or with `golden: validation`."
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    subject: str
+    text: str
+
+
+def verify(store: Store) -> Iterator[Finding]:
+    """The store's root is an output, a folder under its `models/`, or a release."""
+    if any(store.stat(name) for name in (MANIFEST_FILE, GRAPH_FILE)):
+        yield from _release(store, "", store.uri(), with_cases=True)
+        return
+    found = False
+    folders = list(_variant_folders(store, "models" if "models" in store.folders() else ""))
+    for folder in folders:
+        for finding in _variant(store, folder):
+            found = found or finding.kind != "note"
+            yield finding
+    for model in sorted({folder.rsplit("/", 2)[0] if folder.count("/") > 1 else "" for folder in folders}):
+        if store.stat(path := posixpath.join(model, posixpath.basename(withdrawals_path(model)))):
+            yield from _sealed(store, path, model.removeprefix("models/") or store.uri())
+    if not found:
+        raise UsageError(
+            f"{store.uri()} holds no release, so nothing was verified",
+            f"Give an output, a folder that has {CURRENT_FILE}, or one that has {MANIFEST_FILE}.",
+        )
+
+
+def _variant_folders(store: Store, folder: str, levels: int = len(Variant._fields)) -> Iterator[str]:
+    children = store.folders(folder)
+    if any(map(RELEASE_ID.fullmatch, children)) or store.stat(posixpath.join(folder, CURRENT_FILE)):
+        yield folder
+    elif levels:
+        for child in children:
+            yield from _variant_folders(store, posixpath.join(folder, child), levels - 1)
+
+
+def _variant(store: Store, folder: str) -> Iterator[Finding]:
+    """Only the current release is replayed. The others have their digests checked, for a rollback."""
+    subject = folder.removeprefix("models/") or store.uri()
+    releases = [name for name in store.folders(folder) if RELEASE_ID.fullmatch(name)]
+    whole = [name for name in releases if store.stat(posixpath.join(folder, name, MANIFEST_FILE))]
+    pointer = posixpath.join(folder, CURRENT_FILE)
+    current = None
+    try:
+        if whole or store.stat(pointer):
+            current = Current.from_bytes(store.read(pointer), store.uri(pointer)).release
+    except FleetError as error:
+        yield Finding("failed", subject, str(error))
+    for entry in store.list(posixpath.join(folder, VALIDATIONS_FOLDER)):
+        yield from _sealed(store, entry.path, subject)
+    if current:
+        yield from _release(store, posixpath.join(folder, current), subject, with_cases=True)
+    for name in releases:
+        if name != current and name in whole:
+            yield from _release(
+                store, posixpath.join(folder, name), f"{subject}/{name[:12]}", with_cases=False
+            )
+        elif name != current:
+            yield Finding(
+                "note", f"{subject}/{name[:12]}", "Not checked: a publish that is under way or was cut off."
+            )
+
+
+def _sealed(store: Store, path: str, subject: str) -> Iterator[Finding]:
+    try:
+        unseal(store.read(path), store.uri(path))
+    except FleetError as error:
+        yield Finding("failed", subject, str(error))
+
+
+def _release(store: Store, folder: str, subject: str, *, with_cases: bool) -> Iterator[Finding]:
+    try:
+        with check_out(store, folder) as release:
+            if release.strangers:
+                cause = ".\n".join(f"{uri} is not in the manifest" for uri in release.strangers)
+                raise DamagedError(cause, "A release never changes: move what was added elsewhere.")
+            digests = f"{len(release.manifest.files)} files match their digests."
+            if not with_cases:
+                yield Finding(
+                    "digests only", subject, f"{digests} It is not current, so it was not replayed."
+                )
+                return
+            if refusal := release.refusal():
+                yield Finding("note", subject, f"This machine cannot load the artifact. {refusal}")
+            kind, replayed = _replay_cases(release, graph=bool(refusal))
+            yield Finding(kind, subject, f"{digests} {replayed}")
+    except FleetError as error:
+        yield Finding("failed", subject, str(error))
+
+
+def _replay_cases(release: Checkout, *, graph: bool) -> tuple[Kind, str]:
+    cases, manifest = [read_case(path) for path in release.golden_cases()], release.manifest
+    if not cases:
+        raise FleetError("The release has no golden cases, so nothing proves it", _BETTER_CASES)
+    tolerance = Tolerance.model_validate({**manifest.tolerance, "metric": None})  # that is the user's code
+    with release.runner(graph=graph) as run:
+        answers = [run(case.inputs) for case in cases]
+    missed = [
+        f"golden/{case.name}.json on {run.runs_on}: {miss}"
+        for case, answer in zip(cases, answers, strict=True)
+        for miss in replay(case, answer, manifest.metrics, tolerance)
+    ]
+    missed += [f"golden/ on {run.runs_on}: {miss}" for miss in signal_misses(cases, answers, tolerance)]
+    if missed:
+        remedy = "Its files are whole, so it computes otherwise on this machine: do not serve it here."
+        raise FleetError(".\n".join(missed), remedy)
+    blunt = [case.name for case in cases if _proves_nothing(case, manifest.metrics, tolerance)]
+    telling = [case.name for case in cases if case.name not in blunt]
+    said = [f"Golden cases {', '.join(telling)} pass on {run.runs_on}."] if telling else []
+    if blunt:
+        said.append(
+            f"The made-up cases {', '.join(blunt)} saturate the model, and prove nothing. {_BETTER_CASES}"
+        )
+    if not cases[0].measured and manifest.validation_data not in (None, "random"):
+        said.append("They hold samples of the model's data.")
+    if graph:
+        said.append("That was its graph: the artifact itself was not run.")
+    return "inconclusive" if not telling else "graph only" if graph else "passed", " ".join(said)
+
+
+def _proves_nothing(case: GoldenCase, metrics: Mapping[str, Any], tolerance: Tolerance) -> bool:
+    """No output varies, or in an older release the error on record would let a broken engine pass."""
+    if case.signal_errors is not None:
+        return not case.signal_errors
+    for name, figures in case.measured.items():
+        size = figures.get("rms_reference") or 0.0
+        if figures["values"] < MIN_COSINE_VALUES:  # a lone score may lie near zero
+            size = max(size, metrics.get("outputs", {}).get(name, {}).get("rms_reference") or 0.0)
+        if (figures.get("rms_error") or 0.0) > 2 * tolerance.max_relative_error * size:
+            return True
+    return False

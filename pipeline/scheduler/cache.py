@@ -1,0 +1,103 @@
+"""The shared cache under `OUTPUT/cache/`: blobs by digest, and the result of each stage by its key."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.errors import NotFoundError, StaleInputError
+from pipeline.store import Buckets, is_local, open_source, open_store
+from pipeline.store.artifact import Artifact, Blob, digest_of, file_sha256
+from pipeline.store.folder import copy_version
+
+CACHE_FORMAT = 2
+BLOBS = "cache/blobs"
+RESULTS = "cache/results"
+HISTORIES = "cache/models"
+_SHARED = "cache/shared"
+CHEAPER_TO_SEND = 64 << 10  # bytes: asking whether such a blob is there costs as much as sending it
+
+
+def blob_path(sha256: str) -> str:
+    return f"{BLOBS}/{sha256[:2]}/{sha256}"
+
+
+def result_path(key: str) -> str:
+    return f"{RESULTS}/{key[:2]}/{key}.json"
+
+
+def _as_record(value: bytes) -> bytes:
+    sha256 = hashlib.sha256(value).hexdigest().encode()
+    return b'{"format":%d,"sha256":"%s","value":%s}' % (CACHE_FORMAT, sha256, value)
+
+
+class Cache:
+    def __init__(self, output: str, buckets: Buckets | None = None) -> None:
+        self.store = open_store(output, buckets)
+        self.buckets = dict(buckets or {})
+
+    def read_record(self, path: str) -> Any | None:
+        """None for a record that is missing, damaged or in another format: each only costs the work again."""
+        try:
+            record = json.loads(text := self.store.read(path))
+            if record["format"] == 1:  # its digest is of the canonical form, which is slow to write out
+                whole = record["sha256"] == digest_of(record["value"])
+            else:
+                whole = text == _as_record(text.partition(b'"value":')[2][:-1])
+        except (NotFoundError, ValueError, KeyError, TypeError):
+            return None
+        return record["value"] if whole else None
+
+    def write_record(self, path: str, value: Any) -> None:
+        self.store.write(path, _as_record(json.dumps(value, separators=(",", ":")).encode()))
+
+    def add_file(self, file: Path) -> Blob:
+        blob = Blob(file_sha256(file), file.stat().st_size)
+        stored = self.store.stat(blob_path(blob.sha256)) if blob.size > CHEAPER_TO_SEND else None
+        if stored is None or stored.size != blob.size:
+            self.store.upload(file, blob_path(blob.sha256), blob.sha256)
+        return blob
+
+    def add_folder(self, folder: Path, known: Mapping[str, Blob] | None = None) -> Artifact:
+        """Store the folder's files, except the `known` ones, which have a digest and a home already."""
+        blobs = dict(known or {})
+        for file in sorted(folder.rglob("*")):
+            path = file.relative_to(folder).as_posix()
+            if file.is_file() and path not in blobs:
+                blobs[path] = self.add_file(file)
+        return Artifact(blobs)
+
+    def download(self, blob: Blob, file: Path) -> None:
+        if blob.origin and blob.version and copy_version(Path(blob.origin), blob.version, file):
+            return
+        location = blob.origin or self.store.uri(blob_path(blob.sha256))
+        try:
+            sha256 = open_source(location, self.buckets).download("", file)
+        except NotFoundError:
+            elsewhere = " on this worker" if blob.origin and is_local(blob.origin) else ""
+            raise StaleInputError(f"{location} is missing{elsewhere}", digest=blob.sha256) from None
+        if sha256 != blob.sha256:
+            if not blob.origin:
+                self.store.delete([blob_path(blob.sha256)])  # so that it is stored anew
+            raise StaleInputError(f"{location} no longer has the recorded SHA-256", digest=blob.sha256)
+
+    def drop_damaged(self, artifact: Artifact) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            for blob in artifact.files.values():
+                if not blob.origin:
+                    with suppress(StaleInputError):
+                        self.download(blob, Path(scratch, "blob"))
+
+    def read_shared(self, name: str) -> bytes | None:
+        """Data that makes a stage faster without deciding its result, such as a timing cache."""
+        try:
+            sha256, _, data = self.store.read(f"{_SHARED}/{name}").partition(b"\n")
+        except NotFoundError:
+            return None
+        return data if sha256 == hashlib.sha256(data).hexdigest().encode() else None
+
+    def write_shared(self, name: str, data: bytes) -> None:
+        self.store.write(f"{_SHARED}/{name}", hashlib.sha256(data).hexdigest().encode() + b"\n" + data)

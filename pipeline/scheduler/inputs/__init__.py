@@ -1,0 +1,1 @@
+"""A user's files and functions as the inputs of stages."""

@@ -1,0 +1,49 @@
+"""What is at the locations that a zoo names. Only listings: nothing is downloaded here."""
+
+import re
+from collections import defaultdict
+
+from pipeline.core.errors import NotFoundError, StoreError
+from pipeline.scheduler.inputs.fetch_stage import Fetch
+from pipeline.store import Buckets, Entry, Readable, open_source
+
+MAX_FILES = 1_000_000
+
+
+def list_source(uri: str, buckets: Buckets) -> Fetch:
+    source = open_source(uri, buckets)
+    files = _visible(source, uri)
+    if not files:
+        raise NotFoundError(f"{uri} does not exist, or is an empty folder", "Check the path in the zoo.")
+    return Fetch(source.uri(), tuple(files), getattr(source, "commit", None))
+
+
+def list_matches(pattern: str, buckets: Buckets) -> dict[str, Fetch]:
+    """The sources that a pattern matches, by the text that its stars stand for, from one listing."""
+    root = pattern[: pattern.index("*")].rpartition("/")[0]
+    # A star stays within one name, and a match is a whole file or folder.
+    wanted = "([^/]+)".join(re.escape(part) for part in pattern[len(root) + 1 :].rstrip("/").split("*"))
+    matcher = re.compile(f"{wanted}(?=/{'' if pattern.endswith('/') else '|$'})")
+    source = open_source(root or "/", buckets)
+    grouped: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+    for entry in _visible(source, root):
+        if match := matcher.match(entry.path):
+            inner = entry.path[match.end() :].lstrip("/")
+            grouped["-".join(match.groups()), match[0]].append(entry._replace(path=inner))
+    matches = {text: Fetch(source.uri(path), tuple(files)) for (text, path), files in grouped.items()}
+    if len(matches) < len(grouped):
+        raise StoreError(f"Two matches of {pattern} would give one name", "Use a pattern with one star.")
+    if not matches:
+        raise NotFoundError(f"Nothing matches {pattern}", "Check the pattern in the zoo.")
+    return matches
+
+
+def _visible(source: Readable, uri: str) -> list[Entry]:
+    """Without hidden files. That also drops an S3 key with a `..` in it, which could leave its folder."""
+    files = []
+    for entry in source.list():
+        if not any(part.startswith(".") or part == "__pycache__" for part in entry.path.split("/")):
+            files.append(entry._replace(modified=0.0))  # the version alone says whether it changed
+        if len(files) > MAX_FILES:
+            raise StoreError(f"{uri} holds more than {MAX_FILES:,} files", "Name a smaller folder.")
+    return files

@@ -1,0 +1,117 @@
+"""The process in which stages run, one after another. It may crash, hang or be killed at any moment."""
+
+import ctypes
+import faulthandler
+import gc
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+from pipeline.core.errors import FleetError
+from pipeline.core.installed import installed_version
+from pipeline.scheduler.cache import Cache
+from pipeline.scheduler.execution import Failure, execute
+from pipeline.scheduler.inputs.code import codes_in
+from pipeline.scheduler.node_cache import NodeCache
+from pipeline.scheduler.stage import Stage
+from pipeline.scheduler.usercode import facts, importing
+from pipeline.scheduler.usercode.beside import Answer, Ask, Question
+from pipeline.store.artifact import Result, digest_of
+from pipeline.zoo.schema import Bucket
+
+STACK_SIGNAL = signal.SIGUSR1
+_PR_SET_PDEATHSIG = 1
+_GARBAGE_BYTES = 256 << 20
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting is a third of importing PyTorch
+_MANY_MODULES = 100
+
+
+@dataclass(frozen=True)
+class Request:
+    stage: Stage
+    key: str
+    versions: dict[str, str | None]  # the driver's, which went into the key
+    output: str
+    buckets: dict[str, Bucket]
+    marker: str | None  # a file that the driver wrote in a local output
+    on_cluster: bool = False  # whether the driver's disk may be another than the worker's
+
+    @property
+    def may_ask(self) -> bool:
+        """Whether a user's code may want files that are beside it on the driver."""
+        return self.on_cluster and any(codes_in(self.stage))
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def versions_in_key(stage: Stage) -> dict[str, str | None]:
+    packages = [name for code in codes_in(stage) for name in code.packages]
+    return {**{name: installed_version(name) for name in packages}, **stage.library_versions()}
+
+
+def _serve(request: Request, threads: int, ask: Ask) -> Result | Failure:
+    # Either would be the node's fault and not the model's, so another node gets a try.
+    if request.marker and not Path(request.marker).exists():
+        return Failure("lost", f"it cannot see the output folder {request.output}. Use S3 or a shared folder")
+    here = versions_in_key(request.stage)
+    differences = [
+        f"{name} {here.get(name) or 'missing'} where the driver has {version or 'none'}"
+        for name, version in request.versions.items()
+        if here.get(name) != version
+    ]
+    if differences:
+        return Failure(
+            "lost", f"it has {', '.join(differences)}. Use one image for the driver and all workers"
+        )
+    if digest_of(request.stage.key_parts()) != request.key:
+        return Failure("lost", "it has another convert-fleet than the driver. Submit with --working-dir")
+    cache = Cache(request.output, request.buckets)
+    try:
+        files = NodeCache.from_environment()
+        return execute(request.stage, request.key, cache, files, threads, ask if request.on_cluster else None)
+    except (FleetError, OSError, ValueError) as error:  # a stage's own errors do not get this far
+        return Failure("lost", f"its cache folder (CONVERT_FLEET_NODE_CACHE, _GB) is unusable: {error}")
+
+
+def _free_memory() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory otherwise
+        trim(0)
+
+
+def main(connection_fd: str, threads: str) -> None:
+    die_with_parent()
+    connection = Connection(int(connection_fd))
+    os.set_inheritable(connection.fileno(), False)
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    process, settled, frozen_modules = psutil.Process(), 0, 0
+    facts.environment = process.environ()
+
+    def ask(question: Question) -> Answer:
+        connection.send(question)
+        return connection.recv()
+
+    while True:
+        try:
+            request = connection.recv()
+        except EOFError:
+            return
+        answer = _serve(request, int(threads), ask)
+        ctypes.CDLL(None).fflush(None)  # what native code printed belongs to this stage's log
+        gc.collect()  # modules and graphs are cyclic, so a stage's weights would outlive it
+        if len(sys.modules) > frozen_modules + _MANY_MODULES:
+            gc.freeze()  # libraries stay, so later collections need not look at them
+            frozen_modules = len(sys.modules)
+        if process.memory_info().rss > settled + _GARBAGE_BYTES:
+            _free_memory()
+            settled = process.memory_info().rss
+        connection.send((answer, bool(importing.patchers), importing.variables_read))

@@ -1,0 +1,100 @@
+"""Joining a Ray cluster, or starting a private one. Ray is imported only then."""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import pipeline
+from pipeline.core.errors import UsageError
+from pipeline.scheduler.ray.nodes import Node
+from pipeline.scheduler.ray.private_ray import PrivateRay, driver_settings
+
+_REMEDY = "Give the head's HOST:PORT (as in 10.0.0.5:6379) and its RAY_AUTH_TOKEN, or use `ray job submit`."
+
+
+class Connection:
+    def __init__(self, address: str | None) -> None:
+        self._is_callers = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        self._address = address or os.environ.get("RAY_ADDRESS") or "local"
+        self._undo = ExitStack()
+        self.node_cache: Path | None = None  # a private Ray's own, once it runs
+
+    @property
+    def is_private(self) -> bool:
+        return self._address == "local" and not self._is_callers
+
+    def open(self, preloaded: Sequence[str] = ()) -> list[Node]:
+        """Blocks for seconds. Off the main thread, it also keeps Ray from taking over SIGTERM."""
+        # Read when Ray is imported. Under `uv run`, Ray would give each worker a new, empty environment.
+        self._set_environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"})
+        if self.is_private:
+            self._open_private(preloaded)
+        elif not self._is_callers:
+            self._join()
+        return live_nodes()
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _open_private(self, preloaded: Sequence[str]) -> None:
+        head = PrivateRay(preloaded)
+        self._undo.callback(head.stop)
+        self.node_cache = head.node_cache
+        self._set_environment(driver_settings())
+        import ray  # noqa: F401 - while the head starts
+
+        self._init(head.address(), _node_ip_address="127.0.0.1")
+
+    def _join(self) -> None:
+        if self._address.startswith(("http://", "https://")):
+            raise UsageError(f"{self._address} is a dashboard's address, which a driver cannot join", _REMEDY)
+        host, _, port = self._address.removeprefix("ray://").rpartition(":")
+        if self._address != "auto" and not (host and port.isdigit()):
+            raise UsageError(f"The address {self._address} has no port", _REMEDY)
+        try:
+            if self._address != "auto":  # Ray itself would keep trying for minutes
+                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            # The workers get this very code, whatever is installed on their nodes.
+            submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+            self._init(
+                self._address,
+                runtime_env=None if submitted else {"py_modules": [str(Path(pipeline.__file__).parent)]},
+            )
+        except Exception as error:  # Ray raises many types, some of them private
+            raise UsageError(f"Cannot join the Ray cluster at {self._address}: {error}", _REMEDY) from error
+
+    def _init(self, address: str, **options: Any) -> None:
+        import ray
+
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        self._undo.callback(ray.shutdown)
+
+    def _set_environment(self, settings: dict[str, str]) -> None:
+        for name, value in settings.items():
+            if name in os.environ:
+                self._undo.callback(os.environ.__setitem__, name, os.environ[name])
+            else:
+                self._undo.callback(os.environ.pop, name, None)
+            os.environ[name] = value
+
+
+def live_nodes() -> list[Node]:
+    import ray
+
+    return [
+        Node(
+            node["NodeID"],
+            node["NodeManagerHostname"],
+            node["Resources"].get("CPU", 0),
+            node["Resources"].get("GPU", 0),
+            node["Resources"].get("memory", 0),
+            node.get("Labels", {}),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]

@@ -1,0 +1,133 @@
+"""A Ray of our own, on loopback, in a process that ends when the driver does, however the driver ends."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import site
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from pipeline.core import hardware
+from pipeline.core.errors import UnschedulableError, UsageError
+from pipeline.scheduler.jobs import Pin
+from pipeline.scheduler.node_cache import FOLDER_VARIABLE
+from pipeline.scheduler.ray.launching import command_for
+from pipeline.scheduler.ray.supervisor import kill_tree
+
+_MAX_SCRATCH_ROOT = 20  # Ray's socket paths below it must fit in 107 bytes
+
+
+@cache
+def driver_settings() -> dict[str, str]:
+    """What the head and the driver must agree on. Ray reads a process's token only once."""
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every OS, this makes the node's address 127.0.0.1
+    }
+
+
+def quiet_home(folder: Path) -> str:
+    """A HOME for a Ray head. Without this file in it, the head asks cloud metadata addresses where it is."""
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return str(folder)
+
+
+@cache
+def local_gpu() -> hardware.Device | None:
+    try:
+        return hardware.probe_device()
+    except UnschedulableError:
+        return None
+
+
+def has_locally(pin: Pin) -> bool:
+    """A private Ray's one node has no labels of the user's."""
+    device = local_gpu()
+    return bool(device and not pin.labels and (not pin.gpu or hardware.device_matches(device, pin.gpu)))
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class PrivateRay:
+    def __init__(self, preloaded: Sequence[str] = ()) -> None:
+        root = tempfile.gettempdir()
+        self.folder = Path(
+            tempfile.mkdtemp(prefix="cf-", dir=root if len(root) <= _MAX_SCRATCH_ROOT else "/tmp")
+        )
+        self.node_cache = self.folder / "node"  # unless the user has chosen one
+        device = local_gpu()
+        options = {
+            "address": "local",
+            "labels": {hardware.CAPABILITY_LABEL: f"sm{device.compute_capability}"} if device else {},
+            "object_store_memory": 80 << 20,  # the least it takes: only digests travel through Ray
+            "include_dashboard": False,
+            "log_to_driver": False,
+            "_temp_dir": str(self.folder),
+            "_node_ip_address": "127.0.0.1",
+        }
+        if usable_cpus() < (os.cpu_count() or 1):  # Ray honours a container's quota, but not taskset
+            options["num_cpus"] = usable_cpus()
+        environment = {
+            FOLDER_VARIABLE: str(self.node_cache),
+            **os.environ,
+            **driver_settings(),
+            "CONVERT_FLEET_WORKER_HOME": str(Path.home()),
+            "HOME": quiet_home(self.folder),
+            "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+        }
+        with (self.folder / "head.log").open("wb") as log:
+            self._head = psutil.Popen(
+                command_for(
+                    "pipeline.scheduler.ray.private_head", str(self.folder), json.dumps(options), *preloaded
+                ),
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                start_new_session=True,  # Ctrl-C is the driver's to handle
+            )
+        self._log = (self.folder / "head.log").open(errors="replace")
+
+    def address(self) -> str:
+        """Waits until the head is up."""
+        for line in self._head.stdout:
+            if line.startswith("address "):
+                return line.split()[1]
+        raise UsageError(
+            f"The private Ray did not start:\n{self._log.read()[-2000:]}", "Try `convert-fleet doctor`."
+        )
+
+    def stop(self) -> None:
+        processes = kill_tree(self._head)
+        with suppress(OSError):  # if the head was killed, what it started is no longer under it
+            os.killpg(self._head.pid, signal.SIGKILL)
+        self._head.communicate()
+        deadline = time.monotonic() + 1
+        while time.monotonic() < deadline and any(is_alive(process) for process in processes):
+            time.sleep(0.01)
+        self._log.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,168 @@
+"""Turning a stage into its result: from this run, from the cache, or by having it run."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from pipeline.scheduler.cache import Cache, result_path
+from pipeline.scheduler.driver import completed
+from pipeline.scheduler.execution import Execution, Failure
+from pipeline.scheduler.history import Record
+from pipeline.scheduler.inputs.code_files import CodeFiles, find_code
+from pipeline.scheduler.inputs.fetch_stage import Fetch
+from pipeline.scheduler.inputs.listing import list_source
+from pipeline.scheduler.inputs.rechecking import Rechecker
+from pipeline.scheduler.jobs import Executor, Job
+from pipeline.scheduler.usercode.seen import Seen
+from pipeline.store.artifact import Artifact, Result
+from pipeline.zoo.schema import Zoo
+
+_MAX_REMAKES = 2  # of one stage in one run
+
+
+@dataclass
+class Resolution:
+    """One stage's way to its result, shared by all who ask for the same key while it is in use."""
+
+    job: Job
+    owner: str  # the first to ask, whose row shows the work
+    task: "asyncio.Future[Result | Failure]" = field(init=False)
+    asked_at: float = field(default_factory=time.monotonic)
+    made_at: float = 0.0  # zero if it came from the cache
+    record: Record | None = None
+    outcome: Execution | None = None  # None unless it ran in this run
+    objection: str | None = None  # why a result with its key could not be used
+
+    @property
+    def is_cached(self) -> bool:
+        return self.task.done() and self.record is not None and self.outcome is None
+
+
+class Resolver:
+    """With no executor it only looks: what is not cached stays pending, and nothing is written."""
+
+    def __init__(self, zoo: Zoo, cache: Cache, executor: Executor | None, *, force: bool = False) -> None:
+        self.zoo = zoo
+        self.cache = cache
+        self.executor = executor
+        self.force = force
+        self._resolutions: WeakValueDictionary[str, Resolution] = WeakValueDictionary()
+        self._made: set[str] = set()
+        self._made_by_users_code: dict[str, Record] = {}  # these stand for the rest of the run, unchecked
+        self._rechecker = Rechecker(executor)
+        self._distrusted: set[str] = set()
+        self._remakes: Counter[str] = Counter()
+        self._listings: dict[str, asyncio.Future[Fetch]] = {}
+        self._code: dict[str, asyncio.Future[CodeFiles]] = {}
+
+    def listing(self, uri: str) -> "asyncio.Future[Fetch]":
+        if uri not in self._listings:
+            self._listings[uri] = asyncio.ensure_future(asyncio.to_thread(list_source, uri, self.zoo.buckets))
+        return self._listings[uri]
+
+    def know_listing(self, listing: Fetch) -> None:
+        self._listings[listing.location] = completed(listing)
+
+    def code_files(self, reference: str) -> "asyncio.Future[CodeFiles]":
+        if reference not in self._code:
+            found = asyncio.to_thread(find_code, reference, Path(self.zoo.path).parent)
+            self._code[reference] = asyncio.ensure_future(found)
+        return self._code[reference]
+
+    def resolve(self, job: Job, owner: str, known: Record | None, on_start: Callable[[], None]) -> Resolution:
+        resolution = self._resolutions.get(job.identity)
+        if resolution is not None:
+            return resolution
+        resolution = Resolution(job, owner)
+        is_settled = known and "seen" not in known["result"] and job.identity not in self._made
+        if known and is_settled and self._may_reuse(job):
+            resolution.record, resolution.task = known, completed(Result.from_json(known["result"]))
+        else:
+            resolution.task = asyncio.create_task(self._find_or_make(resolution, known, on_start))
+        self._resolutions[job.identity] = resolution
+        return resolution
+
+    def is_current(self, resolution: Resolution) -> bool:
+        return self._resolutions.get(resolution.job.identity) is resolution
+
+    def forget(self, resolution: Resolution) -> None:
+        if self.is_current(resolution):
+            del self._resolutions[resolution.job.identity]
+
+    def remake(self, resolution: Resolution) -> bool:
+        """Have the stage run again when next asked for. False if that has been tried enough."""
+        stage = resolution.job.stage
+        subject = stage.location if isinstance(stage, Fetch) else resolution.job.identity
+        if not self.is_current(resolution):
+            return True
+        if self._remakes[subject] >= _MAX_REMAKES:
+            return False
+        self._remakes[subject] += 1
+        self._distrusted.add(resolution.job.identity)
+        self.forget(resolution)
+        if isinstance(stage, Fetch):
+            self._code.clear()
+            for uri, listing in list(self._listings.items()):
+                if listing.done() and not listing.exception() and listing.result() == stage:
+                    del self._listings[uri]
+        return True
+
+    def _may_reuse(self, job: Job) -> bool:
+        forced = self.force and job.identity not in self._made
+        return job.stage.cacheable and not forced and job.identity not in self._distrusted
+
+    async def _find_or_make(
+        self, resolution: Resolution, known: Record | None, on_start: Callable[[], None]
+    ) -> Result | Failure:
+        job = resolution.job
+        if self._may_reuse(job):
+            resolution.record = await self._standing(resolution, known)
+            if resolution.record:
+                return Result.from_json(resolution.record["result"])
+        if self.executor is None:
+            return await self._foresee(job)
+        if job.identity in self._distrusted and (damaged := known or await self._stored(job.key)):
+            # A blob that is there is not stored again, and any of this result's may be corrupt.
+            await asyncio.to_thread(self.cache.drop_damaged, Result.from_json(damaged["result"]).artifact)
+        outcome = resolution.outcome = await self.executor.execute(job, on_start)
+        resolution.made_at = time.monotonic()
+        if isinstance(outcome.result, Result):
+            resolution.record = {"result": outcome.result.to_json(), "wall_s": outcome.wall_s}
+            self._made.add(job.identity)
+            if job.code_roots or outcome.result.seen:
+                self._made_by_users_code[job.identity] = resolution.record
+            self._distrusted.discard(job.identity)
+        return outcome.result
+
+    async def _standing(self, resolution: Resolution, known: Record | None) -> Record | None:
+        """The model's own record, or else the one in the cache, if what was read to make it is unchanged."""
+        job = resolution.job
+        if job.identity in self._made:
+            return self._made_by_users_code.get(job.identity) or await self._stored(job.key)
+        if known and await self._stands(resolution, known):
+            return known
+        stored = await self._stored(job.key)
+        return stored if stored and await self._stands(resolution, stored) else None
+
+    async def _stands(self, resolution: Resolution, record: Record) -> bool:
+        seen = record["result"].get("seen")
+        objection = seen and await self._rechecker.objection(resolution.job, Seen.from_json(seen))
+        resolution.objection = resolution.objection or objection
+        return not objection
+
+    async def _stored(self, key: str) -> Record | None:
+        return await asyncio.to_thread(self.cache.read_record, result_path(key))
+
+    async def _foresee(self, job: Job) -> Result:
+        stage = job.stage
+        if not (isinstance(stage, Fetch) and stage.is_local):
+            return Result(Artifact(pending=job.key))
+        # Reading local files writes nothing, and shows whether they were changed or only touched.
+        blobs = {
+            stage.name_of(entry): await asyncio.to_thread(stage.local_blob, entry) for entry in stage.files
+        }
+        return Result(Artifact(blobs), {"commit": None})

@@ -1,0 +1,82 @@
+"""What a stage is, and how its cache key is made."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel
+
+from pipeline.core.installed import installed_version
+from pipeline.scheduler.implementation import implementation_digest
+from pipeline.store.artifact import Artifact, digest_of
+
+if TYPE_CHECKING:
+    from pipeline.scheduler.workspace import Workspace
+
+# Field metadata for what only words a message, and so must not change the key.
+NOT_IN_KEY = {"in_key": False}
+# Not float: 0.0 and -0.0 are equal, and their digests are not.
+_SCALARS = frozenset({str, int, bool, type(None)})
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A pure function of its fields. Subclasses are frozen dataclasses of artifacts and options."""
+
+    name: ClassVar[str]
+    libraries: ClassVar[tuple[str, ...]] = ()  # distributions whose version can change the result
+    cacheable: ClassVar[bool] = True  # false for a stage whose point is its effect on the output
+
+    def run(self, workspace: "Workspace") -> dict[str, Any]:
+        """Write files to `workspace.out`, and return facts about them as JSON values."""
+        raise NotImplementedError
+
+    def library_versions(self) -> dict[str, str | None]:
+        return {name: installed_version(name) for name in self.libraries}
+
+    def key_parts(self) -> dict[str, str]:
+        """A digest for each thing that decides the result, so that a plan can say which one changed."""
+        parts = {
+            name: _scalar_digest(value) if type(value) in _SCALARS else digest_of(value)
+            for name, value in _keyed_fields(self).items()
+        }
+        parts["convert-fleet's code"] = implementation_digest(type(self))  # type: ignore[arg-type]
+        parts["library versions"] = _libraries_digest(*self.library_versions().items())
+        return parts
+
+
+# Most parts are the same from stage to stage and model to model, and digests are much of a quiet run's work.
+_scalar_digest = lru_cache(maxsize=1024, typed=True)(digest_of)
+
+
+@cache
+def _libraries_digest(*versions: tuple[str, str | None]) -> str:
+    return digest_of(dict(versions))
+
+
+def plain(value: Any) -> Any:
+    """The JSON form of a stage's field, with each artifact reduced to its digest."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Artifact):
+        return value.digest
+    if isinstance(value, BaseModel):
+        return {name: plain(item) for name, item in value}
+    if dataclasses.is_dataclass(value):
+        return _keyed_fields(value)
+    if isinstance(value, Mapping):
+        # Pairs, because order can matter: inputs may be passed by position.
+        return [[plain(name), plain(item)] for name, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+def _keyed_fields(instance: Any) -> dict[str, Any]:
+    return {name: plain(getattr(instance, name)) for name in _keyed_names(instance.__class__)}
+
+
+@cache
+def _keyed_names(dataclass: type) -> tuple[str, ...]:
+    return tuple(f.name for f in dataclasses.fields(dataclass) if f.metadata.get("in_key", True))

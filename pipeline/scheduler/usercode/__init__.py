@@ -1,0 +1,1 @@
+"""Importing a user's code, and watching what it reads."""

@@ -1,1 +1,0 @@
-"""Plain descriptions and files of tensors."""

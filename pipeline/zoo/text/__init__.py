@@ -1,0 +1,1 @@
+"""From YAML files to a tree of values that remember their lines."""

@@ -1,8 +1,0 @@
-import pytest
-
-from pipeline.backends.registry import get_backend
-
-
-@pytest.fixture(scope="session")
-def rtx():
-    return get_backend("tensorrt-rtx")

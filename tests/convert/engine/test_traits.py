@@ -1,0 +1,66 @@
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from pipeline.convert.validate.latency import measure_latency_ms
+from pipeline.core.errors import FleetError
+from pipeline.runtime.runners.registry import get_backend, load_refusal
+from pipeline.runtime.runners.traits import TRAITS
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision", "capability", "says"),
+    [
+        ("tensorrt", "fp8", 80, "sm89 or newer"),
+        ("tensorrt-rtx", "bf16", 75, "sm80 or newer"),
+        ("onnxruntime", "fp8", None, "fp32, fp16, int8"),
+        ("vulkan", "fp16", None, "fp32, int8"),
+    ],
+)
+def test_a_precision_that_the_hardware_lacks_is_refused(backend, precision, capability, says):
+    assert says in TRAITS[backend].refusal(precision, capability)
+
+
+@pytest.mark.parametrize("capability", [89, 90, None])
+def test_fp8_is_allowed_on_cards_that_have_it_and_on_unknown_ones(capability):
+    assert TRAITS["tensorrt"].refusal("fp8", capability) is None
+
+
+def test_the_installed_version_is_the_one_that_the_runtime_reports(rtx):
+    assert TRAITS["tensorrt-rtx"].installed_version() == rtx.probe()["version"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "extra"), [("tensorrt", "tensorrt"), ("tensorrt-rtx", "rtx"), ("vulkan", "vulkan")]
+)
+def test_a_missing_extra_is_named(monkeypatch, backend, extra):
+    monkeypatch.setitem(sys.modules, TRAITS[backend].module, None)
+    with pytest.raises(FleetError, match=rf"convert-fleet\[{extra}\]"):
+        get_backend(backend)
+    assert f"convert-fleet[{extra}]" in load_refusal(backend, {})
+
+
+def test_backends_need_only_numpy_onnx_and_their_runtime():
+    script = """
+import importlib, pkgutil, sys
+for name in "torch ray pydantic boto3 onnx_ir onnxscript onnxruntime pyarrow safetensors".split():
+    sys.modules[name] = None
+import pipeline.runtime.runners.tensorrt as package
+for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
+    importlib.import_module(module.name)
+import pipeline.convert.validate.latency, pipeline.runtime.runners.registry
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_latency_is_the_median_after_a_warm_up(monkeypatch):
+    clock, costs = [0.0], iter([9.0, 0.1, 0.02, 5.0])
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def run(inputs):
+        clock[0] += next(costs)
+
+    assert measure_latency_ms(run, {"x": np.zeros(1)}) == pytest.approx(100)

@@ -1,0 +1,24 @@
+import pytest
+
+from pipeline.convert.graph.storage import save_graph
+from pipeline.convert.validate.check_stage import Check, Evidence
+from pipeline.core.batches import Batch, write_batches
+from pipeline.runtime.judging.verdict import judge
+from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+from tests.support.graphs import floats, parse
+
+
+@pytest.mark.parametrize(("weight_seed", "passes"), [(0, True), (1, False)])
+def test_check_measures_the_graph_against_the_reference(stages, tmp_path, weight_seed, passes):
+    x = floats(5, 8)
+    for part in ("validation", "shapes"):
+        write_batches(tmp_path / "in" / part, [Batch("opt", {"x": x}, 5, 5)])
+        write_batches(tmp_path / "ref" / part, [Batch("opt", {"y": x @ floats(8, 20)}, 5, 5)])
+    text = "(float[n,8] x) => (float[n,20] y) { y = MatMul(x, w) }"
+    save_graph(parse(text, w=floats(8, 20, seed=weight_seed)), tmp_path / "graph")
+    evidence = Evidence(stages.add(tmp_path / "in"), stages.add(tmp_path / "ref"), logits=("y",))
+
+    metrics = stages.call(Check(stages.add(tmp_path / "graph"), evidence)).info["metrics"]
+
+    assert metrics["samples"] == 5
+    assert (judge(metrics, Tolerance(**DEFAULT_TOLERANCES["fp32"])) == []) == passes
