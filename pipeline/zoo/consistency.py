@@ -47,8 +47,9 @@ def model_problems(model: Model) -> Iterator[Problem]:
 
 
 def dynamic_dims(model: Model) -> list[str]:
-    axes = (axis for spec in model.inputs.values() for axis in spec.shape)
-    return list(dict.fromkeys(axis for axis in axes if isinstance(axis, str)))
+    """The names that need a range. A sum has none of its own."""
+    axes = (axis for spec in model.inputs.values() for axis in spec.shape if isinstance(axis, str))
+    return list(dict.fromkeys(term for axis in axes for term in axis.split(" + ")))
 
 
 def _dim_problems(model: Model) -> Iterator[Problem]:
@@ -56,8 +57,11 @@ def _dim_problems(model: Model) -> Iterator[Problem]:
     for profile in model.dims or ({},):
         unused = [dim for dim in profile if dim not in used]
         for dim in unused:
-            remedy = suggestion(dim, used) if used else "Remove it, or name an axis after it."
-            yield "dims", f"no input has an axis named '{dim}'. {remedy}"
+            if "+" in dim:
+                yield "dims", f"the range of '{dim}' follows from its terms. Give ranges only to those."
+            else:
+                remedy = suggestion(dim, used) if used else "Remove it, or name an axis after it."
+                yield "dims", f"no input has an axis named '{dim}'. {remedy}"
         for dim in used:
             if dim not in profile and not unused and dim != "batch":  # which has a range by default
                 example = f"dims: {{{dim}: {{min: 1, opt: 8, max: 32}}}}"

@@ -101,11 +101,12 @@ def axis(value: Any) -> int | str:
     value = digits(value)
     if isinstance(value, int) and value > 0:
         return value
-    if isinstance(value, str) and value.isidentifier() and value != "None":
-        return str(value)
+    terms = [term.strip() for term in value.split("+")] if isinstance(value, str) else []
+    if terms and all(term.isidentifier() and term != "None" for term in terms):
+        return " + ".join(terms)
     raise ValueError(
-        f"{value} is neither a size above 0 nor a name. Name a dynamic axis, such as batch, "
-        "and give its range under dims:."
+        f"{value} is neither a size above 0 nor a name. Name a dynamic axis, such as batch, or write a sum "
+        "of names, such as past + new. Then give each name a range under dims:."
     )
 
 

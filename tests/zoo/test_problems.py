@@ -30,6 +30,8 @@ from tests.support.zoos import HEAD, problems_of, write_zoo, zoo_text
         ("dims: {n: [0, 1, 2]}", "Give a value of at least 1."),
         ("inputs: {x: [batch, n]}", "the axis 'n' has no range. Add dims:"),
         ("inputs: {x: [-1, 3]}", "-1 is neither a size above 0 nor a name"),
+        ("inputs: {x: [past + 1]}", "or write a sum of names"),
+        ("inputs: {x: [past +]}", "or write a sum of names"),
         ("tolerance: {min_cosine: 0.9}", "tolerance has limits for each precision"),
         ("tolerance: {fp16: ~, half: ~}", "'half' and 'fp16' are one precision"),
         ("tolerance: {fp32: {min_cosine: 99}}", "Give a value of at most 1"),

@@ -120,6 +120,22 @@ def test_a_model_ignores_default_dims_that_it_lacks(tmp_path):
     assert list(load_model(tmp_path, "inputs: {x: [batch, 3]}", head=head).dims[0]) == ["batch"]
 
 
+@pytest.mark.parametrize("written", ["past + new", "past+new", "'past  +new'"])
+def test_an_axis_may_be_a_sum_whose_terms_have_the_ranges(tmp_path, written):
+    head = HEAD + "defaults: {dims: {past: [1, 8, 16], new: 1, other: 4}}\n"
+    model = load_model(tmp_path, f"inputs: {{mask: [batch, {written}]}}", head=head)
+    assert model.inputs["mask"].shape == ("batch", "past + new")
+    assert list(model.dims[0]) == ["past", "new"]
+
+
+def test_a_sum_has_no_range_of_its_own(tmp_path):
+    inputs = "inputs: {mask: [past + new]}"
+    (problem,) = problems_of(tmp_path, zoo_text(inputs, "dims: {past: 4}"))
+    assert problem.startswith("zoo.yaml:8: the axis 'new' has no range")
+    (problem,) = problems_of(tmp_path, zoo_text(inputs, "dims: {past: 4, new: 1, past + new: 5}"))
+    assert problem.startswith("zoo.yaml:8: the range of 'past + new' follows from its terms")
+
+
 def test_environment_variables(tmp_path, monkeypatch):
     monkeypatch.setenv("COUNT", "7")
     monkeypatch.setenv("ODD", "a: {b} # c")
