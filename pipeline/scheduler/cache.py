@@ -10,7 +10,7 @@ from typing import Any
 
 from pipeline.core.errors import NotFoundError, StaleInputError
 from pipeline.store import Buckets, is_local, open_source, open_store
-from pipeline.store.artifact import Artifact, Blob, digest_of, file_sha256
+from pipeline.store.artifact import Artifact, Blob, file_sha256
 from pipeline.store.folder import copy_version
 
 CACHE_FORMAT = 2
@@ -42,14 +42,11 @@ class Cache:
     def read_record(self, path: str) -> Any | None:
         """None for a record that is missing, damaged or in another format: each only costs the work again."""
         try:
-            record = json.loads(text := self.store.read(path))
-            if record["format"] == 1:  # its digest is of the canonical form, which is slow to write out
-                whole = record["sha256"] == digest_of(record["value"])
-            else:
-                whole = text == _as_record(text.partition(b'"value":')[2][:-1])
-        except (NotFoundError, ValueError, KeyError, TypeError):
+            text = self.store.read(path)
+        except NotFoundError:
             return None
-        return record["value"] if whole else None
+        value = text.partition(b'"value":')[2][:-1]
+        return json.loads(value) if text == _as_record(value) else None
 
     def write_record(self, path: str, value: Any) -> None:
         self.store.write(path, _as_record(json.dumps(value, separators=(",", ":")).encode()))

@@ -44,7 +44,7 @@ class Workspace:
         """Put a file that already has a digest and a home in the result, without storing it again."""
         self._known[path] = blob
 
-    def require_intact(self, file: Path, blob: Blob, *, may_be_users: bool) -> None:
+    def require_intact(self, file: Path, blob: Blob, *, may_be_users: bool = True) -> None:
         """This run's own hash of an opened file stands.
 
         A lasting cache may have had the file for weeks, and a user's file may have been copied unread.

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import boto3
-import botocore.session
 from boto3.exceptions import S3UploadFailedError
 from botocore import exceptions
 from botocore.config import Config
@@ -21,7 +20,6 @@ from botocore.config import Config
 from pipeline.core.errors import NotFoundError, StoreError
 from pipeline.store.base import CHUNK_BYTES, ChangedError, Entry, Store, copy_and_hash
 from pipeline.store.folder import explained
-from pipeline.store.s3_parsing import parse_listing, parse_time
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -40,10 +38,7 @@ _client_lock = threading.Lock()
 def _client(profile: str | None, endpoint: str | None) -> Any:
     # Retries are ours, because boto3's do not cover a body that breaks off.
     config = Config(retries={"total_max_attempts": 1}, connect_timeout=10, max_pool_connections=32)
-    core = botocore.session.Session()
-    core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=parse_time)
-    core.register("before-parse.s3.ListObjectsV2", parse_listing)
-    session = boto3.Session(botocore_session=core, profile_name=profile)
+    session = boto3.Session(profile_name=profile)
     try:
         return session.client("s3", endpoint_url=endpoint, config=config)
     except ValueError:  # its text would show the URL, which may hold a password

@@ -6,20 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.scheduler.cache import Cache
-from pipeline.store.artifact import digest_of
 
 VALUE = {"z": [0.5, None, 'é"value":'], "value": {"a": 1}}
 
 
-def test_a_record_keeps_its_order_and_the_first_format_is_still_read(tmp_path):
+def test_a_record_keeps_its_order_and_one_of_another_format_counts_as_missing(tmp_path, monkeypatch):
     cache = Cache(str(tmp_path))
-    cache.write_record("new", VALUE)
-    for name, value in (("old", VALUE), ("damaged", {})):
-        cache.store.write(
-            name, json.dumps({"format": 1, "sha256": digest_of(VALUE), "value": value}).encode()
-        )
-    assert json.dumps(cache.read_record("new")) == json.dumps(cache.read_record("old")) == json.dumps(VALUE)
-    assert cache.read_record("damaged") is None
+    cache.write_record("record", VALUE)
+    assert json.dumps(cache.read_record("record")) == json.dumps(VALUE)
+    monkeypatch.setattr("pipeline.scheduler.cache.CACHE_FORMAT", 0)
+    assert cache.read_record("record") is None
 
 
 @given(st.integers(0, 10_000), st.integers(1, 255))

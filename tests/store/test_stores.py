@@ -48,6 +48,13 @@ def test_another_version_than_the_one_listed_is_refused(store, tmp_path):
         store.download("file", tmp_path / "down", listed.version)
 
 
+def test_names_that_xml_or_a_url_must_escape_are_listed_as_they_are(store):
+    names = ["a&<b>/c", "d +%41/é", "e\tf"]
+    for name in names:
+        store.write(name, b"")
+    assert [entry.path for entry in store.list()] == names and store.folders() == ["a&<b>", "d +%41"]
+
+
 def test_racing_updates_lose_nothing(store):
     def add_one(_):
         store.update("counter", lambda count: str(int(count or 0) + 1).encode())

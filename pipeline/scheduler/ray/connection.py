@@ -22,7 +22,6 @@ class Connection:
         self._is_callers = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         self._address = address or os.environ.get("RAY_ADDRESS") or "local"
         self._undo = ExitStack()
-        self.node_cache: Path | None = None  # a private Ray's own, once it runs
 
     @property
     def is_private(self) -> bool:
@@ -44,7 +43,6 @@ class Connection:
     def _open_private(self, preloaded: Sequence[str]) -> None:
         head = PrivateRay(preloaded)
         self._undo.callback(head.stop)
-        self.node_cache = head.node_cache
         self._set_environment(driver_settings())
         import ray  # noqa: F401 - while the head starts
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.convert.release.publish_stage import Publish
 from pipeline.core.errors import FleetError
 from pipeline.scheduler.cache import Cache
 from pipeline.scheduler.execution import Execution, Failure, execute, failure_of
@@ -31,7 +30,12 @@ if TYPE_CHECKING:
 
 class RayExecutor:
     def __init__(
-        self, zoo: Zoo, cache: Cache, address: str | None, marker: str, before_work: Callable[[], None]
+        self,
+        zoo: Zoo,
+        cache: Cache,
+        address: str | None,
+        marker: str,
+        before_work: Callable[[], None] = lambda: None,
     ) -> None:
         self._before_work = before_work
         self._zoo = zoo
@@ -75,9 +79,6 @@ class RayExecutor:
         if isinstance(stage, Fetch) and stage.is_local:  # only the driver is sure to see these files
             copy = stage.copy_local_files or not self._connection.is_private
             return await asyncio.to_thread(self._run_here, replace(stage, copy_local_files=copy), job.key)
-        if isinstance(stage, Publish) and self._connection.is_private:  # it mostly waits for a disk or S3
-            on_start()
-            return await asyncio.to_thread(self._run_here, stage, job.key)
         if job.pin and self._connection.is_private and not has_locally(job.pin):
             seen = f"this machine, with {local_gpu() or 'no GPU'}"
             remedy = "Run on a cluster that has one, with --address or `ray job submit`."
@@ -100,11 +101,7 @@ class RayExecutor:
     def _run_here(self, stage: Stage, key: str) -> Execution:
         started_at, cpu_before = time.time(), time.thread_time()
         with tempfile.TemporaryDirectory() as scratch:
-            if isinstance(stage, Publish):
-                files = NodeCache.from_environment(self._connection.node_cache or Path(scratch))
-            else:
-                files = NodeCache(Path(scratch), 0)
-            result = execute(stage, key, self._cache, files, threads=1)
+            result = execute(stage, key, self._cache, NodeCache(Path(scratch), 0), threads=1)
         cpu_s = time.thread_time() - cpu_before
         return Execution(
             result, "driver", started_at=started_at, wall_s=time.time() - started_at, cpu_s=cpu_s

@@ -1,5 +1,6 @@
 """Real processes that crash, hang, freeze and die."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -10,9 +11,11 @@ import pytest
 import pipeline
 from pipeline.reports.run_files import read_run
 from pipeline.runtime.golden_cases import read_case
+from pipeline.scheduler.cache import blob_path
 from pipeline.scheduler.ray.private_ray import is_alive, usable_cpus
 from pipeline.store import open_store
-from tests.support.fleet import ran, rtx, statuses, wait_until
+from pipeline.store.artifact import file_sha256
+from tests.support.fleet import InProcess, ran, rtx, statuses, wait_until
 from tests.support.ray_cluster import stop
 from tests.support.reports import command
 from tests.support.system import require
@@ -52,6 +55,22 @@ def test_a_models_crash_is_its_own(ray_cluster, minio, fleet):
     assert stage_of(report, "kill_the_worker").attempts == 3 and "3 attempts" in rows["kill_the_worker"].error
     assert rows["innocent"].status == "validated"
     assert all(row.attempts <= 1 for row in report.stages if row.model == "innocent")
+
+
+def test_the_timeout_covers_publishing_on_a_private_ray(fleet):
+    model = fleet.onnx_model("net")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pipeline.fleet.run.RayExecutor", InProcess(fleet.folder / "node"))
+        assert fleet.run().ok
+    (graph,) = fleet.out.glob("models/net/cpu/fp32/*/model.onnx")
+    blob = fleet.out / blob_path(file_sha256(graph))
+    shutil.rmtree(fleet.out / "models")
+    blob.unlink()
+    os.mkfifo(blob)  # reading it never ends, as on a disk that hangs
+    model["timeout"] = 3
+    (row,) = fleet.run().variants
+    assert row.failed_stage == "publish" and "timed out after 3 s" in row.error
+    assert fleet.current("net/cpu/fp32") is None
 
 
 def test_a_builders_crash_fails_only_its_variant(ray_cluster, fleet):
