@@ -26,6 +26,7 @@ class PlannedStage:
     stage: str
     action: Action
     reason: str | None
+    graph: str | None = None  # None unless the model has several, and the stage works on one
 
 
 @dataclass
@@ -53,7 +54,9 @@ class _Collector:
     async def stage_ended(self, label: str, row: StageRow, log: str) -> None:
         reason = row.reason or "a new release, if it passes"
         self.plan.stages.append(
-            PlannedStage(row.model, row.target, row.precision, row.stage, _ACTIONS[row.outcome], reason)
+            PlannedStage(
+                row.model, row.target, row.precision, row.stage, _ACTIONS[row.outcome], reason, row.graph
+            )
         )
 
     def variant_ended(self, row: VariantRow, layers: list[LayerRow]) -> None:

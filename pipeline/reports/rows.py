@@ -1,4 +1,4 @@
-"""The rows of a run's report. Each field is a column of the Arrow file, which adds `run_id`."""
+"""The rows of a report. Each field is a column of the Arrow file, after `run_id`; a new one goes last."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -62,10 +62,12 @@ class StageRow:
     started_at: float | None = None  # seconds since the epoch
     log: str | None = None  # relative to the run's folder
     saved_s: float = 0.0  # what a cached stage cost when it ran
+    graph: str | None = None  # None unless the model has several, and the stage works on one
 
     @property
     def subject(self) -> str:
-        return "/".join(part for part in (self.model, self.target, self.precision) if part)
+        variant = "/".join(filter(None, (self.model, self.target, self.precision)))
+        return f"{variant} ({self.graph} graph)" if self.graph else variant
 
 
 @dataclass(kw_only=True, slots=True)
@@ -79,6 +81,7 @@ class LayerRow:
     range: float | None = None  # the largest magnitude of its input
     error: float | None = None
     reason: str | None = None  # why it stayed in float
+    graph: str | None = None  # None unless the model has several
 
 
 @dataclass

@@ -1,9 +1,10 @@
-"""The Arrow form of a report's rows. The schemas are fixed, so that all runs read as one dataset."""
+"""The Arrow form of a report's rows. A column has its field's type, so all runs read as one dataset."""
 
 from collections.abc import Sequence
 from dataclasses import fields
 from operator import attrgetter
-from typing import Any, Literal, TypeVar
+from types import UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import pyarrow as pa
 
@@ -16,50 +17,30 @@ VERSION_KEY = b"format_version"
 TableName = Literal["variants", "stages", "layers"]
 Row = TypeVar("Row", VariantRow, StageRow, LayerRow)
 
-_TEXT, _FLOAT, _INTEGER = pa.string(), pa.float64(), pa.int64()
+_ARROW_TYPES = {
+    str: pa.string(),
+    float: pa.float64(),
+    int: pa.int64(),
+    list[str]: pa.list_(pa.string()),
+    dict[str, str]: pa.map_(pa.string(), pa.string()),
+}
 
 
-def _schema(**columns: pa.DataType) -> pa.Schema:
-    shared = {"run_id": _TEXT, "model": _TEXT, "target": _TEXT, "precision": _TEXT}
-    return pa.schema({**shared, **columns}, metadata={VERSION_KEY: str(FORMAT_VERSION)})
+def _arrow_type(annotation: Any) -> pa.DataType:
+    if get_origin(annotation) in (Union, UnionType):  # `X | None`: every column is nullable
+        return _arrow_type(get_args(annotation)[0])
+    return _ARROW_TYPES[str if get_origin(annotation) is Literal else annotation]
+
+
+def _schema(row_type: type[Row]) -> pa.Schema:
+    columns = {field.name: _arrow_type(field.type) for field in fields(row_type)}
+    return pa.schema({"run_id": pa.string(), **columns}, metadata={VERSION_KEY: str(FORMAT_VERSION)})
 
 
 SCHEMAS: dict[TableName, pa.Schema] = {
-    "variants": _schema(
-        status=_TEXT,
-        failed_stage=_TEXT,
-        error=_TEXT,
-        release=_TEXT,
-        validated_on=_TEXT,
-        cosine=_FLOAT,
-        relative_error=_FLOAT,
-        signal_error=_FLOAT,
-        top1_agreement=_FLOAT,
-        quantized_share=_FLOAT,
-        calibration_samples=_INTEGER,
-        artifact_bytes=_INTEGER,
-        latency_ms=_FLOAT,
-        backend=_TEXT,
-        validation_data=_TEXT,
-        warnings=pa.list_(_TEXT),
-        inputs=pa.map_(_TEXT, _TEXT),
-        deployed_error=_TEXT,
-    ),
-    "stages": _schema(
-        stage=_TEXT,
-        outcome=_TEXT,
-        reason=_TEXT,
-        node=_TEXT,
-        attempts=_INTEGER,
-        wall_s=_FLOAT,
-        cpu_s=_FLOAT,
-        gpu_s=_FLOAT,
-        peak_rss_bytes=_INTEGER,
-        started_at=_FLOAT,
-        log=_TEXT,
-        saved_s=_FLOAT,
-    ),
-    "layers": _schema(layer=_TEXT, op=_TEXT, dtype=_TEXT, range=_FLOAT, error=_FLOAT, reason=_TEXT),
+    "variants": _schema(VariantRow),
+    "stages": _schema(StageRow),
+    "layers": _schema(LayerRow),
 }
 
 

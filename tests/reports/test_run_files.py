@@ -1,13 +1,12 @@
 import json
 import math
-from dataclasses import fields
 
 import polars
 import pyarrow.feather
 import pytest
 
 from pipeline.core.errors import UsageError
-from pipeline.reports.rows import LayerRow, StageRow, VariantRow
+from pipeline.reports.rows import LayerRow
 from pipeline.reports.run_files import (
     ipc_bytes,
     read_history,
@@ -40,15 +39,36 @@ def test_a_run_reads_back_as_it_was_written(store):
     assert read_run(store) == report
 
 
-@pytest.mark.parametrize(
-    ("name", "row"), [("variants", VariantRow), ("stages", StageRow), ("layers", LayerRow)]
-)
-def test_every_field_is_a_column_of_a_versioned_feather_file(store, tmp_path, name, row):
-    report = run()
-    write_run(store, report)
-    table = pyarrow.feather.read_table(tmp_path / "runs" / report.run_id / f"{name}.arrow")
-    assert table.column_names == ["run_id", *(field.name for field in fields(row))]
-    assert table.schema.metadata[b"format_version"] == b"1"
+STORED_COLUMNS = {
+    "variants": "status failed_stage error release validated_on cosine:double relative_error:double "
+    "signal_error:double top1_agreement:double quantized_share:double calibration_samples:int64 "
+    "artifact_bytes:int64 latency_ms:double backend validation_data warnings:list<item:string> "
+    "inputs:map<string,string> deployed_error",
+    "stages": "stage outcome reason node attempts:int64 wall_s:double cpu_s:double gpu_s:double "
+    "peak_rss_bytes:int64 started_at:double log saved_s:double graph",
+    "layers": "layer op dtype range:double error:double reason graph",
+}
+
+
+@pytest.mark.parametrize("name", STORED_COLUMNS)
+def test_the_stored_columns_keep_their_names_order_and_types(store, tmp_path, name):
+    write_run(store, run(run_id="1"))
+    schema = pyarrow.feather.read_table(tmp_path / f"runs/1/{name}.arrow").schema
+    columns = [f"{each.name}:{each.type}".replace(" ", "").removesuffix(":string") for each in schema]
+    assert " ".join(columns) == f"run_id model target precision {STORED_COLUMNS[name]}"
+    assert schema.metadata[b"format_version"] == b"1"
+
+
+@pytest.mark.parametrize("table", ["stages", "layers"])
+def test_runs_with_and_without_the_graph_column_are_one_history(store, tmp_path, table):
+    layer = LayerRow(model="clip", target="cpu", precision="int8", layer="fc", graph="text")
+    for run_id in "12":
+        write_run(store, run(run_id=run_id, stages=[stage(graph="text")], layers=[layer]))
+    store.write(
+        f"runs/1/{table}.arrow", ipc_bytes(read_report(tmp_path, "1", table=table).drop_columns("graph"))
+    )
+    assert read_history(tmp_path, table=table)["graph"].to_pylist() == [None, "text"]
+    assert [row.graph for row in getattr(read_run(store, "1"), table)] == [None]
 
 
 def test_latest_never_moves_back_and_a_damaged_one_is_repaired(store):

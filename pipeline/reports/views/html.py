@@ -117,7 +117,7 @@ def _variant(row: VariantRow, layers: list[LayerRow]) -> dict[str, Any]:
         "layerCount": len(layers),
         "layers": [
             [
-                each.layer,
+                f"{each.graph}: {each.layer}" if each.graph else each.layer,
                 each.op,
                 each.dtype,
                 wording.number(each.range, ".3g"),
