@@ -15,7 +15,7 @@ from jinja2 import Environment, StrictUndefined
 from pipeline.core import wording
 from pipeline.reports.diff import Diff
 from pipeline.reports.rows import LayerRow, RunReport, StageRow, VariantRow
-from pipeline.reports.views import attention
+from pipeline.reports.views import attention, headlines
 
 WORST_LAYERS = 8
 MAX_ERROR_LENGTH = 4000
@@ -42,6 +42,7 @@ def render_page(report: RunReport, diff: Diff | None = None) -> bytes:
         concerns=[*attention.alarms(report), *attention.problems(report), *attention.warnings(report)],
         totals=_stage_totals(report.stages),
         wording=wording,
+        headlines=headlines,
         max_error_length=MAX_ERROR_LENGTH,
         # With no `<` in it, no text can end the element that holds the data.
         data=json.dumps(_data(report), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
