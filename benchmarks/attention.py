@@ -20,10 +20,10 @@ from onnxscript import optimizer
 from pipeline.convert.checkpoint.steps import prepare
 from pipeline.convert.graph.passes.cleanup import clean_up
 from pipeline.convert.graph.passes.specialize import after_precision, before_precision
-from pipeline.convert.graph.storage import load_graph, save_graph
 from pipeline.core.batches import Arrays
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import Signature
+from pipeline.runtime.graph.storage import load_graph, save_graph
 from pipeline.runtime.runners.onnxruntime import Session
 from pipeline.zoo.schema import Model
 from tests.support.stages import LocalStages

@@ -20,7 +20,6 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 def ours(folder: Path, samples: Path, out: Path, threads: int, method: str, search: bool) -> dict[str, Any]:
     """What the calibrate, rehearse, quantize and lower stages do."""
-    from pipeline.convert.graph.storage import load_graph, save_graph
     from pipeline.convert.precision.calibrate.calibration import calibrate
     from pipeline.convert.precision.lowering import AS_ASKED, Form, lower_model
     from pipeline.convert.precision.quantize.formats import INT8
@@ -31,6 +30,7 @@ def ours(folder: Path, samples: Path, out: Path, threads: int, method: str, sear
     from pipeline.convert.precision.search.settling import Settling
     from pipeline.core.batches import read_batches
     from pipeline.core.signature import Signature
+    from pipeline.runtime.graph.storage import load_graph, save_graph
     from pipeline.runtime.runners.emulation import faithful_session
     from pipeline.runtime.runners.onnxruntime import Session
     from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
@@ -60,11 +60,11 @@ def ours(folder: Path, samples: Path, out: Path, threads: int, method: str, sear
 
 def calibration_pass(folder: Path, samples: Path, out: Path, threads: int) -> dict[str, Any]:
     """The pass and plain inference, each with its loading, taking turns. The better of two rounds counts."""
-    from pipeline.convert.graph.storage import load_graph
     from pipeline.convert.precision.calibrate.calibration import calibrate
     from pipeline.convert.precision.rebatch import Rebatcher
     from pipeline.core.batches import read_batches
     from pipeline.core.signature import Signature
+    from pipeline.runtime.graph.storage import load_graph
     from pipeline.runtime.runners.onnxruntime import Session
 
     def infer() -> None:

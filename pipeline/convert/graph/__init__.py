@@ -1,1 +1,1 @@
-"""ONNX graphs: storing, reading and editing them."""
+"""ONNX graphs: exporting, reading and editing them."""

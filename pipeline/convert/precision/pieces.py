@@ -8,9 +8,9 @@ import onnx
 import onnx_ir as ir
 
 from pipeline.convert.graph.editing import name_of
-from pipeline.convert.graph.storage import let_go_of_read_weights
-from pipeline.convert.graph.wire import write_model
 from pipeline.core.batches import Arrays
+from pipeline.runtime.graph.storage import let_go_of_read_weights
+from pipeline.runtime.graph.wire import write_model
 from pipeline.runtime.runners.onnxruntime import Session
 
 # A larger table is read where it lies, instead of being copied into the session.

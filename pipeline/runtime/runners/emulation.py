@@ -9,16 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import onnx_ir as ir
+from onnx_ir.passes import common
 
-from pipeline.convert.graph.editing import Editor
-from pipeline.convert.graph.storage import load_graph, save_graph, weights_of
-from pipeline.convert.precision.narrow.narrowing import NARROW_TYPES
-from pipeline.convert.precision.narrow.operators import MOVERS, has_subgraphs, is_standard
 from pipeline.core.errors import ModelError
+from pipeline.runtime.graph.operators import MOVERS, has_subgraphs, is_standard
+from pipeline.runtime.graph.storage import load_graph, save_graph, weights_of
 from pipeline.runtime.runners.onnxruntime import Session
 
 FLOAT = ir.DataType.FLOAT
-_NARROW = tuple(NARROW_TYPES.values())
+_NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _EXACT = MOVERS | {"Where", "Neg", "Abs", "Max", "Min", "Clip"}
 # Optimizing widens every weight once and keeps it. A larger graph widens one at a time, on each call.
@@ -39,7 +38,6 @@ def faithful_session(graph: Path, scratch: Path, threads: int = 1) -> Session:
 
 
 def _round_explicitly(model: ir.Model) -> None:
-    editor = Editor(model)
     widened: dict[ir.Value, ir.Value] = {}
     for node in list(model.graph):
         if not _can_widen(node, model.opset_imports[""]):
@@ -47,16 +45,33 @@ def _round_explicitly(model: ir.Model) -> None:
         for index, value in enumerate(node.inputs):
             if value is not None and value.dtype in _NARROW:
                 if value not in widened:
-                    widened[value] = editor.before(node, "Cast", [value], FLOAT, to=FLOAT.value)
+                    node.prepend(cast := _cast(value, FLOAT))
+                    widened[value] = cast.outputs[0]
                 node.replace_input_with(index, widened[value])
         for value in node.outputs:
             if (dtype := value.dtype) in _NARROW:
                 _widen_attributes(node)
                 value.type = ir.TensorType(FLOAT)
-                rounded = editor.after(value, "Cast", [], dtype, to=int(dtype))
+                rounded = _rounded(node, value, dtype)
                 if node.op_type in _EXACT:
                     widened[rounded] = value
-    editor.finish()
+    common.NameFixPass()(model)
+    common.RemoveUnusedNodesPass()(model)
+
+
+def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+    output = ir.Value(name=f"{value.name}/cast", type=ir.TensorType(dtype), shape=value.shape)
+    return ir.node("Cast", [value], {"to": dtype.value}, outputs=[output])
+
+
+def _rounded(node: ir.Node, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """The node's output in the narrow type, which takes over its name and its readers."""
+    node.append(cast := _cast(value, dtype))
+    rounded = cast.outputs[0]
+    value.name, rounded.name = rounded.name, value.name
+    value.replace_all_uses_with(rounded, replace_graph_outputs=True)
+    cast.replace_input_with(0, value)
+    return rounded
 
 
 def _can_widen(node: ir.Node, opset: int) -> bool:

@@ -11,9 +11,9 @@ from pipeline.convert.graph.passes import specialize
 from pipeline.convert.graph.passes.cleanup import MIN_OPSET, clean_up
 from pipeline.convert.graph.passes.framework import run_passes
 from pipeline.convert.graph.rewrite_stage import Rewrite
-from pipeline.convert.graph.storage import GRAPH_FILE, load_graph, save_graph
 from pipeline.core.errors import ModelError
 from pipeline.core.pass_names import PASS_NAMES
+from pipeline.runtime.graph.storage import GRAPH_FILE, load_graph, save_graph
 from tests.support.graphs import copy, export, floats, ops, parse, run, specialized
 
 

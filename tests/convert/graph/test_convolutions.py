@@ -9,8 +9,8 @@ from torch import nn
 from torch.func import functional_call
 
 from pipeline.convert.graph.passes.cleanup import clean_up
-from pipeline.convert.graph.storage import GRAPH_FILE, load_graph, save_graph
 from pipeline.core.errors import ModelError
+from pipeline.runtime.graph.storage import GRAPH_FILE, load_graph, save_graph
 from tests.support.conversion import Conversion
 from tests.support.graphs import export, floats, ops, parse, run, specialized
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from pipeline.convert.graph.edit import constant
 from pipeline.convert.graph.passes.cleanup import clean_up
-from pipeline.convert.graph.storage import GRAPH_FILE, save_graph
 from pipeline.core.errors import ModelError
+from pipeline.runtime.graph.storage import GRAPH_FILE, save_graph
 from tests.support.conversion import Conversion
 from tests.support.graphs import floats, ops, parse, run, specialized
 

@@ -4,9 +4,9 @@ import torch
 
 from pipeline.convert.checkpoint.module import quantized
 from pipeline.convert.graph.edit import constant
-from pipeline.convert.graph.storage import load_graph
 from pipeline.core.batches import read_batches
 from pipeline.core.errors import ModelError
+from pipeline.runtime.graph.storage import load_graph
 from tests.support import quantized_nets
 from tests.support.conversion import Conversion
 from tests.support.graphs import ops

@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from pipeline.convert.graph.storage import DATA_FILE, GRAPH_FILE, load_graph, save_graph
 from pipeline.core.errors import ModelError
+from pipeline.runtime.graph.storage import DATA_FILE, GRAPH_FILE, load_graph, save_graph
 from tests.support.graphs import floats, parse, run
 
 LAYOUTS = pytest.mark.parametrize("max_inline_bytes", [2**30, 0], ids=["one file", "external data"])

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.convert.graph.storage import save_graph
 from pipeline.convert.precision.calibrate.calibration import calibrate
 from pipeline.convert.precision.layers import find_layers
 from pipeline.convert.precision.lowering import lower_model
@@ -18,6 +17,7 @@ from pipeline.convert.precision.search.simulation import Simulator
 from pipeline.core.batches import Batch
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature, TensorSpec
+from pipeline.runtime.graph.storage import save_graph
 from pipeline.runtime.runners.emulation import faithful_session
 from pipeline.runtime.runners.onnxruntime import Session
 from tests.support.precision import (

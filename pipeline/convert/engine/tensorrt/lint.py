@@ -9,7 +9,7 @@ import onnx_ir as ir
 from pipeline.convert.graph.edit import constant, input_of, is_op, operand, producer
 from pipeline.convert.graph.names import module_path
 from pipeline.convert.precision.layers import CONVOLUTIONS, Layer
-from pipeline.convert.precision.narrow.operators import QUANTIZERS
+from pipeline.runtime.graph.operators import QUANTIZERS
 
 # Which builds a rule holds for.
 Scope = Literal["all", "rtx", "rtx-sm75", "no-plugins"]

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.graph.editing import constant_tensor
-from pipeline.convert.precision.narrow.operators import MOVERS
+from pipeline.runtime.graph.operators import MOVERS
 
 # Far from fp16's limit, so that adding a score stays finite, and coarse enough there (steps of 32) to
 # swallow the score as float32's minimum does: a fully padded row still attends evenly.

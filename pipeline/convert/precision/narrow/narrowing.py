@@ -11,8 +11,8 @@ import onnx_ir as ir
 from pipeline.convert.graph.editing import Editor, constant_tensor, is_float, name_of
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.narrow.mask_constants import CLAMPED, find_masks
-from pipeline.convert.precision.narrow.operators import BF16_OPSET, LATE_IN_BF16, accepts
 from pipeline.convert.precision.narrow.wide_nodes import WideNodes
+from pipeline.runtime.graph.operators import BF16_OPSET, LATE_IN_BF16, accepts
 
 NARROW_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 

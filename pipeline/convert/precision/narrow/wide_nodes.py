@@ -11,14 +11,14 @@ from pipeline.convert.graph.editing import is_float, name_of
 from pipeline.convert.graph.names import original_name
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.narrow.mask_constants import SWALLOWED, Mask
-from pipeline.convert.precision.narrow.operators import (
+from pipeline.convert.precision.quantize.placement import KEPT_BY_USER, is_kept_float
+from pipeline.runtime.graph.operators import (
     MOVERS,
     QUANTIZERS,
     accepts,
     has_subgraphs,
     is_standard,
 )
-from pipeline.convert.precision.quantize.placement import KEPT_BY_USER, is_kept_float
 
 # Data that calibration did not see may reach further than data that it saw.
 HEADROOM = 4

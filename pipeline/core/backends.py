@@ -1,0 +1,107 @@
+"""What can be known of each backend without importing its runtime."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.core.filenames import GRAPH_FILE
+from pipeline.core.installed import exact_version
+from pipeline.core.precisions import PRECISIONS
+from pipeline.core.variants import BackendName, Dialect, Precision
+
+
+@dataclass(frozen=True)
+class Traits:
+    name: BackendName
+    dialect: Dialect
+    artifact: str  # the file that is deployed
+    gpu: Literal["required", "optional", "none"]  # whether building needs an NVIDIA GPU, or only running does
+    module: str
+    extra: str | None
+    distributions: tuple[str, ...]  # any one of these provides `module`
+    precisions: tuple[Precision, ...] = tuple(PRECISIONS)
+    triton_platform: str | None = None
+    triton_refusal: str = "Triton has no backend that runs them"  # said where there is no platform
+
+    @property
+    def builds(self) -> bool:
+        """False where the graph itself is what is deployed."""
+        return self.artifact != GRAPH_FILE
+
+    def is_emulated(self, precision: Precision) -> bool:
+        """Whether a CPU judges the graph by emulating it, and not by running it as it is deployed.
+
+        An engine may need other hardware, and a CPU's own kernels would hide a narrow float's overflow.
+        """
+        return self.builds or PRECISIONS[precision].is_narrow_float
+
+    def installed_version(self) -> str | None:
+        return exact_version(*self.distributions)
+
+    def refusal(self, precision: Precision, compute_capability: int | None = None) -> str | None:
+        """Why no model can be built in this precision for this hardware, or None."""
+        if precision not in self.precisions:
+            return (
+                f"The {self.name} backend has no {precision}. "
+                f"Use one of {', '.join(self.precisions)} for this target."
+            )
+        needed = PRECISIONS[precision].min_compute_capability
+        if self.gpu != "none" and compute_capability is not None and compute_capability < needed:
+            return (
+                f"{precision} needs a GPU of sm{needed} or newer, and this target is sm{compute_capability}. "
+                "Use another precision for this target."
+            )
+        return None
+
+
+def _nvidia_distributions(name: str) -> tuple[str, ...]:
+    return name, f"{name}-cu13", f"{name}-cu12"
+
+
+TRAITS: dict[BackendName, Traits] = {
+    traits.name: traits
+    for traits in (
+        Traits(
+            name="tensorrt",
+            dialect="tensorrt",
+            artifact="model.plan",
+            gpu="required",
+            module="tensorrt",
+            extra="tensorrt",
+            distributions=_nvidia_distributions("tensorrt"),
+            triton_platform="tensorrt_plan",
+        ),
+        Traits(
+            name="tensorrt-rtx",
+            dialect="tensorrt",
+            artifact="model.plan",
+            gpu="optional",
+            module="tensorrt_rtx",
+            extra="rtx",
+            distributions=_nvidia_distributions("tensorrt-rtx"),
+            triton_refusal=(
+                "Triton's TensorRT backend links TensorRT proper, and cannot load a TensorRT-RTX engine"
+            ),
+        ),
+        Traits(
+            name="onnxruntime",
+            dialect="onnxruntime",
+            artifact=GRAPH_FILE,
+            gpu="none",
+            module="onnxruntime",
+            extra=None,
+            distributions=("onnxruntime", "onnxruntime-gpu"),
+            precisions=("fp32", "fp16", "int8"),
+            triton_platform="onnxruntime_onnx",
+        ),
+        Traits(
+            name="vulkan",
+            dialect="vulkan",
+            artifact="model.safetensors",
+            gpu="none",
+            module="wgpu",
+            extra="vulkan",
+            distributions=("wgpu",),
+            precisions=("fp32", "int8"),
+        ),
+    )
+}
