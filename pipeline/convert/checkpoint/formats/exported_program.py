@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.export.passes import move_to_device_pass
-from torch.utils import _pytree as pytree
 
 from pipeline.convert.checkpoint.description import BATCH, DEFAULT_BATCH, Description
 from pipeline.convert.checkpoint.formats.program_vetting import refuse_code
 from pipeline.convert.checkpoint.locating import find_checkpoint
+from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.arguments import Call
 from pipeline.convert.checkpoint.source import Source
 from pipeline.core.errors import ModelError
@@ -54,7 +54,9 @@ def describe(source: Source) -> Description:
             else:
                 is_batch = axis == 0 and BATCH not in names.values()
                 shape.append(
-                    names.setdefault(size.node.expr, BATCH if is_batch else f"{argument.name}_{axis}")
+                    names.setdefault(
+                        private_api.formula_of(size), BATCH if is_batch else f"{argument.name}_{axis}"
+                    )
                 )
         inputs.append(TensorSpec(argument.name, str(tensor.dtype).removeprefix("torch."), tuple(shape)))
     dims, limits = {}, {}
@@ -88,7 +90,7 @@ def load(source: Source) -> tuple[torch.nn.Module, Call]:
                 "Correct or remove it.",
             )
         flat = [a.value if isinstance(a, ConstantArgument) else inputs[a.name] for a in arguments]
-        args, kwargs = pytree.tree_unflatten(flat, nesting)
+        args, kwargs = nesting.unflatten(flat)
         return module(*args, **kwargs)
 
     return program.module(), call
@@ -100,11 +102,10 @@ def _arguments(program: Any) -> list[Any]:
 
 def _refuse_training_mode(program: Any, file: Path) -> None:
     for node in program.graph.nodes:
-        if schema := getattr(node.target, "_schema", None):
-            given = dict(zip((a.name for a in schema.arguments), node.args, strict=False)) | node.kwargs
-            drops_nothing = given.get("p", given.get("dropout")) == 0
-            if any(given.get(flag) is True for flag in _FLAGS_OF_TRAINING) and not drops_nothing:
-                raise ModelError(
-                    f"{file} was exported in training mode ({node.name})",
-                    "Call eval() on the model before torch.export.export.",
-                )
+        given = dict(zip(private_api.parameter_names(node.target), node.args, strict=False)) | node.kwargs
+        drops_nothing = given.get("p", given.get("dropout")) == 0
+        if any(given.get(flag) is True for flag in _FLAGS_OF_TRAINING) and not drops_nothing:
+            raise ModelError(
+                f"{file} was exported in training mode ({node.name})",
+                "Call eval() on the model before torch.export.export.",
+            )

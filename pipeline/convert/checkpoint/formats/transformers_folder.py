@@ -9,6 +9,7 @@ import torch
 
 from pipeline.convert.checkpoint.formats import sentence_embedding
 from pipeline.convert.checkpoint.locating import find_checkpoint, read_json
+from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.source import CONFIG_FILE, Source
 from pipeline.convert.checkpoint.weights.assigning import mismatch
 from pipeline.convert.checkpoint.weights.checkpoints import read_checkpoint
@@ -118,7 +119,7 @@ def _from_state(source: Source, state: dict[str, torch.Tensor]) -> tuple[Any, di
             config=config,
             state_dict=state,
             dtype=torch.float32,
-            attn_implementation="sdpa" if cls._supports_sdpa else "eager",
+            attn_implementation="sdpa" if private_api.has_fused_attention(cls) else "eager",
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported, and refused by us
         )

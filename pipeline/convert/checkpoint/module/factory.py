@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.holdings import held_by
 from pipeline.convert.checkpoint.module.user_errors import located
 from pipeline.core.errors import FleetError, ModelError
@@ -42,9 +43,8 @@ def same(one: Tensor, other: Tensor) -> bool:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    while isinstance(module, _PARALLEL) or "_orig_mod" in module._modules:
-        module = module.module if isinstance(module, _PARALLEL) else module._orig_mod
-    return module
+    inner = module.module if isinstance(module, _PARALLEL) else private_api.compiled_module(module)
+    return module if inner is None else unwrapped(inner)
 
 
 def _call(factory: Callable[[], Any]) -> nn.Module:
@@ -70,10 +70,10 @@ def _outside_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     state = module.state_dict(keep_vars=True).values()
     saved = {_storage(tensor) for tensor in state if _is_plain(tensor)}
     for path, layer in module.named_modules():
-        # The older weight_norm and spectral_norm compute these from saved tensors before each call.
-        computed = {getattr(hook, "name", None) for hook in layer._forward_pre_hooks.values()}
+        computed = private_api.computed_weights(layer)
         attributes = {name: value for name, value in vars(layer).items() if name not in _MODULE_STATE}
-        for name, value in (attributes | layer._buffers).items():
+        attributes |= layer.named_buffers(recurse=False, remove_duplicate=False)
+        for name, value in attributes.items():
             if name not in computed:
                 found = _tensors(f"{path}.{name}".lstrip("."), value, _MAX_NESTING)
                 yield from ((where, tensor) for where, tensor in found if _storage(tensor) not in saved)

@@ -24,7 +24,7 @@ def named_outputs(
         entries = {default: result}
     elif anonymous:
         entries = {f"{default}_{position}": value for position, value in entries.items()}
-    outputs = {name: value for key, entry in entries.items() for name, value in _leaves(key, entry, leaf)}
+    outputs = {name: value for key, entry in entries.items() for name, value in leaves(entry, leaf, key)}
     if not outputs:
         raise ModelError(f"The model returns no tensor, but a {type(result).__name__}")
     if not wanted:
@@ -52,12 +52,12 @@ def _under(key: str, outputs: Mapping[str, Any]) -> list[str]:
     return [name for name in outputs if f"{name}.".startswith(f"{key}.")]
 
 
-def _leaves(name: str, value: Any, leaf: type[T]) -> Iterator[tuple[str, T]]:
+def leaves(value: Any, leaf: type[T], name: str = "") -> Iterator[tuple[str, T]]:
     if isinstance(value, leaf):
         yield name, value
     else:
         for key, entry in (_entries(value) or {}).items():
-            yield from _leaves(f"{name}.{key}", entry, leaf)
+            yield from leaves(entry, leaf, f"{name}.{key}")
 
 
 def _entries(value: Any) -> dict[str, Any] | None:

@@ -9,10 +9,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 from torch.ao.quantization import FakeQuantizeBase
-from torch.ao.quantization.fx import _decomposed  # noqa: F401 (it registers torch.ops.quantized_decomposed)
 
 from pipeline.convert.checkpoint.formats import torchscript
-from pipeline.convert.checkpoint.module import quantized_operators
+from pipeline.convert.checkpoint.module import private_api, quantized_operators
 from pipeline.convert.checkpoint.module.quantized_watch import refuse_untraceable, wrong_type
 from pipeline.convert.graph.names import MODULE_KEY, module_path
 from pipeline.convert.graph.passes.quantized.encoding import USE_FLOAT_MODEL
@@ -73,12 +72,11 @@ def export(
 
 def freeze_fake_quantizers(module: nn.Module) -> None:
     """Replace each by the arithmetic that it does now, since its own forward() branches on tensors."""
-    for parent in list(module.modules()):
-        for name, child in list(parent._modules.items()):
-            if isinstance(child, FakeQuantizeBase):
-                setattr(
-                    parent, name, _FrozenFakeQuantize(child) if child.fake_quant_enabled[0] else nn.Identity()
-                )
+    for path, layer in list(module.named_modules(remove_duplicate=False)):
+        if isinstance(layer, FakeQuantizeBase):
+            module.set_submodule(
+                path, _FrozenFakeQuantize(layer) if layer.fake_quant_enabled[0] else nn.Identity()
+            )
 
 
 class _FrozenFakeQuantize(nn.Module):
@@ -93,7 +91,7 @@ class _FrozenFakeQuantize(nn.Module):
         self.numbers = (float(self.scale[0]), int(self.zero_point[0]))
 
     def forward(self, x: Tensor) -> Tensor:
-        ops, stored = torch.ops.quantized_decomposed, torch.iinfo(self.dtype)
+        ops, stored = private_api.QUANTIZE_OPERATORS, torch.iinfo(self.dtype)
         common = (stored.min, stored.max, self.dtype)
         if self.axis is None:
             quantize, dequantize = ops.quantize_per_tensor, ops.dequantize_per_tensor
@@ -121,7 +119,7 @@ def _flatten_fx_modules(module: nn.Module) -> None:
 
 def _package(layer: nn.Module) -> str:
     if isinstance(layer, torch.jit.ScriptModule):
-        return layer._c.qualified_name.removeprefix("__torch__.")
+        return private_api.scripted_class(layer)
     return type(layer).__module__
 
 
@@ -140,7 +138,9 @@ def _quantized_types(layer: Any) -> list[Any]:
     """Those that the layer itself quantizes to. Eager code shows its own when it is run for the export."""
     if isinstance(layer, torch.jit.ScriptModule):
         calls = (
-            layer.graph.findAllNodes("aten::quantize_per_tensor") if layer._c._has_method("forward") else []
+            layer.graph.findAllNodes("aten::quantize_per_tensor")
+            if private_api.has_scripted_forward(layer)
+            else []
         )
         numbers = [call.inputsAt(3).toIValue() or getattr(layer, "dtype", None) for call in calls]
         return [_SCRIPT_DTYPES[number] for number in numbers if number in _SCRIPT_DTYPES]

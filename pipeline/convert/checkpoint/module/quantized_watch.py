@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from pipeline.convert.checkpoint.module.outputs import leaves
 from pipeline.convert.checkpoint.module.user_errors import place
 from pipeline.convert.graph.passes.quantized.encoding import USE_FLOAT_MODEL
 from pipeline.core.errors import ModelError
@@ -47,7 +47,7 @@ class _Watch(TorchFunctionMode):
         self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        if not any(id(argument) in self._from_inputs for argument in tree_leaves((args, kwargs))):
+        if not any(id(argument) in self._from_inputs for _, argument in leaves((args, kwargs), Tensor)):
             return result
         if getattr(function, "__name__", "") in _TO_PYTHON:
             caller = inspect.stack(0)[1]
@@ -55,7 +55,7 @@ class _Watch(TorchFunctionMode):
                 f"The model's control flow depends on its data, at {place(caller.filename, caller.lineno)}",
                 "A graph cannot follow a Python branch on a tensor's value: use torch.where.",
             )
-        for tensor in (leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
+        for _, tensor in leaves(result, Tensor):
             if tensor.is_quantized and tensor.dtype not in (torch.quint8, torch.qint8):
                 raise wrong_type(self._running_layer(), tensor.dtype)
             self._from_inputs[id(tensor)] = tensor

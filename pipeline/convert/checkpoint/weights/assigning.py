@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pipeline.convert.checkpoint.locating import find_checkpoint, first_few
+from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.checkpoint.weights.checkpoints import read_checkpoint
 from pipeline.convert.checkpoint.weights.state_dicts import State, find_state, is_counter
@@ -22,7 +23,7 @@ def load_weights(module: torch.nn.Module, source: Source) -> None:
     state: Any = OrderedDict(
         (name, value) for name, value in found.items() if name in own or isinstance(value, torch.Tensor)
     )
-    state._metadata = getattr(found, "_metadata", None) or getattr(own, "_metadata", None)
+    private_api.keep_layer_versions(state, found, own)
     _share_tied(state, own, file)
     if misfits := [text for name in state if name in own and (text := _misfit(name, state[name], own[name]))]:
         absent = [name for name in own if name not in state]

@@ -11,6 +11,8 @@ from unittest import mock
 
 import torch
 
+from pipeline.convert.checkpoint.module import private_api
+
 _OPTIONS = "bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, bool batch_first"
 
 _library = torch.library.Library("convert_fleet", "FRAGMENT")
@@ -30,7 +32,10 @@ def translations() -> dict[Any, Any]:
 @contextmanager
 def dynamic_lengths() -> Iterator[None]:
     def standing_in(name: str) -> Any:
-        original, stand_in = getattr(torch._VF, name), getattr(torch.ops.convert_fleet, name)
+        original, stand_in = (
+            getattr(private_api.RECURRENT_FUNCTIONS, name),
+            getattr(torch.ops.convert_fleet, name),
+        )
 
         def call(*arguments: Any) -> Any:
             # A packed sequence has its batch sizes second, and the weights fourth.
@@ -38,7 +43,7 @@ def dynamic_lengths() -> Iterator[None]:
             is_traced = is_padded and torch.compiler.is_exporting()
             return stand_in(*arguments) if is_traced else original(*arguments)
 
-        return mock.patch.object(torch._VF, name, call)
+        return mock.patch.object(private_api.RECURRENT_FUNCTIONS, name, call)
 
     with standing_in("lstm"), standing_in("gru"):
         yield

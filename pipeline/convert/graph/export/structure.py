@@ -12,38 +12,36 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.holdings import held_by, shared_data
 from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.checkpoint.module.user_errors import is_users
 from pipeline.scheduler.usercode.importing import without_code_folders
 
 _MAX_DEPTH = 8
-_LOAD_METHODS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, PurePath, range, slice, np.generic)
 _UNREAD_BY_FORWARD = frozenset(
     {
         *(name for name in vars(nn.Module()) if "forward" not in name and name != "training"),
-        *("_flat_weights", "_flat_weight_refs"),  # an RNN's second list of its parameters
+        *private_api.RECURRENT_WEIGHT_LISTS,
         *("name_or_path", "_name_or_path", "transformers_version", "generation_config", "_is_hf_initialized"),
         *("_weight_conversions", "id2label", "label2id", "pretrained_cfg", "default_cfg"),
     }
 )
 
 
-def weights_of(module: nn.Module) -> dict[str, Tensor]:
+def weights_of(module: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
     """Parameters and buffers, saved or not, with a tied one under each of its names."""
     return {
-        **dict(module.named_parameters(remove_duplicate=False)),
-        **dict(module.named_buffers(remove_duplicate=False)),
+        **dict(module.named_parameters(recurse=recurse, remove_duplicate=False)),
+        **dict(module.named_buffers(recurse=recurse, remove_duplicate=False)),
     }
 
 
 def shaped_by_loading(module: nn.Module) -> str | None:
     """Why loading a checkpoint may change more of this module than its tensors, if it may."""
     for path, layer in module.named_modules():
-        hooks = [*layer._load_state_dict_pre_hooks.values(), *layer._load_state_dict_post_hooks.values()]
-        code = [getattr(hook, "hook", hook) for hook in hooks]
-        code += [getattr(type(layer), name) for name in _LOAD_METHODS]
+        code = private_api.code_run_by_loading(layer)
         if any(not inspect.isfunction(one) or is_users(one.__code__.co_filename) for one in code):
             return f"{path} runs its own code as it loads"
         if type(layer).__module__.startswith("torch.ao") or isinstance(layer, torch.jit.ScriptModule):
@@ -65,13 +63,15 @@ def structure_of(network: Network) -> dict[str, str]:
     for path, layer in network.named_modules(remove_duplicate=False):
         weights = [
             (name, weight.shape, weight.dtype, weight.numel() and first_names[weight.data_ptr()])
-            for name, weight in (layer._parameters | layer._buffers).items()
-            if weight is not None
+            for name, weight in weights_of(layer, recurse=False).items()
         ]
         attributes = _described(vars(layer), known, _MAX_DEPTH) if layer is not network else None
-        digests[path] = _text_digest((type(layer).__qualname__, list(layer._modules), weights, attributes))
+        digests[path] = _text_digest((type(layer).__qualname__, weights, attributes))
     shared = _described(shared_data(map(type, network.modules())), known, _MAX_DEPTH)
-    return digests | {"a global or class attribute": _text_digest(shared)}
+    return digests | {
+        "the order of its layers": _text_digest(list(digests)),
+        "a global or class attribute": _text_digest(shared),
+    }
 
 
 def _text_digest(description: Any) -> str:
