@@ -12,7 +12,7 @@ from pipeline.convert.graph.export.tracing import trace
 from pipeline.convert.graph.storage import save_graph
 from pipeline.core.batches import read_batches
 from pipeline.core.made_up import made_up_inputs
-from pipeline.core.signature import DimRange, Signature, TensorSpec
+from pipeline.core.signature import DimRange, Signature, TensorSpec, dims_in
 from pipeline.runtime.runners.onnxruntime import Session
 from pipeline.zoo.schema import Model
 
@@ -44,7 +44,7 @@ def signature_of(dims=None, **shapes):
         for name, shape in shapes.items()
     }
     inputs = tuple(TensorSpec(name, dtype, tuple(shape)) for name, (dtype, *shape) in typed.items())
-    names = [dim for spec in inputs for dim in spec.shape if isinstance(dim, str)]
+    names = dims_in(axis for spec in inputs for axis in spec.shape)
     return Signature(inputs, ({name: DimRange(*(dims or {}).get(name, (1, 4, 16))) for name in names},))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import ModelError
-from pipeline.core.signature import DimRange, Profile, Signature, TensorSpec
+from pipeline.core.signature import DimRange, Profile, Signature, TensorSpec, dims_in, sum_of, terms_of
 from pipeline.zoo.schema import Dim, Input, Preprocess
 
 BATCH = "batch"
@@ -56,7 +56,13 @@ def resolve_signature(description: Description, overrides: Overrides) -> Signatu
             "The source does not say what the model takes",
             "Add `inputs:`, as in `inputs: {features: {dtype: float32, shape: [batch, 128]}}`.",
         )
-    names = list(dict.fromkeys(dim for spec in inputs for dim in spec.shape if isinstance(dim, str)))
+    axes = [axis for spec in inputs for axis in spec.shape]
+    names = dims_in(axes)
+    if hidden := [name for name in names if name not in axes]:
+        raise ModelError(
+            f"The dim {hidden[0]} is only part of a sum in `inputs`, so no input shows its size",
+            "Give the whole axis one name, and that name a range in `dims`.",
+        )
     if not overrides.inputs:
         _refuse_unknown_dims(overrides, inputs, names)
     profiles = [{name: _range(name, dims, description) for name in names} for dims in overrides.dims or ({},)]
@@ -98,8 +104,12 @@ def _with_fixed_dims_folded(inputs: tuple[TensorSpec, ...], profiles: list[dict[
         for name, first in profiles[0].items()
         if all(profile[name].min == profile[name].max == first.min for profile in profiles)
     }
+
+    def folded(axis: int | str) -> int | str:
+        return sum_of([fixed.get(term, term) for term in terms_of(axis)])
+
     return Signature(
-        tuple(replace(spec, shape=tuple(fixed.get(dim, dim) for dim in spec.shape)) for spec in inputs),
+        tuple(replace(spec, shape=tuple(map(folded, spec.shape))) for spec in inputs),
         tuple(
             {name: bounds for name, bounds in profile.items() if name not in fixed} for profile in profiles
         ),

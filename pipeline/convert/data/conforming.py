@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.convert.data.layout import Layout, Sample, shown_inputs, shown_shape
 from pipeline.convert.data.records import SampleError
 from pipeline.core.batches import Arrays
-from pipeline.core.signature import Signature, TensorSpec
+from pipeline.core.signature import Signature, TensorSpec, size_of
 
 T = TypeVar("T")
 Warnings = dict[str, None]  # a set that keeps its order
@@ -129,9 +129,9 @@ def _checked(sample: Sample, layout: Layout, given: Arrays) -> Sample:
     for spec, dim, size in layout.axes(sample):
         if isinstance(dim, int) and size != dim:
             raise wrong_shape(spec, given[spec.name].shape)
-        if isinstance(dim, str) and size != sizes[dim]:
+        if isinstance(dim, str) and size != size_of(dim, sizes):
             raise SampleError(
-                f"{dim} is {size} in {spec.name} and {sizes[dim]} elsewhere",
+                f"{dim} is {size} in {spec.name} and {size_of(dim, sizes)} elsewhere",
                 "Make them equal, or give the axes different names.",
             )
     profile, nearest = layout.placed(sizes)

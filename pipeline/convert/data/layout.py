@@ -6,7 +6,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pipeline.core.batches import Arrays
-from pipeline.core.signature import DimRange, Profile, Signature, TensorSpec
+from pipeline.core.signature import (
+    DimRange,
+    Profile,
+    Signature,
+    TensorSpec,
+    dims_in,
+    is_sum,
+    range_of,
+    size_of,
+)
 
 
 class Sample(NamedTuple):
@@ -26,8 +35,11 @@ class Layout:
         shapes = [spec.shape for spec in self.signature.inputs if spec.shape]
         named = (dim for shape in shapes for dim in shape if str(dim).lower() in ("batch", "batch_size"))
         dim = next(named, shapes[0][0] if shapes else None)
-        # The rows of a [nodes, nodes] matrix are not samples.
-        return None if isinstance(dim, str) and any(shape.count(dim) > 1 for shape in shapes) else dim
+        if not isinstance(dim, str):
+            return dim
+        # The rows of a [nodes, nodes] matrix are not samples, nor are those that `rows + 1` offsets index.
+        summed = dims_in(axis for shape in shapes for axis in shape if is_sum(axis))
+        return None if is_sum(dim) or dim in summed or any(shape.count(dim) > 1 for shape in shapes) else dim
 
     def batch_axis(self, spec: TensorSpec) -> int | None:
         """None for an input that the samples of a batch share, such as a scalar."""
@@ -42,19 +54,14 @@ class Layout:
         return Layout(replace(self.signature, inputs=(first, *(s for s in others if s.name in names))))
 
     def batch_size(self, sizes: Mapping[str, int]) -> int:
-        dim = self.batch_dim
-        return sizes[dim] if isinstance(dim, str) else dim or 1
+        return size_of(self.batch_dim or 1, sizes)
 
     def batch_range(self, profile: Profile) -> DimRange:
-        dim = self.batch_dim
-        return profile[dim] if isinstance(dim, str) else DimRange(dim or 1, dim or 1, dim or 1)
+        return range_of(self.batch_dim or 1, profile)
 
     def axis_range(self, spec: TensorSpec, axis: int) -> DimRange:
         """Over all profiles, with the first one's optimum."""
-        dim = spec.shape[axis]
-        if isinstance(dim, int):
-            return DimRange(dim, dim, dim)
-        ranges = [profile[dim] for profile in self.signature.profiles]
+        ranges = [range_of(spec.shape[axis], profile) for profile in self.signature.profiles]
         return DimRange(min(r.min for r in ranges), ranges[0].opt, max(r.max for r in ranges))
 
     def axes(self, sample: Sample) -> Iterable[tuple[TensorSpec, int | str, int]]:
@@ -66,7 +73,7 @@ class Layout:
                     yield spec, dim, size
 
     def sizes(self, sample: Sample) -> dict[str, int]:
-        return {dim: size for _, dim, size in self.axes(sample) if isinstance(dim, str)}
+        return {dim: size for _, dim, size in self.axes(sample) if isinstance(dim, str) and not is_sum(dim)}
 
     def placed(self, sizes: Mapping[str, int]) -> tuple[Profile, dict[str, int]]:
         """The first profile that holds these sizes. Failing that, the nearest, and its nearest sizes."""
@@ -83,10 +90,7 @@ class Layout:
 
     def shape_of_one(self, spec: TensorSpec, sizes: Mapping[str, int]) -> tuple[int, ...]:
         batch_axis = self.batch_axis(spec)
-        return tuple(
-            1 if axis == batch_axis else sizes[dim] if isinstance(dim, str) else dim
-            for axis, dim in enumerate(spec.shape)
-        )
+        return tuple(1 if axis == batch_axis else size_of(dim, sizes) for axis, dim in enumerate(spec.shape))
 
 
 def shown_shape(shape: Iterable[int | str]) -> str:

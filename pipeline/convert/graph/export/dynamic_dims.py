@@ -4,14 +4,26 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
+import sympy
 import torch
 
+from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.network import Network
 from pipeline.core.errors import ModelError
-from pipeline.core.signature import Signature
+from pipeline.core.signature import Signature, is_sum, same_sum, size_of, terms_of
+
+_CONVOLUTIONS = tuple(
+    getattr(torch.nn, f"Conv{kind}{rank}d") for kind in ("", "Transpose") for rank in (1, 2, 3)
+)
+
+
+class TracedAxis(NamedTuple):
+    input: str
+    dim: str  # as the signature has it
+    size: Any  # as the exporter has it, in sympy
 
 
 def tracing_sizes(signature: Signature) -> dict[str, int]:
@@ -24,34 +36,42 @@ def _smallest_above_one(signature: Signature, name: str) -> int:
     return min((max(p[name].min, 2) for p in signature.profiles if p[name].max > 1), default=2)
 
 
-def symbol_names(inputs: Sequence[Any], signature: Signature, places: Mapping[Any, str]) -> dict[Any, str]:
-    """The dim that each symbol of the traced `inputs` stands for. One that is no longer free is an error."""
-    names: dict[Any, str] = {}
-    for spec, tensor in zip(signature.inputs, inputs, strict=True):
-        for name, size in zip(spec.shape, tensor.shape, strict=True):
-            if not isinstance(name, str):
-                continue
-            if _is_frozen(size):
-                traced = tracing_sizes(signature)[name]
-                lines = [line for fact, line in places.items() if fact.is_Equality and fact.rhs == traced]
-                raise ModelError(
-                    f"The model fixes the dim {name} of {spec.name} at {traced}"
-                    + (f", at {lines[0]}" if lines else ""),
-                    "Use tensor.shape, not a constant, len(), int() or range(); or give the dim one size.",
-                )
-            if (other := names.setdefault(size.node.expr, name)) != name:
-                raise ModelError(
-                    f"The model needs the dims {other} and {name} to be equal",
-                    "Give both one name in `inputs`.",
-                )
+def traced_axes(inputs: Sequence[Any], signature: Signature) -> list[TracedAxis]:
+    return [
+        TracedAxis(spec.name, axis, private_api.expression_of(size))
+        for spec, tensor in zip(signature.inputs, inputs, strict=True)
+        for axis, size in zip(spec.shape, tensor.shape, strict=True)
+        if isinstance(axis, str)
+    ]
+
+
+def symbol_names(axes: list[TracedAxis], signature: Signature, places: Mapping[Any, str]) -> dict[Any, str]:
+    """The dim or the sum that each of the exporter's symbols stands for. One that is not free is an error."""
+    names = {size: dim for _, dim, size in reversed(axes) if size.is_Symbol}
+    meanings = {symbol: _as_formula(dim) for symbol, dim in names.items()}
+    for name, dim, size in axes:
+        # Once the code has tied a sum to its terms, the exporter writes any one of them by the others.
+        if (needed := size.xreplace(meanings)) == _as_formula(dim):
+            continue
+        if size.is_Symbol:
+            cause = f"The model needs the dims {needed} and {dim} to be equal"
+            raise ModelError(cause, "Give both one name in `inputs`.")
+        if size.free_symbols and size.free_symbols <= names.keys():
+            raise ModelError(
+                f"The model needs the dim {dim} of {name} to be {needed}",
+                "Write an axis that is a sum of others as one, such as `past + new`, or give each one size.",
+            )
+        traced = size_of(dim, tracing_sizes(signature))
+        lines = [line for fact, line in places.items() if fact.is_Equality and fact.rhs == traced]
+        raise ModelError(
+            f"The model fixes the dim {dim} of {name} at {traced}" + (f", at {lines[0]}" if lines else ""),
+            "Use tensor.shape, not a constant, len(), int() or range(); or give the dim one size.",
+        )
     return names
 
 
-def _is_frozen(size: Any) -> bool:
-    """The exporter may keep a symbol for a size that it has pinned to one value."""
-    if isinstance(size, int) or not size.node.expr.is_Symbol:
-        return True
-    return size.node.shape_env.var_to_range[size.node.expr].is_singleton()
+def _as_formula(axis: str) -> Any:
+    return sympy.Add(*(sympy.Symbol(term) if isinstance(term, str) else term for term in terms_of(axis)))
 
 
 @contextmanager
@@ -61,7 +81,7 @@ def static_channels(network: Network) -> Iterator[None]:
 
     def check(path: str, layer: Any, arguments: tuple[Any, ...]) -> None:
         channels = arguments[0].shape[-len(layer.kernel_size) - 1] if arguments else 0
-        if isinstance(channels, torch.SymInt) and _varies(channels.node.expr):
+        if isinstance(channels, torch.SymInt) and _varies(private_api.expression_of(channels)):
             cause = (
                 f"The convolution {network.users_path(path) or type(layer).__name__} takes "
                 f"{layer.in_channels} channels, but is given a dynamic channel dimension"
@@ -71,7 +91,7 @@ def static_channels(network: Network) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for path, layer in network.named_modules():
-            if isinstance(layer, torch.nn.modules.conv._ConvNd):
+            if isinstance(layer, _CONVOLUTIONS):
                 hooks.enter_context(layer.register_forward_pre_hook(partial(check, path)))
         yield
     if refusals:  # the exporter tried again, in a mode where the hook sees only plain numbers
@@ -83,13 +103,20 @@ def _varies(size: Any) -> bool:
     return len({size.subs(dict.fromkeys(size.free_symbols, value)) for value in (64, 96)}) > 1
 
 
-def rename_dims(model: ir.Model, names: dict[str, str]) -> None:
+def rename_dims(model: ir.Model, axes: list[TracedAxis], signature: Signature) -> None:
+    """From the exporter's symbols and formulas to the zoo's names."""
+    whole = {str(size): dim for _, dim, size in axes}
+    words = {str(size): f"({dim})" if is_sum(dim) else dim for _, dim, size in axes if size.is_Symbol}
+    sums = [dim for _, dim, _ in axes if is_sum(dim)]
+
     def renamed(dim: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(dim, int) or dim.value is None:
             return dim if isinstance(dim, int) else None
-        return names.get(dim.value) or re.sub(r"\w+", lambda word: names.get(word[0], word[0]), dim.value)
+        text = whole.get(dim.value) or re.sub(r"\w+", lambda word: words.get(word[0], word[0]), dim.value)
+        return next((own for own in sums if same_sum(own, text)), text)
 
-    outputs = (value for node in model.graph.all_nodes() for value in node.outputs)
-    for value in (*model.graph.inputs, *outputs):
+    for value, spec in zip(model.graph.inputs, signature.inputs, strict=True):
+        value.shape = ir.Shape(spec.shape)
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
         if value.shape is not None and not value.shape.is_static():
             value.shape = ir.Shape([renamed(dim) for dim in value.shape])

@@ -16,12 +16,13 @@ import numpy as np
 import sympy
 import torch
 
+from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.checkpoint.module.user_errors import is_users, place
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import ModelError
 from pipeline.core.made_up import made_up_inputs
-from pipeline.core.signature import DimRange, Signature
+from pipeline.core.signature import DimRange, Signature, dims_in, size_of
 
 Sizes = dict[str, int]
 Places = dict[Any, str]  # a sympy condition, and the line of the user's code that relied on it
@@ -47,7 +48,7 @@ def watching_sizes() -> Iterator[Places]:
 
     def watched(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def convert(value: Any) -> Any:
-            expression, caller = value.node.expr, sys._getframe(1)
+            expression, caller = private_api.formula_of(value), sys._getframe(1)
             result = original(value)
             if is_users(caller.f_code.co_filename):
                 if isinstance(value, torch.SymBool):
@@ -65,13 +66,11 @@ def watching_sizes() -> Iterator[Places]:
         yield places
 
 
-def doubts(shape_env: Any, names: Mapping[Any, str], places: Places, signature: Signature) -> list[Doubt]:
+def doubts(
+    traced: torch.Tensor, names: Mapping[Any, str], places: Places, signature: Signature
+) -> list[Doubt]:
     """A small size that breaks each assumption. `names` has the dim that each symbol stands for."""
-    conditions = [*places, *(guard.expr for guard in shape_env.guards)]
-    conditions += [check.expr for checks in shape_env.deferred_runtime_asserts.values() for check in checks]
-    for symbol in names:
-        bounds = shape_env.var_to_range[symbol]
-        conditions += [symbol >= bounds.lower] + ([symbol <= bounds.upper] if bounds.upper.is_Integer else [])
+    conditions = [*places, *private_api.assumptions(traced, names)]
     corners = [sizes for _, sizes in signature.cases()]
     found: dict[tuple[int, ...], Doubt] = {}
     for condition in dict.fromkeys(conditions):
@@ -80,7 +79,7 @@ def doubts(shape_env: Any, names: Mapping[Any, str], places: Places, signature: 
         # Validation runs every corner anyway. For the user's own line, an error that names it is worth more.
         if condition not in places and any(_breaks(condition, names, sizes) for sizes in corners):
             continue
-        candidates = _candidates(signature, {names[symbol] for symbol in condition.free_symbols})
+        candidates = _candidates(signature, dims_in(names[symbol] for symbol in condition.free_symbols))
         if sizes := next((sizes for sizes in candidates if _breaks(condition, names, sizes)), None):
             text = str(condition.xreplace({symbol: sympy.Symbol(name) for symbol, name in names.items()}))
             found.setdefault(tuple(sizes.values()), Doubt(sizes, text, places.get(condition, "")))
@@ -109,12 +108,12 @@ def settle(doubt: Doubt, network: Network, signature: Signature, graph: Callable
 
 def _breaks(condition: Any, names: Mapping[Any, str], sizes: Sizes) -> bool:
     try:
-        return not condition.xreplace({symbol: sympy.Integer(sizes[name]) for symbol, name in names.items()})
+        return not condition.xreplace({s: sympy.Integer(size_of(axis, sizes)) for s, axis in names.items()})
     except (ZeroDivisionError, TypeError):
         return True
 
 
-def _candidates(signature: Signature, varied: set[str]) -> Iterator[Sizes]:
+def _candidates(signature: Signature, varied: list[str]) -> Iterator[Sizes]:
     for profile in signature.profiles:
         small = {name: min(max(bounds.min, 2), bounds.max) for name, bounds in profile.items()}
         for name in sorted(varied):

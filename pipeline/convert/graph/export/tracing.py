@@ -2,18 +2,17 @@
 
 import ast
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import NameFixPass, OutputFixPass, RemoveUnusedNodesPass
-from torch._subclasses.fake_tensor import is_fake
 
 from pipeline.convert.checkpoint.formats import torchscript
 from pipeline.convert.checkpoint.locating import first_few
-from pipeline.convert.checkpoint.module import quantized
+from pipeline.convert.checkpoint.module import private_api, quantized
 from pipeline.convert.checkpoint.module.factory import same
 from pipeline.convert.checkpoint.module.network import Network, without_fast_path
 from pipeline.convert.checkpoint.module.user_errors import located, root_cause, where
@@ -22,6 +21,7 @@ from pipeline.convert.graph.export.dynamic_dims import (
     rename_dims,
     static_channels,
     symbol_names,
+    traced_axes,
     tracing_sizes,
 )
 from pipeline.convert.graph.export.size_assumptions import Doubt, doubts, settle, watching_sizes
@@ -68,15 +68,16 @@ def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doub
     model, traced = program.model, program.exported_program
     values = {node.name: node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")}
     inputs = [values[name] for name in traced.graph_signature.user_inputs]
-    names = symbol_names(inputs, signature, places)
-    rename_dims(model, {str(symbol): name for symbol, name in names.items()})
+    axes = traced_axes(inputs, signature)
+    names = symbol_names(axes, signature, places)
+    rename_dims(model, axes, signature)
     drop_stand_in_biases(model)
     zero_fully_masked_rows(model)
     RemoveUnusedNodesPass()(model)
     _use_users_names(model, network, traced.call_spec.out_spec.context)
     _refuse_valueless(model)
     refuse_unsaved(model, network)
-    return model, doubts(inputs[0].fake_mode.shape_env, names, places, signature) if names else []
+    return model, doubts(inputs[0], names, places, signature) if names else []
 
 
 def settle_all(
@@ -90,8 +91,7 @@ def settle_all(
 
 def refuse_unsaved(model: ir.Model, network: Network) -> None:
     """No output may depend on a tensor that still has its random start."""
-    constants = [getattr(value.const_value, "raw", None) for value in model.graph.initializers.values()]
-    tensors = [constant for constant in constants if isinstance(constant, torch.Tensor)]
+    tensors = tensors_of(model.graph.initializers.values())
     used = [name for name, unsaved in network.unsaved().items() if any(same(unsaved, t) for t in tensors)]
     if used:
         raise ModelError(
@@ -101,9 +101,16 @@ def refuse_unsaved(model: ir.Model, network: Network) -> None:
         )
 
 
+def tensors_of(weights: Iterable[ir.Value]) -> list[torch.Tensor]:
+    """The module's own tensors behind a graph's weights."""
+    return [
+        raw for value in weights if isinstance(raw := getattr(value.const_value, "raw", None), torch.Tensor)
+    ]
+
+
 def _refuse_valueless(model: ir.Model) -> None:
     """The exporter loses track of `weight.data`, and keeps a constant that has a shape and no values."""
-    if any(is_fake(getattr(value.const_value, "raw", None)) for value in model.graph.initializers.values()):
+    if any(map(private_api.is_fake, tensors_of(model.graph.initializers.values()))):
         raise ModelError(
             "The model's forward() reads a weight through `.data`, which the exporter cannot follow",
             "Use the weight itself, or `.detach()`.",
@@ -133,7 +140,7 @@ def _export(network: Network, signature: Signature) -> Any:
         )
     except torch.onnx.OnnxExporterError as error:
         raise _explain(error) from error
-    if "Draft" in (program._capture_strategy or ""):
+    if private_api.is_draft(program):
         raise ModelError(
             "The exporter fell back to a draft, which follows one branch of the model's control flow",
             "Unset TORCH_ONNX_ENABLE_DRAFT_EXPORT.",

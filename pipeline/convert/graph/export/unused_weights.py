@@ -14,6 +14,7 @@ from pipeline.convert.checkpoint.module import quantized
 from pipeline.convert.checkpoint.module.factory import same
 from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.checkpoint.module.reads import Reads
+from pipeline.convert.graph.export.tracing import tensors_of
 from pipeline.core.errors import ModelError
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import Signature
@@ -45,8 +46,7 @@ def unused_weights(model: ir.Model, network: Network, signature: Signature) -> d
 
 def _not_in_graph(weights: dict[str, Tensor], model: ir.Model, network: Network) -> list[str]:
     used = {name: value for name, value in model.graph.initializers.items() if value.uses()}
-    raws = [getattr(value.const_value, "raw", None) for value in used.values()]
-    constants = [raw for raw in raws if isinstance(raw, Tensor)]
+    constants = tensors_of(used.values())
     storages = {constant.untyped_storage().data_ptr() for constant in constants}
     return [
         name

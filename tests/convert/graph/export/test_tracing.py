@@ -225,3 +225,18 @@ def test_attention_with_padding_and_a_learned_bias(tmp_path):
     signature = signature_of({"batch": (1, 2, 3)}, x=("batch", "steps", 4))
     network = Network(Attending().eval(), ["x"])
     assert_graph_matches(traced(network, signature, tmp_path), network, signature, tmp_path)
+
+
+def weighted_sum(self, mask, state, tokens):
+    present = torch.cat([state, tokens], 1)
+    return {"present": present, "total": (present * mask[..., None]).sum(1)}
+
+
+@pytest.mark.parametrize("order", [("mask", "state", "tokens"), ("state", "tokens", "mask")])
+def test_an_axis_that_is_a_sum_of_others_stays_one(tmp_path, order):
+    shapes = {"mask": ("batch", "past + new"), "state": ("batch", "past", 4), "tokens": ("batch", "new", 4)}
+    signature = signature_of(**{name: shapes[name] for name in order})
+    model, network = trace_function(weighted_sum, signature, tmp_path)
+    shown = {value.name: str(value.shape) for value in (*model.graph.inputs, *model.graph.outputs)}
+    assert (shown["mask"], shown["present"]) == ("[batch,past + new]", "[batch,past + new,4]")
+    assert_graph_matches(model, network, signature, tmp_path)
