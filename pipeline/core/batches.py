@@ -1,14 +1,15 @@
 """Batches of named arrays on disk: how samples and reference outputs travel between stages."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 Arrays = dict[str, np.ndarray]
+Run = Callable[[Arrays], Arrays]
 
 _INDEX_FILE = "batches.json"
 
@@ -27,6 +28,13 @@ class Batch:
     size: int
 
 
+class _Entry(msgspec.Struct):
+    name: str
+    arrays: list[str]  # safetensors keeps no order
+    count: int
+    size: int
+
+
 def write_batches(folder: Path, batches: Iterable[Batch]) -> int:
     """Write the batches one at a time, and return the number of real samples."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -34,8 +42,8 @@ def write_batches(folder: Path, batches: Iterable[Batch]) -> int:
     for position, batch in enumerate(batches):
         arrays = {name: np.asarray(array, order="C") for name, array in batch.arrays.items()}
         save_file(arrays, _batch_file(folder, position))
-        index.append({"name": batch.name, "arrays": list(arrays), "count": batch.count, "size": batch.size})
-    (folder / _INDEX_FILE).write_text(json.dumps(index))
+        index.append(_Entry(batch.name, list(arrays), batch.count, batch.size))
+    (folder / _INDEX_FILE).write_bytes(msgspec.json.encode(index))
     return count_samples(folder)
 
 
@@ -43,11 +51,26 @@ def read_batches(folder: Path, which: slice = slice(None)) -> Iterator[Batch]:
     """Read the batches one at a time, in the order they were written."""
     for position, entry in list(enumerate(_read_index(folder)))[which]:
         arrays = load_file(_batch_file(folder, position))
-        ordered = {name: arrays[name] for name in entry["arrays"]}
-        yield Batch(entry["name"], ordered, entry["count"], entry["size"])
+        yield Batch(entry.name, {name: arrays[name] for name in entry.arrays}, entry.count, entry.size)
 
 
-def remembering_first(run: Callable[[Arrays], Arrays]) -> Callable[[Arrays], Arrays]:
+def keeping_answers(run: Run, inputs: Path, folder: Path) -> Run:
+    """`run`, whose first calls are on the batches in `inputs`. Its answers to those go to `folder`."""
+    index, answers = _read_index(inputs), list[Batch]()
+
+    def run_and_keep(arrays: Arrays) -> Arrays:
+        outputs = run(arrays)
+        if len(answers) < len(index):
+            entry, copies = index[len(answers)], {name: array.copy() for name, array in outputs.items()}
+            answers.append(Batch(entry.name, copies, entry.count, entry.size))
+            if len(answers) == len(index):
+                write_batches(folder, answers)
+        return outputs
+
+    return run_and_keep
+
+
+def remembering_first(run: Run) -> Run:
     """`run`, which is not called again on its first inputs: the `opt` case is often that very batch."""
     first: list[Arrays] = []
 
@@ -62,11 +85,11 @@ def remembering_first(run: Callable[[Arrays], Arrays]) -> Callable[[Arrays], Arr
 
 
 def count_samples(folder: Path) -> int:
-    return sum(entry["count"] for entry in _read_index(folder))
+    return sum(entry.count for entry in _read_index(folder))
 
 
-def _read_index(folder: Path) -> list[dict]:
-    return json.loads((folder / _INDEX_FILE).read_text())
+def _read_index(folder: Path) -> list[_Entry]:
+    return msgspec.json.decode((folder / _INDEX_FILE).read_bytes(), type=list[_Entry])
 
 
 def _batch_file(folder: Path, position: int) -> Path:
