@@ -9,10 +9,10 @@ from torch import nn
 from pipeline.convert.checkpoint.loading import load_network
 from pipeline.convert.checkpoint.source import Loading, Source
 from pipeline.convert.graph.export.tracing import trace
-from pipeline.convert.graph.storage import save_graph
 from pipeline.core.batches import read_batches
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import DimRange, Signature, TensorSpec, dims_in
+from pipeline.runtime.graph.storage import save_graph
 from pipeline.runtime.runners.onnxruntime import Session
 from pipeline.zoo.schema import Model
 

@@ -15,9 +15,9 @@ from pipeline.convert.checkpoint.locating import (
 )
 from pipeline.convert.checkpoint.module.outputs import named_outputs
 from pipeline.convert.checkpoint.source import Source
-from pipeline.convert.graph.storage import load_graph
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature, TensorSpec
+from pipeline.runtime.graph.storage import load_graph
 
 
 def describe(source: Source, overrides: Overrides) -> Description:

@@ -11,9 +11,9 @@ import torch
 
 from pipeline.convert.checkpoint.locating import TRUST_PICKLE, UPLOAD_AGAIN
 from pipeline.convert.graph.names import MODULE_KEY, module_path
-from pipeline.convert.graph.storage import load_graph
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
+from pipeline.runtime.graph.storage import load_graph
 
 if TYPE_CHECKING:
     from pipeline.convert.checkpoint.module.network import Network

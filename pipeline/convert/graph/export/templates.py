@@ -15,8 +15,8 @@ from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.graph.export.size_assumptions import Doubt, Sizes
 from pipeline.convert.graph.export.structure import shaped_by_loading, structure_of, weights_of
 from pipeline.convert.graph.export.tracing import GraphOpener, capture, refuse_unsaved, settle_all
-from pipeline.convert.graph.storage import load_graph, save_graph
 from pipeline.core.signature import Signature
+from pipeline.runtime.graph.storage import load_graph, save_graph
 
 _RECORD_FILE = "template.json"
 

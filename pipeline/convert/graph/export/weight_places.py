@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.checkpoint.source import holds_weights
-from pipeline.convert.graph.storage import Place, mapped_from, weights_of
-from pipeline.convert.graph.wire import bytes_of
+from pipeline.runtime.graph.storage import Place, mapped_from, weights_of
+from pipeline.runtime.graph.wire import bytes_of
 
 _START_BYTES = 256
 _CHUNK_BYTES = 1 << 20
