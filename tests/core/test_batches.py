@@ -1,6 +1,6 @@
 import numpy as np
 
-from pipeline.core.batches import remembering_first
+from pipeline.core.batches import Batch, keeping_answers, read_batches, remembering_first, write_batches
 
 
 def test_only_the_very_first_inputs_are_answered_from_memory():
