@@ -83,7 +83,7 @@ def accuracy(name: str, folder: Path, out: Path, threads: int) -> dict[str, Any]
 
     logits = json.loads((folder / "logits.json").read_text())
     metrics = measure(faithful_session(out, out, threads), folder / "samples", folder / "reference", logits)
-    return headline(metrics) | {"missed": judge(metrics, zoo_model(name, 64).tolerance["int8"])}
+    return vars(headline(metrics)) | {"missed": judge(metrics, zoo_model(name, 64).tolerance["int8"].limits)}
 
 
 def engine_bytes(folder: Path, out: Path) -> int:

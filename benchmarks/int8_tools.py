@@ -30,14 +30,15 @@ def ours(folder: Path, samples: Path, out: Path, threads: int, method: str, sear
     from pipeline.convert.precision.search.settling import Settling
     from pipeline.core.batches import read_batches
     from pipeline.core.signature import Signature
+    from pipeline.core.tolerance import Limits
     from pipeline.runtime.graph.storage import load_graph, save_graph
     from pipeline.runtime.runners.emulation import faithful_session
     from pipeline.runtime.runners.onnxruntime import Session
-    from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+    from pipeline.zoo.schema import DEFAULT_TOLERANCES
 
     graph, rebatcher = folder / "graph", Rebatcher(Signature.load(folder / "signature"))
     statistics = calibrate(load_graph(graph), read_batches(samples), rebatcher, threads)
-    goal = Goal(Tolerance(**DEFAULT_TOLERANCES["int8"]), json.loads((folder / "logits.json").read_text()))
+    goal = Goal(Limits(**DEFAULT_TOLERANCES["int8"]), json.loads((folder / "logits.json").read_text()))
     batches = read_batches(samples, slice(None if search else 1))
     corners = read_batches(folder / "samples" / "calibration-shapes") if search else ()
     rehearsal = rehearse(Session(graph, threads), batches, corners, rebatcher, statistics.ranges)

@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
+
 from pipeline.convert.context import Prepared
 from pipeline.convert.engine.build_stage import Build
 from pipeline.convert.engine.probe_stage import Probe
@@ -15,6 +17,7 @@ from pipeline.core import hardware
 from pipeline.core.variants import Variant
 from pipeline.fleet.model_steps import ModelSteps, StageFailedError
 from pipeline.reports.rows import VariantRow
+from pipeline.runtime.judging.figures import Metrics
 from pipeline.runtime.judging.verdict import headline, judge
 from pipeline.runtime.runners.traits import TRAITS
 from pipeline.scheduler.execution import Failure
@@ -132,9 +135,10 @@ class VariantRecipe:
     ) -> None:
         if measured.pending:
             return
-        for name, value in headline(measured.info["metrics"]).items():
+        metrics = msgspec.convert(measured.info["metrics"], Metrics)
+        for name, value in vars(headline(metrics)).items():
             setattr(self.row, name, value)
-        missed = judge(measured.info["metrics"], self.tolerance)
+        missed = judge(metrics, self.tolerance.limits)
         if not missed:
             return
         more = f"; and {len(missed) - _MISSES_SHOWN} more" if len(missed) > _MISSES_SHOWN else ""

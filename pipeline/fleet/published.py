@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from pipeline.convert.release.inputs import inputs_digest
 from pipeline.convert.release.withdrawals import (
     Withdrawal,
@@ -22,6 +24,7 @@ from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.variants import BackendName, Variant
 from pipeline.reports.run_files import read_run, recorded_runs
 from pipeline.runtime.current import Current, current_path, validation_path
+from pipeline.runtime.judging.figures import Metrics
 from pipeline.runtime.judging.verdict import headline
 from pipeline.runtime.manifest import Files, Manifest, read_manifest
 from pipeline.runtime.sealed import DamagedError, unseal
@@ -54,7 +57,7 @@ class Standing:
 
     @property
     def figures(self) -> dict[str, Any]:
-        return {**headline(self.metrics), **self.facts}
+        return {**vars(headline(msgspec.convert(self.metrics, Metrics))), **self.facts}
 
     def artifact(self, prefix: str) -> Artifact:
         """Its files whose names start so, for a stage to read from the release itself."""

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from pipeline.core.batches import Arrays, Batch
 from pipeline.runtime.golden_tensor import GoldenTensor, TensorError
+from pipeline.runtime.judging.figures import Figures
 
 FORMAT_VERSION = 1
 MAX_CASE_BYTES = 16 << 20  # a case at a maximum shape is left out above this
@@ -24,7 +26,7 @@ class GoldenCase:
     outputs: Arrays
     batch_size: int = 1  # an output with this many rows has a sample in each
     # For made-up inputs, of which the manifest's metrics say nothing: the graph's figures for each output.
-    measured: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    measured: Mapping[str, Figures] = field(default_factory=dict)
     # The graph's on all of a release's cases together, for each output that varies. Older releases have None.
     signal_errors: Mapping[str, float] | None = None
 
@@ -56,7 +58,7 @@ def write_case(folder: Path, case: GoldenCase) -> None:
         "inputs": uids[: len(case.inputs)],
         "outputs": uids[len(case.inputs) :],
         "batch_size": case.batch_size,
-        **({"measured": case.measured} if case.measured else {}),
+        **({"measured": msgspec.to_builtins(case.measured)} if case.measured else {}),
         **({} if case.signal_errors is None else {"signal_errors": case.signal_errors}),
     }
     (folder / f"{case.name}.json").write_text(json.dumps(document, indent=2, allow_nan=False))
@@ -72,12 +74,13 @@ def read_case(path: Path) -> GoldenCase:
             dict(_read_array(path, descriptions[uid]) for uid in document[role])
             for role in ("inputs", "outputs")
         )
+        measured = msgspec.convert(document.get("measured", {}), dict[str, Figures])
     except TensorError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise TensorError(f"{path} is not a golden case ({error!r})", "Copy the release again.") from error
-    optional = {key: document[key] for key in ("batch_size", "measured", "signal_errors") if key in document}
-    return GoldenCase(path.stem, inputs, outputs, **optional)
+    optional = {key: document[key] for key in ("batch_size", "signal_errors") if key in document}
+    return GoldenCase(path.stem, inputs, outputs, measured=measured, **optional)
 
 
 def _read_array(case_path: Path, description: Mapping[str, Any]) -> tuple[str, np.ndarray]:

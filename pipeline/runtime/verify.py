@@ -1,23 +1,25 @@
 """Proving releases on this machine: every digest, and then the golden cases."""
 
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
+
+import msgspec
 
 from pipeline.convert.release.withdrawals import withdrawals_path
 from pipeline.core.errors import FleetError, UsageError
 from pipeline.core.filenames import MANIFEST_FILE
+from pipeline.core.tolerance import Limits
 from pipeline.core.variants import Variant
 from pipeline.runtime.checkout import Checkout, check_out
 from pipeline.runtime.current import CURRENT_FILE, RELEASE_ID, VALIDATIONS_FOLDER, Current
-from pipeline.runtime.golden_cases import GoldenCase, read_case
-from pipeline.runtime.judging.replay import replay, signal_misses
-from pipeline.runtime.judging.verdict import MIN_COSINE_VALUES
+from pipeline.runtime.golden_cases import read_case
+from pipeline.runtime.judging.figures import Metrics
+from pipeline.runtime.judging.replay import proves_nothing, replay, signal_misses
 from pipeline.runtime.runners.traits import GRAPH_FILE
 from pipeline.runtime.sealed import DamagedError, unseal
 from pipeline.store import Store
-from pipeline.zoo.schema import Tolerance
 
 Kind = Literal["passed", "graph only", "inconclusive", "digests only", "failed", "note"]
 _BETTER_CASES = "Run the zoo again, with a `range` in which each input works or with `golden: validation`."
@@ -118,19 +120,19 @@ def _replay_cases(release: Checkout, *, graph: bool) -> tuple[Kind, str]:
     cases, manifest = [read_case(path) for path in release.golden_cases()], release.manifest
     if not cases:
         raise FleetError("The release has no golden cases, so nothing proves it", _BETTER_CASES)
-    tolerance = Tolerance.model_validate({**manifest.tolerance, "metric": None})  # that is the user's code
+    tolerance, metrics = msgspec.convert((manifest.tolerance, manifest.metrics), tuple[Limits, Metrics])
     with release.runner(graph=graph) as run:
         answers = [run(case.inputs) for case in cases]
     missed = [
         f"golden/{case.name}.json on {run.runs_on}: {miss}"
         for case, answer in zip(cases, answers, strict=True)
-        for miss in replay(case, answer, manifest.metrics, tolerance)
+        for miss in replay(case, answer, metrics, tolerance)
     ]
     missed += [f"golden/ on {run.runs_on}: {miss}" for miss in signal_misses(cases, answers, tolerance)]
     if missed:
         remedy = "Its files are whole, so it computes otherwise on this machine: do not serve it here."
         raise FleetError(".\n".join(missed), remedy)
-    blunt = [case.name for case in cases if _proves_nothing(case, manifest.metrics, tolerance)]
+    blunt = [case.name for case in cases if proves_nothing(case, metrics, tolerance)]
     telling = [case.name for case in cases if case.name not in blunt]
     said = [f"Golden cases {', '.join(telling)} pass on {run.runs_on}."] if telling else []
     if blunt:
@@ -142,16 +144,3 @@ def _replay_cases(release: Checkout, *, graph: bool) -> tuple[Kind, str]:
     if graph:
         said.append("That was its graph: the artifact itself was not run.")
     return "inconclusive" if not telling else "graph only" if graph else "passed", " ".join(said)
-
-
-def _proves_nothing(case: GoldenCase, metrics: Mapping[str, Any], tolerance: Tolerance) -> bool:
-    """No output varies, or in an older release the error on record would let a broken engine pass."""
-    if case.signal_errors is not None:
-        return not case.signal_errors
-    for name, figures in case.measured.items():
-        size = figures.get("rms_reference") or 0.0
-        if figures["values"] < MIN_COSINE_VALUES:  # a lone score may lie near zero
-            size = max(size, metrics.get("outputs", {}).get(name, {}).get("rms_reference") or 0.0)
-        if (figures.get("rms_error") or 0.0) > 2 * tolerance.max_relative_error * size:
-            return True
-    return False

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from pipeline.core.tolerance import Limits, MetricBounds
 from pipeline.core.variants import Precision
 from pipeline.zoo import spellings
 from pipeline.zoo import values as v
@@ -133,6 +134,11 @@ class Tolerance(Section):
     search: bool = True
     min_quantized_share: v.Share = 0.5
     metric: Metric | None = None
+
+    @property
+    def limits(self) -> Limits:
+        bounds = MetricBounds(self.metric.min, self.metric.max) if self.metric else None
+        return Limits(**self.model_dump(exclude={"metric"}), metric=bounds)
 
 
 _LIMITS = ("min_cosine", "max_relative_error", "max_signal_error", "min_decisive_agreement")

@@ -1,23 +1,25 @@
 import numpy as np
 import pytest
 
+from pipeline.core.tolerance import Limits
 from pipeline.runtime.golden_cases import GoldenCase
+from pipeline.runtime.judging.figures import Figures, Metrics
 from pipeline.runtime.judging.replay import figures_on, replay
-from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+from pipeline.zoo.schema import DEFAULT_TOLERANCES
 
-INT8 = Tolerance(**DEFAULT_TOLERANCES["int8"])
+INT8 = Limits(**DEFAULT_TOLERANCES["int8"])
 
 
 def misses(expected, actual, usual=None, logits=()):
     """Of a case that came out exact when it was released."""
     case = GoldenCase("min", {}, {"y": expected}, len(expected))
     recorded = figures_on([case], [case.outputs], logits)
-    metrics = {"outputs": {"y": usual or {}}, "shapes": {"min": recorded}}
+    metrics = Metrics(samples=1, outputs={"y": usual or Figures()}, shapes={"min": recorded})
     return replay(case, {} if actual is None else {"y": actual}, metrics, INT8)
 
 
 def test_a_lone_score_near_zero_is_judged_by_the_outputs_usual_size():
-    usual = {"rms_reference": 1.0, "rms_error": 0.1}
+    usual = Figures(rms_reference=1.0, rms_error=0.1)
     assert misses(np.float32([[0.01]]), np.float32([[0.19]]), usual) == []
     assert misses(np.float32([[0.01]]), np.float32([[0.22]]), usual) == [
         "output y has relative error 0.21, above 0.2"

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from pipeline.runtime.golden_cases import GoldenCase, read_case, write_case
 from pipeline.runtime.golden_tensor import DATA_TYPES, GoldenTensor, TensorError
+from pipeline.runtime.judging.figures import Figures
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no NVIDIA GPU")
 
@@ -130,13 +131,13 @@ def test_a_bad_description_is_refused(description):
 def test_a_case_keeps_names_order_and_types_that_the_format_lacks(tmp_path):
     inputs = {"x": np.array([[-5, 7]], np.int16), "flag": np.array(True)}
     write_case(
-        tmp_path, GoldenCase("min", inputs, {"x": np.ones((1, 2), np.float32)}, 1, {"x": {"cosine": 1}})
+        tmp_path, GoldenCase("min", inputs, {"x": np.ones((1, 2), np.float32)}, 1, {"x": Figures(cosine=1)})
     )
     document = json.loads((tmp_path / "min.json").read_text())
     assert (document["inputs"], document["outputs"]) == ([1, 2], [3])
     assert [tensor["data_type"] for tensor in document["tensors"]] == ["int32", "boolean", "float"]
     assert (tmp_path / "min.tensor1.bin").read_bytes() == struct.pack("<2i", -5, 7)
     case = read_case(tmp_path / "min.json")
-    assert list(case.inputs) == ["x", "flag"] and case.measured == {"x": {"cosine": 1}}
+    assert list(case.inputs) == ["x", "flag"] and case.measured == {"x": Figures(cosine=1)}
     for name, array in inputs.items():
         np.testing.assert_array_equal(case.inputs[name], array, strict=True)

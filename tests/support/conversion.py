@@ -1,13 +1,17 @@
 """One model taken through the stages in this process, as a run would take it."""
 
+import msgspec
+
 from pipeline.convert.checkpoint.steps import prepare
 from pipeline.convert.engine.build_stage import Build
 from pipeline.convert.engine.probe_stage import Probe
 from pipeline.convert.precision.steps import lower
 from pipeline.convert.validate.check_stage import Check, Evidence
+from pipeline.core.tolerance import Limits
+from pipeline.runtime.judging.figures import Metrics
 from pipeline.runtime.judging.verdict import judge
 from pipeline.zoo.reader import load_zoo
-from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+from pipeline.zoo.schema import DEFAULT_TOLERANCES
 from tests.support.stages import LocalStages
 from tests.support.zoos import HEAD, write_zoo
 
@@ -27,10 +31,10 @@ class Conversion:
     def metrics(self, lowered):
         samples, reference = self.prepared.samples, self.prepared.reference
         evidence = Evidence(samples.artifact, reference.artifact, tuple(reference.info["logits"]))
-        return self.stages.call(Check(lowered.artifact, evidence)).info["metrics"]
+        return msgspec.convert(self.stages.call(Check(lowered.artifact, evidence)).info["metrics"], Metrics)
 
     def misses(self, lowered, precision):
-        return judge(self.metrics(lowered), Tolerance(**DEFAULT_TOLERANCES[precision]))
+        return judge(self.metrics(lowered), Limits(**DEFAULT_TOLERANCES[precision]))
 
     def engine(self, lowered):
         probe = self.stages.call(Probe("tensorrt-rtx")).artifact

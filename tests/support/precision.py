@@ -2,6 +2,7 @@
 
 import itertools
 
+import msgspec
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from pipeline.convert.graph.storage import GRAPH_FILE, load_graph
 from pipeline.convert.precision.steps import diagnose, lower
 from pipeline.convert.validate.check_stage import Check, Evidence
 from pipeline.core.signature import Signature
+from pipeline.runtime.judging.figures import Metrics
 from pipeline.runtime.judging.verdict import judge
 from pipeline.runtime.runners.protocol import BuildRequest
 from pipeline.runtime.runners.registry import get_backend
@@ -145,10 +147,12 @@ class Subject:
         return Evidence(inputs, self.prepared.reference.artifact, tuple(self.model.logits))
 
     def metrics(self, lowered):
-        return self.stages.call(Check(lowered.artifact, self.evidence())).info["metrics"]
+        return msgspec.convert(
+            self.stages.call(Check(lowered.artifact, self.evidence())).info["metrics"], Metrics
+        )
 
     def missed(self, lowered, precision):
-        return judge(self.metrics(lowered), self.model.tolerance[precision])
+        return judge(self.metrics(lowered), self.model.tolerance[precision].limits)
 
     def diagnose(self, lowered, precision):
         return self.stages.recipe(

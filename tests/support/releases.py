@@ -5,6 +5,7 @@ import itertools
 import json
 import shutil
 
+import msgspec
 import onnx
 
 from pipeline.convert.data.layout import Layout
@@ -91,7 +92,11 @@ class Publisher:
             probe = stages.call(Probe("tensorrt-rtx")).artifact
             result = stages.call(Build("tensorrt-rtx", lowered, described, probe, self.compute_capability))
             built, built_for = result.artifact, result.info["built_for"]
-        facts = {"signature": signature.to_json(), "metrics": metrics, "built_for": built_for}
+        facts = {
+            "signature": signature.to_json(),
+            "metrics": msgspec.to_builtins(metrics),
+            "built_for": built_for,
+        }
         return lowered | built | golden.under("golden"), facts
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline.core.signature import Profile, Signature, TensorSpec
+from pipeline.runtime.judging.figures import output_called
 
 Box = Mapping[str, tuple[int, int]]  # the least and the greatest size of each dim
 Outputs = Mapping[str, Mapping[str, Any]]  # as the `interface` stage gives them
@@ -25,18 +26,18 @@ def output_breaks(old: Outputs, new: Outputs, taken: Signature) -> Iterator[str]
     dims = {f"{spec.name}[{axis}]": dim for spec in taken.inputs for axis, dim in enumerate(spec.shape)}
     for name, was in old.items():
         if name not in new:
-            yield f"output {name} is gone"
+            yield f"{output_called(name)} is gone"
             continue
         now = new[name]
         if was.get("dtype", now["dtype"]) != now["dtype"]:
-            yield f"output {name} was {was['dtype']} and is {now['dtype']}"
+            yield f"{output_called(name)} was {was['dtype']} and is {now['dtype']}"
         if was.get("shape") is None or now["shape"] is None:
             continue
         before, after = ([dims.get(axis, axis) for axis in side["shape"]] for side in (was, now))
         if len(before) != len(after) or any(
             a != b and None not in (a, b) for a, b in zip(before, after, strict=True)
         ):
-            yield f"output {name} was {_shown(before)} and is {_shown(after)}"
+            yield f"{output_called(name)} was {_shown(before)} and is {_shown(after)}"
 
 
 def _changes(was: TensorSpec, now: TensorSpec) -> Iterator[str]:

@@ -4,6 +4,8 @@ import math
 from contextlib import suppress
 from typing import Any
 
+import msgspec
+
 from pipeline.convert.context import Prepared
 from pipeline.convert.recipe import VariantRecipe
 from pipeline.convert.release.compatibility import input_breaks
@@ -17,6 +19,7 @@ from pipeline.core.variants import Precision
 from pipeline.core.wording import first_line, some_of
 from pipeline.fleet.model_steps import StageFailedError
 from pipeline.fleet.published import Standing, has_signal
+from pipeline.runtime.judging.figures import Metrics, output_called
 from pipeline.runtime.judging.verdict import judge
 from pipeline.runtime.runners.traits import TRAITS
 from pipeline.scheduler.stage import Stage
@@ -64,7 +67,8 @@ async def _fault(recipe: VariantRecipe, standing: Standing, prepared: Prepared |
             row.warnings.append(f"The current release could not be measured again: {first_line(str(error))}")
     if _was_run_blind(standing, recipe.variant.precision, undescribed):
         return f"was only ever run on made-up inputs, which prove nothing of {recipe.variant.precision}."
-    if missed := judge(standing.metrics, _as_far_as_measured(recipe.tolerance, standing.metrics)):
+    limits = _as_far_as_measured(recipe.tolerance, standing.metrics).limits
+    if missed := judge(msgspec.convert(standing.metrics, Metrics), limits):
         return _worded(missed, "by the figures in its manifest")
     if has_signal(standing.metrics):
         return None
@@ -117,7 +121,9 @@ async def _measured_misses(recipe: VariantRecipe, standing: Standing, prepared: 
     if not TRAITS[standing.backend].builds and recipe.variant.precision not in ("fp16", "bf16"):
         stage = Validate(standing.backend, Artifact(), graph, prepared.signature, evidence)
     measured = await _run(recipe, stage)
-    return [] if measured.pending else judge(measured.info["metrics"], recipe.tolerance)
+    if measured.pending:
+        return []
+    return judge(msgspec.convert(measured.info["metrics"], Metrics), recipe.tolerance.limits)
 
 
 async def _golden_misses(recipe: VariantRecipe, standing: Standing) -> list[str]:
@@ -125,7 +131,7 @@ async def _golden_misses(recipe: VariantRecipe, standing: Standing) -> list[str]
     limit = recipe.tolerance.max_signal_error
     stage = Remeasure(standing.artifact(GRAPH_FILE), standing.artifact("golden/").subfolder("golden"))
     return [
-        f"output {name} has signal error {error:.3g}, above max_signal_error {limit:g}"
+        f"{output_called(name)} has signal error {error:.3g}, above max_signal_error {limit:g}"
         for name, figures in (await _run(recipe, stage)).info.get("outputs", {}).items()
         if limit is not None and figures.get("samples", 0) >= _FEWEST_SAMPLES
         if (error := figures.get("signal_error") or 0) > limit * (1 + 2 / math.sqrt(figures["samples"]))

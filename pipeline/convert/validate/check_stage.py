@@ -5,6 +5,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
@@ -28,7 +30,7 @@ class Evidence:
 
         inputs, reference = workspace.open(self.inputs), workspace.open(self.reference)
         with self.metric.load(workspace) if self.metric else nullcontext() as metric:
-            return measure(run, inputs, reference, self.logits, metric)
+            return msgspec.to_builtins(measure(run, inputs, reference, self.logits, metric))
 
 
 @dataclass(frozen=True)

@@ -46,5 +46,5 @@ class Diagnose(Stage):
             for part in ("validation", "shapes")
             for pair in zip(read_batches(inputs / part), read_batches(reference / part), strict=True)
         )
-        diagnosis = Diagnosis(graphs, self.tolerance, workspace.scratch, workspace.threads)
+        diagnosis = Diagnosis(graphs, self.tolerance.limits, workspace.scratch, workspace.threads)
         return {"diagnosis": diagnosis.explain(pairs, self.remedy)}

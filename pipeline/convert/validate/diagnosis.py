@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +14,12 @@ from pipeline.convert.graph.storage import load_graph, save_graph
 from pipeline.convert.validate.measure import summarize
 from pipeline.core.batches import Arrays, Batch
 from pipeline.core.errors import ModelError
+from pipeline.core.tolerance import Limits
 from pipeline.runtime.judging.verdict import judge_outputs
 from pipeline.runtime.runners.emulation import faithful_session
-from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+from pipeline.zoo.schema import DEFAULT_TOLERANCES
 
-_FLOAT_TOLERANCE = Tolerance.model_validate(DEFAULT_TOLERANCES["fp32"] | {"min_decisive_agreement": 0})
+_FLOAT_LIMITS = replace(Limits(**DEFAULT_TOLERANCES["fp32"]), min_decisive_agreement=0)
 _LAYERS_NAMED = 3
 _INPUT_VALUES_FOR_EACH_SKIPPED = 1 << 14  # the larger the batch, the fewer of a tensor's values are compared
 
@@ -35,9 +36,9 @@ class Graphs:
 class Diagnosis:
     """Everything is compared on one batch: the first that misses the tolerance, or else the worst."""
 
-    def __init__(self, graphs: Graphs, tolerance: Tolerance, scratch: Path, threads: int = 1) -> None:
+    def __init__(self, graphs: Graphs, limits: Limits, scratch: Path, threads: int = 1) -> None:
         self._graphs = graphs
-        self._tolerance = tolerance.model_copy(update={"min_top1_agreement": None})
+        self._limits = replace(limits, min_top1_agreement=None)
         self._scratch = scratch
         self._threads = threads
 
@@ -66,10 +67,10 @@ class Diagnosis:
         session = faithful_session(self._graphs.lowered, self._scratch, self._threads)
         worst: tuple[float, Arrays, Batch] | None = None
         for batch, reference in pairs:
-            outputs = summarize([(session(batch.arrays), reference)])["outputs"]
-            if judge_outputs(outputs, self._tolerance):
+            outputs = summarize([(session(batch.arrays), reference)]).outputs
+            if judge_outputs(outputs, self._limits):
                 return batch.arrays, reference
-            error = max(figures.get("relative_error") or 0 for figures in outputs.values())
+            error = max(figures.relative_error or 0 for figures in outputs.values())
             if worst is None or error > worst[0]:
                 worst = (error, batch.arrays, reference)
         assert worst is not None
@@ -80,8 +81,8 @@ class Diagnosis:
             outputs = faithful_session(graph, self._scratch, self._threads)(inputs)
         except ModelError:
             return True
-        figures = summarize([(outputs, reference)])["outputs"]
-        return bool(judge_outputs(figures, _FLOAT_TOLERANCE) or judge_outputs(figures, self._tolerance))
+        figures = summarize([(outputs, reference)]).outputs
+        return bool(judge_outputs(figures, _FLOAT_LIMITS) or judge_outputs(figures, self._limits))
 
     def _layers(self, good: Path, bad: Path, inputs: Arrays) -> str:
         """Where the error grows most, from a node's inputs to its output, in the order the layers run."""

@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 from pipeline.core.batches import Arrays, Batch, read_batches
 from pipeline.core.errors import ModelError
+from pipeline.runtime.judging.figures import Figures, Metrics
 from pipeline.runtime.judging.metrics import Comparison, real_samples
-
-FORMAT_VERSION = 1
 
 Pair = tuple[Arrays, Batch]  # a batch's outputs, and its reference
 Run = Callable[[Arrays], Arrays]
@@ -20,10 +18,10 @@ Metric = Callable[[Arrays, Arrays], float]
 
 def measure(
     run: Run, inputs: Path, reference: Path, logits: Collection[str] = (), metric: Metric | None = None
-) -> dict[str, Any]:
+) -> Metrics:
     """Metrics for each output: under `outputs` on the validation set, and under `shapes` for each case."""
     samples, cases = (_outputs(run, inputs, reference, part) for part in ("validation", "shapes"))
-    return {"version": FORMAT_VERSION, **summarize(samples, logits, metric, cases)}
+    return summarize(samples, logits, metric, cases)
 
 
 def summarize(
@@ -31,7 +29,7 @@ def summarize(
     logits: Collection[str] = (),
     metric: Metric | None = None,
     cases: Iterable[Pair] = (),
-) -> dict[str, Any]:
+) -> Metrics:
     """The metrics of one set of samples, and of each corner case by the scales that those samples show."""
     comparison = Comparison(logits)
     samples, metric_sum = 0, 0.0
@@ -41,18 +39,18 @@ def summarize(
         if metric and not comparison.has_problem:
             metric_sum += _score(metric, actual, expected) * expected.count
     outputs = comparison.result()
-    outputs |= {
-        name: {"problem": "is listed as logits, and is missing"} for name in logits if name not in outputs
-    }
-    metrics = {"samples": samples, "outputs": outputs}
-    if metric and samples and math.isfinite(metric_sum) and not any("problem" in o for o in outputs.values()):
-        metrics["metric"] = metric_sum / samples
+    for name in logits:
+        outputs.setdefault(name, Figures(problem="is listed as logits, and is missing"))
+    is_scored = (
+        metric and samples and math.isfinite(metric_sum) and not any(o.problem for o in outputs.values())
+    )
     shapes = {}
     for actual, expected in cases:
         case = Comparison(logits, comparison.yardsticks())
         case.add(actual, expected)
         shapes[expected.name] = case.result()
-    return metrics | {"shapes": shapes}
+    score = metric_sum / samples if is_scored else None
+    return Metrics(samples=samples, outputs=outputs, metric=score, shapes=shapes)
 
 
 def _outputs(run: Run, inputs: Path, reference: Path, part: str) -> Iterator[Pair]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
@@ -28,4 +30,4 @@ class Remeasure(Stage):
         if case is None:
             return {}
         run = faithful_session(workspace.open(self.graph), workspace.scratch, workspace.threads)
-        return {"outputs": figures_on([case], [run(case.inputs)])}
+        return {"outputs": msgspec.to_builtins(figures_on([case], [run(case.inputs)]))}

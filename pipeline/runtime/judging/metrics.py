@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from pipeline.core.batches import Arrays, Batch
+from pipeline.runtime.judging.figures import MIN_COSINE_VALUES, Figures, OutputPart
 from pipeline.runtime.judging.signal import Signal, Worst, Yardstick
-from pipeline.runtime.judging.verdict import MIN_COSINE_VALUES
 
 DECISIVE_MARGIN = 1.0
 _BLOCK_VALUES = 1 << 18  # the float64 copies are made this many values at a time
@@ -33,8 +33,7 @@ class Comparison:
                 self._outputs[name] = _Output(name in self._logits, self._yardsticks.get(name))
             self._outputs[name].add(actual.get(name), reference.arrays.get(name), reference)
 
-    def result(self) -> dict[str, dict[str, Any]]:
-        """JSON values for each output. A figure that could not be computed is None."""
+    def result(self) -> dict[str, Figures]:
         return {name: output.result() for name, output in self._outputs.items()}
 
     @property
@@ -119,12 +118,12 @@ class _Output:
         self._judged = self._judged or self.signal.judge(by_parts=self.unequal is None)
         return self._judged
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Figures:
         if self.problem:
-            return {"problem": self.problem}
-        result: dict[str, Any] = {"samples": self.samples, "values": self.values, "logits": self.is_logits}
+            return Figures(problem=self.problem)
+        counts = Figures(samples=self.samples, values=self.values, logits=self.is_logits)
         if not self.values:
-            return result
+            return counts
         energy, error_energy = self.totals[2:]
         first, second = self.error_moments
         worst, _ = self.judged()
@@ -133,21 +132,20 @@ class _Output:
         else:
             cosine = self.cosine_sum / self.samples
         with np.errstate(all="ignore"):
-            figures = {
-                "cosine": cosine,
-                "relative_error": np.sqrt(error_energy / energy) if error_energy else 0.0,
-                "signal_error": worst.error,
-                # How much the samples differ: the deviation of their squared errors over the mean of them.
-                "error_spread": np.sqrt(max(second * self.samples / first**2 - 1, 0)) if first else 0.0,
-                "rms_error": np.sqrt(error_energy / self.values),
-                "rms_reference": np.sqrt(energy / self.values),
-            }
-        result |= {name: float(value) if math.isfinite(value) else None for name, value in figures.items()}
-        if worst.axis is not None:
-            result["worst_part"] = {"axis": worst.axis, "index": worst.position}
-        if self.unequal is not None:
-            result["unequal_values"] = self.unequal
-        return result | self.classes.result(self.is_logits)
+            figures = replace(
+                counts,
+                cosine=_if_finite(cosine),
+                relative_error=_if_finite(np.sqrt(error_energy / energy) if error_energy else 0),
+                signal_error=_if_finite(worst.error),
+                error_spread=_if_finite(
+                    np.sqrt(max(second * self.samples / first**2 - 1, 0)) if first else 0
+                ),
+                rms_error=_if_finite(np.sqrt(error_energy / self.values)),
+                rms_reference=_if_finite(np.sqrt(energy / self.values)),
+                worst_part=None if worst.axis is None else OutputPart(worst.axis, worst.position),
+                unequal_values=self.unequal,
+            )
+        return self.classes.added_to(figures)
 
 
 class _Classes:
@@ -175,18 +173,21 @@ class _Classes:
         self.decisive_agreed += int((agreed & decisive).sum())
         self.centred_cosine_sum += float(_cosines(*_sums(_centred(actual), _centred(expected))[:3]).sum())
 
-    def result(self, is_logits: bool) -> dict[str, Any]:
-        if not self.decisions:
-            return {}
-        top1 = {"top1_agreement": self.agreed / self.decisions}
-        if not is_logits:
-            return top1
-        centred_cosine = self.centred_cosine_sum / self.decisions
-        return top1 | {
-            "centred_cosine": centred_cosine if math.isfinite(centred_cosine) else None,
-            "decisive_samples": self.decisive,
-            "decisive_agreement": self.decisive_agreed / self.decisive if self.decisive else None,
-        }
+    def added_to(self, figures: Figures) -> Figures:
+        if self.decisions:
+            figures = replace(figures, top1_agreement=self.agreed / self.decisions)
+        if not self.decisions or not figures.logits:
+            return figures
+        return replace(
+            figures,
+            centred_cosine=_if_finite(self.centred_cosine_sum / self.decisions),
+            decisive_samples=self.decisive,
+            decisive_agreement=self.decisive_agreed / self.decisive if self.decisive else None,
+        )
+
+
+def _if_finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
 
 
 def _has_batch_axis(array: np.ndarray, batch: Batch) -> bool:

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -13,6 +14,7 @@ from pipeline.convert.validate.check_stage import Evidence
 from pipeline.convert.validate.validate_stage import Validate
 from pipeline.core.batches import Batch, write_batches
 from pipeline.core.errors import FleetError, ModelError, StaleInputError
+from pipeline.runtime.judging.figures import Metrics
 from pipeline.runtime.judging.verdict import headline
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Builder
@@ -64,7 +66,7 @@ def test_an_engine_is_built_and_then_run_where_there_is_a_gpu(stages, build_of, 
     stand_in(monkeypatch)
     info = stages.call(Validate("tensorrt-rtx", built.artifact, build.graph, build.signature, evidence)).info
     assert info["validated_on"].endswith("on NVIDIA L4 (stand-in)")
-    assert headline(info["metrics"])["relative_error"] < 1e-5
+    assert headline(msgspec.convert(info["metrics"], Metrics)).relative_error < 1e-5
     assert info["latency_ms"] > 0
 
 

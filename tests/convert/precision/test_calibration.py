@@ -15,12 +15,13 @@ from pipeline.convert.precision.search.rehearsal import rehearse
 from pipeline.core.batches import Batch
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, Signature, TensorSpec
+from pipeline.core.tolerance import Limits
 from pipeline.runtime.runners.emulation import faithful_session
 from pipeline.runtime.runners.onnxruntime import Session
-from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+from pipeline.zoo.schema import DEFAULT_TOLERANCES
 from tests.support.precision import Subject, mlp, normal, parse, weights
 
-GOAL = Goal(Tolerance(**DEFAULT_TOLERANCES["int8"]))
+GOAL = Goal(Limits(**DEFAULT_TOLERANCES["int8"]))
 
 
 def rebatcher(shape=("batch", 32), least=1):

@@ -50,7 +50,7 @@ def test_weights_and_tables_are_narrow_and_the_interface_is_not(stages, precisio
         ("y", FP32),
     ]
     assert rows(lowered)["y"]["dtype"] == precision
-    assert 1e-4 < subject.metrics(lowered)["outputs"]["y"]["relative_error"] < 1e-2
+    assert 1e-4 < subject.metrics(lowered).outputs["y"].relative_error < 1e-2
     assert subject.build(lowered)
 
 
@@ -75,7 +75,7 @@ def test_int8_keeps_fp32_around_a_layer_that_would_overflow_fp16(stages):
     )
     lowered = subject.lower("int8")
     assert node(subject.graph(lowered), "MatMul", "down").inputs[0].dtype == FP32
-    assert "problem" not in subject.metrics(lowered)["outputs"]["y"]
+    assert not subject.metrics(lowered).outputs["y"].problem
     assert subject.build(lowered)
 
 

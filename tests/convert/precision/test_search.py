@@ -11,7 +11,8 @@ from pipeline.convert.graph.passes import cleanup
 from pipeline.convert.precision.search.fallback import MOST_ROUNDS, cheapest_cover, fall_back
 from pipeline.convert.precision.search.goal import Deviation, Goal
 from pipeline.core.batches import Batch
-from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+from pipeline.core.tolerance import Limits
+from pipeline.zoo.schema import DEFAULT_TOLERANCES
 from tests.support.precision import (
     Subject,
     is_dequantized,
@@ -73,7 +74,7 @@ def test_bias_correction_is_kept_where_it_lowers_the_error(stages):
     arguments = (mlp(depth=1, w0=w), *data)
     plain = Subject(stages, *arguments, {"search": False}, settings={"method": "max"})
     tuned = Subject(stages, *arguments)
-    errors = [s.metrics(s.lower("int8"))["outputs"]["h1"]["relative_error"] for s in (plain, tuned)]
+    errors = [s.metrics(s.lower("int8")).outputs["h1"].relative_error for s in (plain, tuned)]
     assert "bias correction" in tuned.lower("int8").info["quantization"]["style"]
     assert errors[1] < errors[0] / 2
 
@@ -209,7 +210,7 @@ def test_between_convolutions_smoothing_folds_into_the_weights(stages, dialect, 
 def test_a_change_that_happened_to_spare_the_close_calls_is_not_safe():
     expected = np.stack([np.repeat([1.2, 30], 20), np.zeros(40)], 1).astype(np.float32)
     actual = expected + np.stack([np.repeat([0, 1.5], 20), np.zeros(40)], 1).astype(np.float32)
-    goal = Goal(Tolerance(**DEFAULT_TOLERANCES["int8"]), ["y"])
+    goal = Goal(Limits(**DEFAULT_TOLERANCES["int8"]), ["y"])
     outcome = Deviation([{"y": actual}], [Batch("", {"y": expected}, 40, 40)], goal)
     assert not outcome.missed(1)
     assert not outcome.is_safe(1)
@@ -231,7 +232,7 @@ def test_smoothing_on_few_samples_leaves_room_for_unseen_ones(stages):
 def test_an_output_of_labels_has_a_margin_too(wrong, is_safe):
     labels = np.arange(1000) + 1000
     changed = labels + (np.arange(1000) < wrong)
-    goal = Goal(Tolerance(**DEFAULT_TOLERANCES["int8"]))
+    goal = Goal(Limits(**DEFAULT_TOLERANCES["int8"]))
     outcome = Deviation([{"y": changed}], [Batch("", {"y": labels}, 1000, 1000)], goal)
     assert not outcome.missed()
     assert outcome.is_safe(1.1) == is_safe

@@ -11,9 +11,10 @@ import pipeline
 from pipeline.convert.data.layout import Layout
 from pipeline.convert.release.golden.made_up_cases import made_up_cases
 from pipeline.core.made_up import made_up_inputs
+from pipeline.core.tolerance import Limits
 from pipeline.runtime.golden_cases import read_case
 from pipeline.runtime.judging.replay import signal_misses
-from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+from pipeline.zoo.schema import DEFAULT_TOLERANCES
 from tests.support.backend_graphs import graph, normal, signature_of
 from tests.support.releases import rewritten
 from tests.support.reports import command
@@ -195,7 +196,7 @@ def test_where_a_variant_is_far_from_fp32_on_noise_its_own_answers_are_the_truth
     cases = made_up_cases([partial(made_up_inputs, layout.signature)], layout, exact, clipping, [])
     sound = [clipping(case.inputs) for case in cases]
     constant = [{"y": np.zeros_like(answer["y"])} for answer in sound]
-    int8 = Tolerance(**DEFAULT_TOLERANCES["int8"])
+    int8 = Limits(**DEFAULT_TOLERANCES["int8"])
     assert all(np.array_equal(case.outputs["y"], own["y"]) for case, own in zip(cases, sound, strict=True))
     assert not list(signal_misses(cases, sound, int8))
     (miss,) = signal_misses(cases, constant, int8)

@@ -1,5 +1,4 @@
-import json
-
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,16 +7,18 @@ from hypothesis import strategies as st
 from pipeline.convert.validate.measure import measure
 from pipeline.core.batches import Batch, write_batches
 from pipeline.core.errors import ModelError
+from pipeline.core.tolerance import Limits, MetricBounds
+from pipeline.runtime.judging.figures import Metrics
 from pipeline.runtime.judging.metrics import Comparison
-from pipeline.runtime.judging.verdict import headline, judge
-from pipeline.zoo.schema import DEFAULT_TOLERANCES, Metric, Tolerance
+from pipeline.runtime.judging.verdict import Headline, headline, judge
+from pipeline.zoo.schema import DEFAULT_TOLERANCES
 from tests.support.graphs import floats
 
 CASES = {"opt": 4, "min": 1, "max": 9}
 
 
 def tolerance(precision="fp32", **changes):
-    return Tolerance(**DEFAULT_TOLERANCES[precision] | changes)
+    return Limits(**DEFAULT_TOLERANCES[precision] | changes)
 
 
 def figures(actual, expected, logits=(), batch_size=None):
@@ -44,7 +45,7 @@ def measured(tmp_path):
             return output if isinstance(output, dict) else {"y": output}
 
         metrics = measure(run, tmp_path / "in", tmp_path / "ref", **options)
-        return json.loads(json.dumps(metrics, allow_nan=False))
+        return msgspec.json.decode(msgspec.json.encode(metrics), type=Metrics)
 
     return call
 
@@ -67,14 +68,15 @@ def test_figures_follow_their_definitions_whatever_the_batching(samples, width, 
 
     result = figures(actual, expected, batch_size=batch_size)
 
-    assert result["cosine"] == pytest.approx(cosine)
-    assert result["relative_error"] == pytest.approx(np.linalg.norm(a - b) / np.linalg.norm(b))
+    assert result.cosine == pytest.approx(cosine)
+    assert result.relative_error == pytest.approx(np.linalg.norm(a - b) / np.linalg.norm(b))
 
 
 def test_samples_that_only_fill_a_batch_are_not_counted():
     expected, comparison = floats(4, 32), Comparison()
     comparison.add({"y": expected * np.float32([[1], [1], [3], [3]])}, Batch("", {"y": expected}, 2, 4))
-    assert comparison.result()["y"] | {"samples": 2, "relative_error": 0} == comparison.result()["y"]
+    result = comparison.result()["y"]
+    assert (result.samples, result.relative_error) == (2, 0)
 
 
 def test_logits_get_agreement_and_a_cosine_that_an_offset_does_not_flatter():
@@ -82,9 +84,9 @@ def test_logits_get_agreement_and_a_cosine_that_an_offset_does_not_flatter():
     actual = np.float32([[0, 3, 1], [0, 1.6, 1.5], [5, 0, 0], [2, 0, 1]]) + 100
     result = figures(actual, expected, ["y"])
 
-    assert (result["top1_agreement"], result["decisive_samples"]) == (0.5, 3)
-    assert result["decisive_agreement"] == pytest.approx(2 / 3)
-    assert result["centred_cosine"] < 0.8 < 0.999 < result["cosine"]
+    assert (result.top1_agreement, result.decisive_samples) == (0.5, 3)
+    assert result.decisive_agreement == pytest.approx(2 / 3)
+    assert result.centred_cosine < 0.8 < 0.999 < result.cosine
 
 
 @pytest.mark.parametrize(
@@ -105,9 +107,8 @@ def test_logits_get_agreement_and_a_cosine_that_an_offset_does_not_flatter():
 def test_an_exact_copy_passes(measured, model):
     metrics = measured(model, model)
     assert judge(metrics, tolerance()) == []
-    top1 = 1 if "top1_agreement" in metrics["outputs"]["y"] else None
-    exact = {"cosine": pytest.approx(1), "relative_error": 0, "signal_error": 0, "top1_agreement": top1}
-    assert headline(metrics) == exact
+    top1 = None if metrics.outputs["y"].top1_agreement is None else 1
+    assert headline(metrics) == Headline(pytest.approx(1), 0, 0, top1)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,7 @@ def test_a_lone_score_near_zero_is_judged_at_the_usual_size_of_scores(measured):
 
 
 def test_nothing_measured_is_not_a_pass(measured):
-    assert judge({}, tolerance())
+    assert judge(Metrics(samples=0, outputs={}, shapes={}), tolerance())
     assert judge(measured(same, same, batches=0), tolerance()) == [
         "no sample was compared with the reference"
     ]
@@ -169,13 +170,13 @@ def test_a_changed_class_fails_however_close_the_logits(measured, margin, miss):
     assert judge(measured(favouring(0), favouring(1)), tolerance(min_top1_agreement=0.5))
     metrics = measured(favouring(0), favouring(1), logits=["y"])
     assert miss in judge(metrics, tolerance())[0]
-    assert headline(metrics)["top1_agreement"] == 0
+    assert headline(metrics).top1_agreement == 0
 
 
 @pytest.mark.parametrize(("value", "passes"), [(0.5, True), (0.1, False), (0.9, False), (np.nan, False)])
 def test_a_users_metric_gates(measured, value, passes):
     metrics = measured(same, same, metric=lambda outputs, reference: value)
-    assert (judge(metrics, tolerance(metric=Metric(function="m:f", min=0.4, max=0.6))) == []) == passes
+    assert (judge(metrics, tolerance(metric=MetricBounds(min=0.4, max=0.6))) == []) == passes
 
 
 def test_a_crash_at_one_shape_names_it(measured):
@@ -195,9 +196,32 @@ def test_one_sample_at_a_corner_may_scatter_only_as_the_validation_samples_do(sp
     expected, error = floats(257, 400), floats(400, 257).T
     sizes = np.exp(spread * np.linspace(-1, 1, 256, dtype=np.float32))[:, None]
     usual = expected[1:] + error[1:] * sizes * (0.125 / np.sqrt(np.mean(sizes**2)))
-    metrics = {
-        "outputs": {"y": figures(usual, expected[1:])},
-        "shapes": {"min": {"y": figures(expected[:1] + error[:1] * noise, expected[:1])}},
-    }
-    assert metrics["shapes"]["min"]["y"]["cosine"] < 0.99 < metrics["outputs"]["y"]["cosine"]
+    metrics = Metrics(
+        samples=256,
+        outputs={"y": figures(usual, expected[1:])},
+        shapes={"min": {"y": figures(expected[:1] + error[:1] * noise, expected[:1])}},
+    )
+    assert metrics.shapes["min"]["y"].cosine < 0.99 < metrics.outputs["y"].cosine
     assert (judge(metrics, tolerance("int8")) == []) == passes
+
+
+def test_a_figure_that_is_not_finite_is_stored_as_null_and_one_that_does_not_apply_is_left_out(measured):
+    stored = msgspec.to_builtins(measured(np.zeros_like, lambda x: {"y": x, "z": x}))
+    assert list(stored) == ["version", "samples", "outputs", "shapes"]
+    assert stored["outputs"]["z"] == {"problem": "has no reference to be compared with"}
+    y = stored["outputs"]["y"]
+    assert (y["relative_error"], y["logits"]) == (None, False)
+    assert not {"problem", "unequal_values", "centred_cosine", "decisive_agreement"} & y.keys()
+
+
+@pytest.mark.parametrize(("signal", "has_signal"), [({}, False), ({"signal_error": None}, True)])
+def test_metrics_from_before_the_signal_was_measured_are_known_and_stay_as_they_are(signal, has_signal):
+    stored = {"version": 1, "samples": 2, "outputs": {"y": {"values": 2, **signal}}, "shapes": {}}
+    metrics = msgspec.convert(stored, Metrics)
+    assert (metrics.has_signal, msgspec.to_builtins(metrics)) == (has_signal, stored)
+
+
+@pytest.mark.parametrize(("name", "subject"), [("output", "the output"), ("output_1", "output_1")])
+def test_an_unnamed_output_is_not_called_output_twice(name, subject):
+    metrics = Metrics(samples=4, outputs={name: figures(1.02 * floats(4, 32), floats(4, 32))}, shapes={})
+    assert judge(metrics, tolerance())[0].startswith(f"{subject} has relative error")

@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 from pipeline.convert.validate.measure import summarize
 from pipeline.core.batches import Batch
+from pipeline.core.tolerance import Limits
+from pipeline.runtime.judging.figures import OutputPart
 from pipeline.runtime.judging.verdict import headline, judge_measured
-from pipeline.zoo.schema import DEFAULT_TOLERANCES, Tolerance
+from pipeline.zoo.schema import DEFAULT_TOLERANCES
 
-INT8 = Tolerance(**DEFAULT_TOLERANCES["int8"])
+INT8 = Limits(**DEFAULT_TOLERANCES["int8"])
 
 
 def normal(*shape, seed=0):
@@ -29,7 +31,7 @@ def pairs(actual, expected, size=8, axis=0, name="y", label=""):
 
 
 def figures(actual, expected, **options):
-    return summarize(pairs(actual, expected, **options))["outputs"]["y"]
+    return summarize(pairs(actual, expected, **options)).outputs["y"]
 
 
 def missed(actual, expected, tolerance=INT8, **options):
@@ -42,7 +44,7 @@ def test_it_is_the_worst_columns_error_over_its_spread_whatever_the_offset(width
     expected = offset + normal(200, width) * scales
     error = normal(200, width, seed=1) * scales * np.linspace(0.2, 0.05, width)
     worst = np.max(np.sqrt(np.mean(error**2, 0)) / expected.std(0))
-    assert figures(expected + error, expected, size=size)["signal_error"] == pytest.approx(worst, rel=0.05)
+    assert figures(expected + error, expected, size=size).signal_error == pytest.approx(worst, rel=0.05)
 
 
 @pytest.mark.parametrize("precision", DEFAULT_TOLERANCES)
@@ -65,7 +67,7 @@ def test_a_constant_answer_never_passes(precision, samples, model):
     constant = np.broadcast_to(np.median(expected, 0), expected.shape)
     if expected.dtype.kind == "i":
         constant = np.ones_like(expected)
-    assert "signal error" in missed(constant, expected, Tolerance(**DEFAULT_TOLERANCES[precision]))
+    assert "signal error" in missed(constant, expected, Limits(**DEFAULT_TOLERANCES[precision]))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_scores_beside_boxes_are_judged_on_their_own_scale_on_any_axis(shape, ba
     wrong = np.where(is_score, sigmoid(normal(*shape, seed=1)), expected)
     sound = expected + np.where(is_score, 0.01, 5) * normal(*shape, seed=2)
 
-    assert figures(wrong, expected, axis=batch_axis)["relative_error"] < 0.001
+    assert figures(wrong, expected, axis=batch_axis).relative_error < 0.001
     assert f"at index 4 of axis {axis}" in missed(wrong, expected, axis=batch_axis)
     assert not missed(sound, expected, axis=batch_axis)
 
@@ -103,7 +105,7 @@ def test_a_column_that_hardly_varies_causes_no_rejection(column, error):
     expected[:, 3] = column
     actual = expected + 0.05 * normal(256, 20, seed=1)
     actual[:, 3] = column + error
-    assert figures(actual, expected)["signal_error"] < 0.07
+    assert figures(actual, expected).signal_error < 0.07
 
 
 @pytest.mark.parametrize("samples", [1, 2, 3, 5, 8, 20, 256])
@@ -138,12 +140,12 @@ def test_masked_values_do_not_hide_the_others(mask):
 
 def test_an_output_that_never_varies_is_judged_by_its_size():
     expected = np.tile(290 + normal(32), (40, 1))
-    assert figures(expected * 1.001, expected)["signal_error"] == pytest.approx(0.001, rel=0.01)
+    assert figures(expected * 1.001, expected).signal_error == pytest.approx(0.001, rel=0.01)
 
 
 def test_fp32s_own_rounding_is_forgiven():
     expected = 1 + 2e-5 * normal(64, 8)
-    assert figures(expected * (1 + 3e-7 * normal(64, 8, seed=1)), expected)["signal_error"] < 0.001
+    assert figures(expected * (1 + 3e-7 * normal(64, 8, seed=1)), expected).signal_error < 0.001
 
 
 def test_a_channel_is_followed_through_sequences_of_any_length():
@@ -152,9 +154,9 @@ def test_a_channel_is_followed_through_sequences_of_any_length():
             expected = normal(8, length, 6) * np.float32([100, 100, 0.1, 100, 100, 100])
             yield from pairs(expected * [1, 1, 1 - loss, 1, 1, 1], expected)
 
-    found = summarize(batches(0.5))["outputs"]["y"]
-    assert found["signal_error"] == pytest.approx(0.5, rel=0.15)
-    assert found["worst_part"] == {"axis": 2, "index": 2}
+    found = summarize(batches(0.5)).outputs["y"]
+    assert found.signal_error == pytest.approx(0.5, rel=0.15)
+    assert found.worst_part == OutputPart(axis=2, index=2)
 
 
 @pytest.mark.parametrize(("samples", "length"), [(1, 1), (1, 6), (16, 40)])
@@ -171,7 +173,7 @@ def test_a_corner_is_judged_by_the_scales_of_the_validation_set(samples, length,
 @pytest.mark.parametrize(("name", "shown"), [("output", 0.75), ("sentence_embedding", None)])
 def test_a_classifier_shows_its_agreement_without_being_listed_as_logits(name, shown):
     expected = np.eye(4, dtype=np.float32)
-    assert headline(summarize(pairs(expected[[0, 1, 2, 0]], expected, name=name)))["top1_agreement"] == shown
+    assert headline(summarize(pairs(expected[[0, 1, 2, 0]], expected, name=name))).top1_agreement == shown
 
 
 @pytest.mark.parametrize("sizes", [[5] * 8, [8, 8, 8, 5]])
@@ -206,6 +208,6 @@ def test_a_language_models_logits_are_judged_in_bounded_memory(monkeypatch):
     found = summarize(pairs(actual, expected, size=1), cases=pairs(actual[:1], expected[:1], label="max"))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert found["outputs"]["y"]["worst_part"] == {"axis": 2, "index": 7}
-    assert found["outputs"]["y"]["signal_error"] > 0.5
+    assert found.outputs["y"].worst_part == OutputPart(axis=2, index=7)
+    assert found.outputs["y"].signal_error > 0.5
     assert peak < 10 * expected[0].nbytes

@@ -9,17 +9,18 @@ import numpy as np
 
 from pipeline.convert.validate.measure import Metric, Pair, summarize
 from pipeline.core.batches import Arrays, Batch
+from pipeline.core.tolerance import Limits
+from pipeline.runtime.judging.figures import Figures
 from pipeline.runtime.judging.metrics import DECISIVE_MARGIN, by_sample, class_scores, real_samples
 from pipeline.runtime.judging.signal import Yardstick
-from pipeline.runtime.judging.verdict import Figures, headline, judge_measured
-from pipeline.zoo.schema import Tolerance
+from pipeline.runtime.judging.verdict import headline, judge_measured
 
 _BROKEN = 1e9  # the error of an output that cannot be compared
 
 
 @dataclass(frozen=True)
 class Goal:
-    tolerance: Tolerance
+    tolerance: Limits
     logits: Collection[str] = ()
     metric: Metric | None = None
     # Unseen data does a little worse: it is clipped more, and the search has not been fitted to it.
@@ -48,21 +49,22 @@ class Deviation:
         self._missed: dict[float, list[str]] = {}  # by factor: each costs a pass over every output
         self._yardsticks = yardsticks or {}
         self._metrics = summarize(self._pairs, cases=self._corners)
-        self._figures = self._metrics["outputs"].values()
+        self._figures = self._metrics.outputs.values()
 
     def __str__(self) -> str:
-        worst = {name: f"{value:.4g}" for name, value in headline(self._metrics).items() if value is not None}
+        figures = vars(headline(self._metrics))
+        worst = {name: f"{value:.4g}" for name, value in figures.items() if value is not None}
         return ", ".join([f"{self.samples} samples", *(f"{name} {value}" for name, value in worst.items())])
 
     @cached_property
     def error(self) -> float:
         """Squared and relative, summed over the outputs: what independent layers add to."""
-        corners = (self._error([pair], self._metrics["shapes"][pair[1].name]) for pair in self._corners)
-        return self._error(self._pairs, self._metrics["outputs"]) + sum(corners)
+        corners = (self._error([pair], self._metrics.shapes[pair[1].name]) for pair in self._corners)
+        return self._error(self._pairs, self._metrics.outputs) + sum(corners)
 
     def _error(self, pairs: Sequence[Pair], outputs: Mapping[str, Figures]) -> float:
-        errors = (None if "problem" in each else each.get("relative_error", 0) for each in outputs.values())
-        total = sum(_BROKEN if error is None else error**2 for error in errors)
+        errors = (None if each.problem else each.relative_error for each in outputs.values())
+        total = sum(_BROKEN if error is None else (error or 0) ** 2 for error in errors)
         tolerance = self._goal and self._goal.tolerance
         if total >= _BROKEN or not tolerance or not tolerance.max_signal_error:
             return total
@@ -79,7 +81,7 @@ class Deviation:
     @property
     def margin(self) -> float:
         """The factor that unseen data may add to the error: larger where the samples disagree more."""
-        spreads = ((f.get("error_spread") or 0) / math.sqrt(f.get("samples") or 1) for f in self._figures)
+        spreads = ((f.error_spread or 0) / math.sqrt(f.samples or 1) for f in self._figures)
         least = self._goal.least_margin if self._goal else 1
         return least + max(spreads)  # two standard errors of a root mean square
 
@@ -107,8 +109,7 @@ class Deviation:
         if self.missed(factor):
             return False
         allowed = (1 - self._goal.tolerance.min_decisive_agreement) / 2  # a count of rare events scatters
-        labels = (figures for figures in self._figures if "unequal_values" in figures)
-        if any(factor * figures["unequal_values"] > allowed * figures["values"] for figures in labels):
+        if any(factor * (each.unequal_values or 0) > allowed * (each.values or 0) for each in self._figures):
             return False
         return all(_flip_rate(gaps, factor * changes) <= allowed for gaps, changes in self._leads)
 

@@ -11,9 +11,9 @@ from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.rebatch import Rebatcher
 from pipeline.convert.validate.measure import Run
 from pipeline.core.batches import Arrays, Batch, read_batches, write_batches
+from pipeline.runtime.judging.figures import MIN_COSINE_VALUES
 from pipeline.runtime.judging.metrics import Comparison
 from pipeline.runtime.judging.signal import Yardstick
-from pipeline.runtime.judging.verdict import MIN_COSINE_VALUES
 
 _TRIAL_WORK = 2e10  # multiply-accumulates
 _OUTPUT_VALUES_HELD = 1 << 25  # a language model's logits would fill the memory

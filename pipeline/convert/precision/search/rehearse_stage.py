@@ -66,5 +66,5 @@ class Audition:
         from pipeline.convert.precision.search.rehearsal import Rehearsal
 
         with self.metric.load(workspace) if self.metric else nullcontext() as metric:
-            goal = Goal(self.tolerance, self.logits, metric) if self.tolerance else None
+            goal = Goal(self.tolerance.limits, self.logits, metric) if self.tolerance else None
             yield Rehearsal.load(workspace.open(self.rehearsal)), goal

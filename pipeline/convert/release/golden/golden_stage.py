@@ -103,9 +103,7 @@ class SampledGolden(Stage):
             cases.append(replace(case, name=f"extra{number}"))
             samples += case.batch_size
         together = figures_on(cases, [run(case.inputs) for case in cases])
-        errors = {
-            name: error for name, each in together.items() if (error := each.get("signal_error")) is not None
-        }
+        errors = {name: e for name, each in together.items() if isinstance(e := each.signal_error, float)}
         return _write(workspace.out, [replace(case, signal_errors=errors) for case in cases])
 
 

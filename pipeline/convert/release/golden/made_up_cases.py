@@ -11,6 +11,7 @@ from pipeline.convert.validate.measure import Run
 from pipeline.core.batches import Arrays, Batch
 from pipeline.core.errors import ModelError
 from pipeline.runtime.golden_cases import GoldenCase
+from pipeline.runtime.judging.figures import finite
 from pipeline.runtime.judging.metrics import by_sample
 from pipeline.runtime.judging.replay import FEWEST_SAMPLES, figures_on
 
@@ -87,8 +88,8 @@ def _drawn(make: MakeInputs, layout: Layout, exact: Run) -> tuple[list[GoldenCas
 
 def _measured(case: GoldenCase, answer: Arrays) -> GoldenCase:
     measured = figures_on([case], [answer])
-    is_empty = not any(figures.get("values") for figures in measured.values())
-    if is_empty or any("problem" in figures for figures in measured.values()):
+    is_empty = not any(figures.values for figures in measured.values())
+    if is_empty or any(figures.problem for figures in measured.values()):
         raise ModelError(f"{case.name} has no finite answer")
     return replace(case, measured=measured)
 
@@ -113,9 +114,9 @@ def _attempt(
         for share in (_DULL, _SATURATED)
     )
     errors = {
-        name: np.inf if (error := figures["signal_error"]) is None else error
+        name: np.inf if (error := finite(figures.signal_error)) is None else error
         for name, figures in figures_on(cases, answers).items()
-        if figures["values"] and name not in saturated
+        if figures.values and name not in saturated
     }
     return _Attempt(cases, answers, errors, (len(saturated), failed, len(dull)))
 
