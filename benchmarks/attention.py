@@ -18,8 +18,8 @@ import numpy as np
 from onnxscript import optimizer
 
 from pipeline.convert.checkpoint.steps import prepare
+from pipeline.convert.engine.dialects import get_dialect
 from pipeline.convert.graph.passes.cleanup import clean_up
-from pipeline.convert.graph.passes.specialize import after_precision, before_precision
 from pipeline.core.batches import Arrays
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import Signature
@@ -57,8 +57,9 @@ def open_both(exported: Path) -> tuple[Session, Session, int]:
         optimizer.optimize(plain)
         save_graph(plain, Path(scratch, "plain"))
         clean_up(fused)
-        blocks = before_precision(fused, "onnxruntime", "fp32")["fuse_attention"]
-        after_precision(fused, "onnxruntime", "fp32")
+        dialect = get_dialect("onnxruntime")
+        blocks = dialect.before_precision(fused, "fp32")["fuse_attention"]
+        dialect.after_precision(fused)
         save_graph(fused, Path(scratch, "fused"))
         return Session(Path(scratch, "plain")), Session(Path(scratch, "fused")), blocks
 

@@ -16,7 +16,7 @@ import onnx
 import onnx.parser
 
 from pipeline.runtime.runners.onnxruntime import Session
-from pipeline.runtime.runners.vulkan.device import Device, default_device
+from pipeline.runtime.runners.vulkan.device import VulkanDevice, default_device
 from pipeline.runtime.runners.vulkan.packed import PackedLinear
 
 TARGET_SPEED_UP = 2.0
@@ -44,7 +44,7 @@ fn main(place: Place) {{
 Call = Callable[[], np.ndarray]
 
 
-def plain_shader(device: Device, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> Call:
+def plain_shader(device: VulkanDevice, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> Call:
     (rows, depth), width = x.shape, len(bias)
     inputs, y = [device.tensor(array) for array in (x, weight, bias)], device.empty((rows, width))
     groups_in_row = math.ceil(width / LANES)

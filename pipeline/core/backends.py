@@ -6,13 +6,13 @@ from typing import Literal
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.installed import exact_version
 from pipeline.core.precisions import PRECISIONS
-from pipeline.core.variants import BackendName, Dialect, Precision
+from pipeline.core.variants import BackendName, DialectName, Precision
 
 
 @dataclass(frozen=True)
 class Traits:
     name: BackendName
-    dialect: Dialect
+    dialect: DialectName
     artifact: str  # the file that is deployed
     gpu: Literal["required", "optional", "none"]  # whether building needs an NVIDIA GPU, or only running does
     module: str

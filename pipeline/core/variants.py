@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 BackendName = Literal["tensorrt", "tensorrt-rtx", "onnxruntime", "vulkan"]
 # The form of graph that a backend takes. Backends of one dialect share their lowered graphs.
-Dialect = Literal["tensorrt", "onnxruntime", "vulkan"]
+DialectName = Literal["tensorrt", "onnxruntime", "vulkan"]
+Dialect = DialectName
 Status = Literal["validated", "built", "rejected", "failed", "unschedulable"]
 
 QUANTIZED_PRECISIONS: tuple[Precision, ...] = ("int8", "fp8")

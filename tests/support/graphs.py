@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from pipeline.convert.graph.passes import specialize
+from pipeline.convert.engine.dialects import get_dialect
 from pipeline.convert.graph.passes.attention.empty_rows import zero_fully_masked_rows
 from pipeline.convert.graph.passes.convolutions import drop_stand_in_biases
 from pipeline.runtime.runners.onnxruntime import Session
@@ -61,6 +61,6 @@ def floats(*shape, seed=0):
 
 def specialized(model, dialect, precision="fp32", skip=()):
     """A copy of a cleaned graph after the backend's passes, and their counts."""
-    model = copy(model)
-    counts = specialize.before_precision(model, dialect, precision, skip)
-    return model, counts | specialize.after_precision(model, dialect, precision, skip)
+    model, dialect = copy(model), get_dialect(dialect)
+    counts = dialect.before_precision(model, precision, skip)
+    return model, counts | dialect.after_precision(model, skip)

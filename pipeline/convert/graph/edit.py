@@ -1,4 +1,4 @@
-"""The small steps that passes are made of."""
+"""Reading a graph's nodes and constants, and the small edits that every rewrite is made of."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,11 +6,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.names import inherit_module
+from pipeline.convert.graph.names import FreshNames
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
+
+
+def name_of(item: ir.Value | ir.Node) -> str:
+    return item.name or ""
 
 
 def nodes_of(model: ir.Model, *op_types: str) -> Iterator[ir.Node]:
@@ -43,22 +51,27 @@ def only_consumer(value: ir.Value) -> ir.Node | None:
     return uses[0].node if len(uses) == 1 and not value.is_graph_output() else None
 
 
+def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
+    return None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+
+
 def constant(value: ir.Value | None) -> np.ndarray | None:
-    if value is None or value.is_graph_input():
-        return None
-    tensor = ir.convenience.get_const_tensor(value)
+    tensor = constant_tensor(value)
     return None if tensor is None else tensor.numpy()
 
 
-def add_constant(near: ir.Node, name: str, array: np.ndarray) -> ir.Value:
-    """A new initializer of the graph that holds `near`, under `name` or the next free name like it."""
-    graph = near.graph
+def add_constant(
+    near: ir.Node | ir.Graph, name: str, values: np.ndarray | np.generic | ir.LazyTensor
+) -> ir.Value:
+    """A new initializer of the graph that is or holds `near`, under `name` or the next free name like it."""
+    graph = near.graph if isinstance(near, ir.Node) else near
     assert graph is not None
     free, repeat = name, 0
     while free in graph.initializers:
         repeat += 1
         free = f"{name}_{repeat}"
-    tensor = ir.Tensor(np.asarray(array), name=free)
+    tensor = values if isinstance(values, ir.LazyTensor) else ir.Tensor(np.asarray(values))
+    tensor.name = free
     value = ir.Value(name=free, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
     graph.register_initializer(value)
     return value
@@ -78,14 +91,50 @@ def set_constant(node: ir.Node, index: int, array: np.ndarray, name: str) -> Non
 
 
 def insert_before(
-    anchor: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], name: str, **attributes: Any
+    anchor: ir.Node,
+    op_type: str,
+    inputs: Sequence[ir.Value | None],
+    name: str,
+    dtype: ir.DataType | None = None,
+    /,
+    **attributes: Any,
 ) -> ir.Value:
-    """A new node in the anchor's module. Its output has the type of its first input until told otherwise."""
-    node = inherit_module(ir.node(op_type, inputs, attributes), anchor)
+    """The output, called `name`, of a new node in the anchor's module.
+
+    Give `dtype` for an elementwise node, whose output then has its first input's shape.
+    Otherwise the output has that input's type, and no shape until one is inferred.
+    """
+    node = ir.node(
+        op_type, inputs, attributes, name=f"{anchor.name}/{op_type}", metadata_props={**anchor.metadata_props}
+    )
     anchor.prepend(node)
-    output = node.outputs[0]
-    output.name, output.dtype = name, operand(node).dtype or ir.DataType.UNDEFINED
+    first, output = operand(node), node.outputs[0]
+    output.name, output.dtype = name, dtype or first.dtype or ir.DataType.UNDEFINED
+    if dtype and first.shape is not None:
+        output.shape = first.shape.copy()
     return output
+
+
+def insert_after(
+    value: ir.Value,
+    op_type: str,
+    more: Sequence[ir.Value],
+    fresh: FreshNames,
+    dtype: ir.DataType,
+    /,
+    **attributes: Any,
+) -> ir.Value:
+    """Pass a node's output through a new elementwise node, which takes over its name and its readers."""
+    source = value.producer()
+    assert source is not None
+    result = insert_before(source, op_type, [value, *more], fresh.like(value, op_type), dtype, **attributes)
+    node = result.producer()
+    assert node is not None
+    source.append(node)
+    value.name, result.name = fresh.like(value, f"before_{op_type}"), value.name
+    value.replace_all_uses_with(result, replace_graph_outputs=True)
+    node.replace_input_with(0, value)
+    return result
 
 
 def bypass(node: ir.Node, replacement: ir.Value) -> None:

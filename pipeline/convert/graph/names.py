@@ -33,9 +33,28 @@ def original_name(value: ir.Value) -> str:
     return (value.name or "").partition(LAYOUT_MARK)[0]
 
 
-def inherit_module(node: ir.Node, source: ir.Node) -> ir.Node:
-    node.metadata_props[MODULE_KEY] = module_path(source)
-    return node
+class FreshNames:
+    """Names that are not taken, for tensors that have to be told apart before `tidy` has run."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._taken = set(ir.convenience.create_value_mapping(model.graph))
+        self._taken.update(node.name or "" for node in model.graph.all_nodes())
+
+    def __call__(self, name: str) -> str:
+        candidate, number = name, 1
+        while candidate in self._taken:
+            number += 1
+            candidate = f"{name}_{number}"
+        self._taken.add(candidate)
+        return candidate
+
+    def like(self, value: ir.Value, step: str) -> str:
+        """A name under which a new tensor is known to have the range of the one that it comes from."""
+        return self(f"{original_name(value)}{LAYOUT_MARK}{step}")
+
+
+def module_paths(model: ir.Model) -> dict[str, str]:
+    return {node.name: module_path(node) for node in model.graph.all_nodes() if node.name}
 
 
 def has_exporter_scopes(model: ir.Model) -> bool:
@@ -81,7 +100,8 @@ def name_nodes(model: ir.Model) -> None:
         for node in reversed(nodes):
             # A node that a rewrite made without saying where it belongs goes with the node that it feeds.
             if MODULE_KEY not in node.metadata_props:
-                inherit_module(node, next(iter(node.successors() or node.predecessors()), node))
+                neighbour = next(iter(node.successors() or node.predecessors()), node)
+                node.metadata_props[MODULE_KEY] = module_path(neighbour)
     taken: set[str] = set()
     repeats: Counter[str] = Counter()
     for node in nodes:

@@ -8,13 +8,13 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import only_consumer, operand
-from pipeline.convert.graph.editing import constant_tensor, name_of
+from pipeline.convert.graph.edit import constant_tensor, name_of, only_consumer, operand
 from pipeline.convert.graph.names import layer_name
+from pipeline.runtime.graph.operators import CONVOLUTIONS
 
-CONVOLUTIONS = ("Conv", "ConvTranspose")
 _PRODUCTS = ("Gemm", "MatMul", "Einsum")
 _RECURRENT = ("LSTM", "GRU", "RNN")
+_RESHAPERS = ("Transpose", "Squeeze", "Unsqueeze", "Reshape", "Flatten")
 _WEIGHT_CARRIERS = ("Transpose", "Identity", "Cast", "Unsqueeze", "QuantizeLinear", "DequantizeLinear")
 
 
@@ -199,13 +199,7 @@ def _has_constant_origin(value: ir.Value) -> bool:
 
 
 def _dequantized_type(value: ir.Value) -> ir.DataType | None:
-    while (node := value.producer()) and node.op_type in (
-        "Transpose",
-        "Squeeze",
-        "Unsqueeze",
-        "Reshape",
-        "Flatten",
-    ):
+    while (node := value.producer()) and node.op_type in _RESHAPERS:
         value = operand(node, 0)
     return operand(node, 0).dtype if node is not None and node.op_type == "DequantizeLinear" else None
 

@@ -8,18 +8,19 @@ import onnx_ir as ir
 
 from pipeline.convert.engine.onnxruntime.cpu_form import CpuWriter
 from pipeline.convert.engine.tensorrt.lint import lint
-from pipeline.convert.graph.editing import name_of
+from pipeline.convert.graph.edit import name_of
 from pipeline.convert.graph.names import original_name
 from pipeline.convert.graph.passes.specialize import after_precision, before_precision
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer, find_layers
-from pipeline.convert.precision.narrow.narrowing import NARROW_TYPES, Narrowed, narrow
+from pipeline.convert.precision.narrow.narrowing import Narrowed, narrow
 from pipeline.convert.precision.quantize.placement import is_kept_float, share, work
 from pipeline.convert.precision.quantize.qdq import QdqWriter
 from pipeline.convert.precision.quantize.scheme import Scheme
 from pipeline.convert.precision.quantize.streams import fold_smoothing
 from pipeline.core.variants import QUANTIZED_PRECISIONS, Dialect, Precision
 
+NARROW_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _TYPE_NAMES = {
     ir.DataType.FLOAT: "fp32",
     ir.DataType.FLOAT16: "fp16",
@@ -73,7 +74,8 @@ def lower_model(
     narrowed = Narrowed({}, [])
     if form.narrows and (narrow_type := _narrow_type(model, dialect, precision, scheme)):
         wide = form.wide | _transposed_inputs(layers) if dialect == "onnxruntime" else form.wide
-        narrowed = narrow(model, narrow_type, ranges, keep_float, wide)
+        reason = f"in {_TYPE_NAMES[narrow_type]} it adds too much error"
+        narrowed = narrow(model, narrow_type, ranges, keep_float, dict.fromkeys(wide, reason))
     reasons = narrowed.reasons
     if precision in QUANTIZED_PRECISIONS:
         reasons = scheme.reasons if scheme else {layer.name: "it is float in the source" for layer in layers}

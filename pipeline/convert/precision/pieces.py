@@ -1,13 +1,15 @@
 """Running a graph piece by piece, so that inner tensors can be read, changed and let go of."""
 
-import io
+import tempfile
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from pipeline.convert.graph.editing import name_of
+from pipeline.convert.graph.edit import name_of
 from pipeline.core.batches import Arrays
 from pipeline.runtime.graph.storage import let_go_of_read_weights
 from pipeline.runtime.graph.wire import write_model
@@ -53,11 +55,14 @@ class Piece:
         if not self.outputs:
             return {}
         if self._session is None:
-            self._session = Session(self._serialize(values), self._threads, arena=False)
+            with tempfile.NamedTemporaryFile(suffix=".onnx") as file:  # given bytes, a session keeps them
+                self._write(file, values)
+                file.flush()
+                self._session = Session(Path(file.name), self._threads, arena=False)
             let_go_of_read_weights()  # the session has its own copy
         return self._session({**values, **self._tables})
 
-    def _serialize(self, values: Arrays) -> bytes:
+    def _write(self, stream: IO[bytes], values: Arrays) -> None:
         proto = onnx.ModelProto(ir_version=self._model.ir_version)
         proto.opset_import.extend(
             onnx.helper.make_opsetid(*item) for item in self._model.opset_imports.items()
@@ -83,9 +88,7 @@ class Piece:
                 graph.initializer.append(onnx.numpy_helper.from_array(array, name))
             else:
                 weights[name] = value.const_value
-        stream = io.BytesIO()
         write_model(stream, proto, weights)  # protobuf's own writer would copy each weight three times
-        return stream.getvalue()
 
 
 def cut(

@@ -6,30 +6,12 @@ import onnx
 import onnx_ir as ir
 
 # Their float outputs only rearrange or pick among the values of their float inputs.
-MOVERS = frozenset(
-    [
-        "Concat",
-        "DepthToSpace",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Identity",
-        "MaxPool",
-        "Pad",
-        "Relu",
-        "Reshape",
-        "ScatterND",
-        "Slice",
-        "SpaceToDepth",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-    ]
-)
+MOVERS = frozenset({
+    "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity",
+    "MaxPool", "Pad", "Relu", "Reshape", "ScatterND", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile",
+    "Transpose", "Unsqueeze",
+})  # fmt: skip
+CONVOLUTIONS = ("Conv", "ConvTranspose")
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 # Many operators take bf16 from this opset on. These are the ones that TensorRT was seen to build in it.
 BF16_OPSET = 22

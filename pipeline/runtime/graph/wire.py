@@ -5,7 +5,7 @@ Here it sees everything except the large `raw_data` fields, which are mapped or 
 """
 
 from collections.abc import Iterator, Mapping
-from typing import BinaryIO
+from typing import IO
 
 import numpy as np
 import onnx
@@ -40,7 +40,7 @@ def read_model(data: memoryview, min_bytes: int) -> tuple[onnx.ModelProto, dict[
     return model, weights
 
 
-def write_model(stream: BinaryIO, model: onnx.ModelProto, weights: Weights) -> None:
+def write_model(stream: IO[bytes], model: onnx.ModelProto, weights: Weights) -> None:
     """Write `model`, which is used up, with `weights` as further initializers."""
     graph = model.graph.SerializeToString(deterministic=True)
     model.ClearField("graph")
@@ -52,7 +52,7 @@ def write_model(stream: BinaryIO, model: onnx.ModelProto, weights: Weights) -> N
         write_tensor(stream, tensor)
 
 
-def write_tensor(stream: BinaryIO, tensor: ir.TensorProtocol) -> None:
+def write_tensor(stream: IO[bytes], tensor: ir.TensorProtocol) -> None:
     """`tobytes` would copy it first."""
     stream.write(tensor.tobytes() if tensor.dtype.bitwidth < 8 else bytes_of(tensor).data)
 

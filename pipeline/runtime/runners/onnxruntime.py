@@ -65,7 +65,6 @@ class Session:
             )
         except Exception as error:  # its exceptions have no base class of their own
             raise ModelError(f"ONNX Runtime cannot load the graph: {error}") from error
-        self._session._model_bytes = None  # a second copy, kept only for falling back to another provider
         self.input_names = [value.name for value in self._session.get_inputs()]
         self.output_names = [value.name for value in self._session.get_outputs()]
 

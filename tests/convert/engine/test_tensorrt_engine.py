@@ -111,9 +111,9 @@ def device(monkeypatch):
 
 @pytest.fixture
 def engine(trt, device):
-    from pipeline.runtime.runners.tensorrt.cuda import Stream
+    from pipeline.runtime.runners.tensorrt.cuda import CudaStream
 
-    return Engine(trt, None, Doubler(trt, device), Stream(), "a simulation")
+    return Engine(trt, None, Doubler(trt, device), CudaStream(), "a simulation")
 
 
 def test_each_call_gets_a_profile_that_fits_and_outputs_of_its_own(engine):

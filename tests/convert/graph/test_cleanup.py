@@ -5,14 +5,13 @@ import pytest
 import torch
 from torch import nn
 
+from pipeline.convert.engine.dialects import get_dialect
 from pipeline.convert.graph.edit import constant
 from pipeline.convert.graph.names import layer_name, module_path
-from pipeline.convert.graph.passes import specialize
 from pipeline.convert.graph.passes.cleanup import MIN_OPSET, clean_up
 from pipeline.convert.graph.passes.framework import run_passes
 from pipeline.convert.graph.rewrite_stage import Rewrite
 from pipeline.core.errors import ModelError
-from pipeline.core.pass_names import PASS_NAMES
 from pipeline.runtime.graph.storage import GRAPH_FILE, load_graph, save_graph
 from tests.support.graphs import copy, export, floats, ops, parse, run, specialized
 
@@ -97,18 +96,21 @@ def test_any_pass_can_be_switched_off(net, exported, skipped):
 
 def test_the_graph_runs_after_each_pass_of_a_replay(net, exported):
     model, seen = copy(exported), []
-    for name in specialize.replay(model, "tensorrt", "fp32"):
+    for name in get_dialect("tensorrt").replay(model, "fp32"):
         seen.append(name)
         np.testing.assert_allclose(run(model, **inputs(3))[0], net(**inputs(3)).detach(), atol=1e-4)
     assert {"fold_constants", "fold_batch_norm"} <= set(seen)
 
 
-def test_the_zoo_knows_the_name_of_every_pass(exported):
-    model = copy(exported)
-    counts = clean_up(model)
-    for dialect in ("tensorrt", "onnxruntime", "vulkan"):
-        counts |= specialized(model, dialect)[1]
-    assert set(counts) == set(PASS_NAMES)
+def test_a_pass_that_adds_nodes_leaves_an_onnx_files_own_names_alone():
+    model = parse(
+        '(float[1,2,8] x) => (float[1,2,6] y) { ["front"] a = Conv(x, w) ["back"] y = Relu(a) }',
+        w=floats(2, 2, 3),
+    )
+    clean_up(model)
+    lowered, counts = specialized(model, "tensorrt")
+    assert counts["lower_conv1d"] == 1
+    assert {"front", "back"} < {node.name for node in lowered.graph}
 
 
 def test_a_failure_names_the_pass_and_how_to_skip_it(exported):

@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import constant, is_op, only_consumer, operand
-from pipeline.convert.graph.editing import name_of
+from pipeline.convert.graph.edit import constant, insert_after, is_op, name_of, only_consumer, operand
 from pipeline.convert.graph.names import original_name
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer, find_layers
@@ -35,8 +34,7 @@ class CpuWriter(QdqWriter):
             self._quantize_in_place(value, encoding)
         for layer in self.layers:
             self.quantize_layer(layer, self.scheme.layers[layer.name])
-        self.editor.graph.sort()
-        self.editor.finish()
+        self.finish()
 
     def quantize_layer(self, layer: Layer, numbers: LayerScheme) -> None:
         if numbers.correction is not None:
@@ -60,13 +58,12 @@ class CpuWriter(QdqWriter):
         if not (np.abs(steps) < 2**30).all():
             # Left on the layer as floats, ONNX Runtime would make int32 of it all the same, and overflow.
             shift = layer.along_output(bias * np.float32(layer.node.attributes.get_float("beta", 1.0)))
-            self.editor.after(layer.output, "Add", [self.editor.constant(f"{layer.name}/bias", shift)], FLOAT)
+            insert_after(layer.output, "Add", [self.store(f"{layer.name}/bias", shift)], self.fresh, FLOAT)
             layer.node.resize_inputs(2)
             return
-        stored = self.editor.constant(f"{layer.name}/bias/quantized", steps.astype(np.int32))
+        stored = self.store(f"{layer.name}/bias/quantized", steps.astype(np.int32))
         parameters = self.parameters(f"{layer.name}/bias", scale, np.zeros(scale.shape, np.int32))
-        dequantized = self.editor.before(layer.node, "DequantizeLinear", [stored, *parameters], FLOAT, axis=0)
-        layer.node.replace_input_with(2, dequantized)
+        layer.node.replace_input_with(2, self.dequantized(layer, [stored, *parameters], axis=0))
 
     def _convolution_outputs(self) -> dict[ir.Value, Encoding]:
         """Each convolution's result after its activation, and the tensors around its residual Add."""
@@ -83,7 +80,7 @@ class CpuWriter(QdqWriter):
             if (numbers := self.scheme.layers[layer.name]).multiplier is None
         }
         # These were smoothed or left in float because their input does not fit 8 bits as it is.
-        delicate = {layer.node for layer in find_layers(self.editor.graph)} - plain.keys()
+        delicate = {layer.node for layer in find_layers(self.model.graph)} - plain.keys()
         encodings = {}
         for value in values:
             readers = value.consumers()
@@ -104,8 +101,8 @@ class CpuWriter(QdqWriter):
 
     def _quantize_in_place(self, value: ir.Value, encoding: Encoding) -> None:
         parameters = self.parameters(name_of(value), *encoding)
-        quantized = self.editor.after(value, "QuantizeLinear", parameters, ir.DataType.UINT8)
-        self._encodings[self.editor.after(quantized, "DequantizeLinear", parameters, FLOAT)] = encoding
+        quantized = insert_after(value, "QuantizeLinear", parameters, self.fresh, ir.DataType.UINT8)
+        self._encodings[insert_after(quantized, "DequantizeLinear", parameters, self.fresh, FLOAT)] = encoding
 
     def _clipped(self, value: ir.Value, symmetric_scale: np.ndarray, is_shifted: bool = False) -> Encoding:
         low, _ = self._ranges.bounds.get(original_name(value), (-1, 1))

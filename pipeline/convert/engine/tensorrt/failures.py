@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.core.errors import ModelError
+from pipeline.core.wording import shorten, some_of
 
 _MAX_NODES = 5
 _MAX_CHARACTERS = 1500  # the stage's log has the whole text
@@ -23,7 +24,7 @@ def parser_failure(parser: Any, logged: str, module_paths: Mapping[str, str]) ->
         problems.setdefault(where, "it has no such operator" if cause == "false" else cause)
     lines = [f"{where}: {_shorten(cause)}" for where, cause in problems.items()]
     return ModelError(
-        f"TensorRT cannot parse {_first_few(lines) or 'the graph: ' + _shorten(logged)}",
+        f"TensorRT cannot parse {some_of(lines, _MAX_NODES, '; ') or 'the graph: ' + _shorten(logged)}",
         "Write that part of the model with operators that TensorRT has, or add to `builder.plugins`.",
     )
 
@@ -32,7 +33,7 @@ def builder_failure(logged: str, module_paths: Mapping[str, str]) -> ModelError:
     """The builder names no node. Its messages do name layers, which the parser calls after nodes."""
     mentions = {name: _find(name, logged) for name in module_paths if name in logged}
     named = sorted((match.start(), name) for name, match in mentions.items() if match)
-    where = _first_few([_locate(name, module_paths) for _, name in named])
+    where = some_of([_locate(name, module_paths) for _, name in named], _MAX_NODES, "; ")
     return ModelError(
         f"TensorRT cannot build the engine{' at ' + where if where else ''}: {_shorten(logged)}",
         "Try another precision, smaller `dims`, or a larger `builder.workspace`. The stage's log has more.",
@@ -49,11 +50,5 @@ def _locate(node: str, module_paths: Mapping[str, str]) -> str:
     return f"node '{node}' in module '{module}'" if module and module != node else f"node '{node}'"
 
 
-def _first_few(items: list[str]) -> str:
-    rest = len(items) - _MAX_NODES
-    return "; ".join(items[:_MAX_NODES]) + (f"; and {rest} more" if rest > 0 else "")
-
-
 def _shorten(text: str) -> str:
-    text = _SOURCE_LINE.sub("", text)
-    return text if len(text) <= _MAX_CHARACTERS else f"{text[:_MAX_CHARACTERS]} [cut]"
+    return shorten(_SOURCE_LINE.sub("", text), _MAX_CHARACTERS)

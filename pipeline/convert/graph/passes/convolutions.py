@@ -16,31 +16,17 @@ from pipeline.convert.graph.edit import (
     producer,
     scalar,
 )
-from pipeline.convert.graph.names import LAYOUT_MARK, inherit_module, layer_name
+from pipeline.convert.graph.names import LAYOUT_MARK, layer_name
 from pipeline.core.errors import ModelError
+from pipeline.runtime.graph.operators import CONVOLUTIONS, QUANTIZERS
 
-_CONVOLUTIONS = ("Conv", "ConvTranspose")
-_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
-_WINDOWED = (*_CONVOLUTIONS, "MaxPool", "AveragePool")
+_WINDOWED = (*CONVOLUTIONS, "MaxPool", "AveragePool")
 # With a trailing unit axis on their first input, these give their old result with that axis.
 _UNARY = (
-    *(
-        "Relu",
-        "LeakyRelu",
-        "Elu",
-        "Selu",
-        "Celu",
-        "Gelu",
-        "Mish",
-        "Softplus",
-        "Clip",
-        "Erf",
-        "Tanh",
-        "Sigmoid",
-    ),
-    *("HardSigmoid", "HardSwish", "Abs", "Neg", "Identity", "BatchNormalization", "InstanceNormalization"),
-    *("MaxPool", "AveragePool", "GlobalAveragePool", "Pad", *_QUANTIZERS),
-)
+    "Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "Softplus", "Clip", "Erf", "Tanh", "Sigmoid",
+    "HardSigmoid", "HardSwish", "Abs", "Neg", "Identity", "BatchNormalization", "InstanceNormalization",
+    "MaxPool", "AveragePool", "GlobalAveragePool", "Pad", *QUANTIZERS,
+)  # fmt: skip
 _VARIADIC = ("Add", "Sub", "Mul", "Div", "PRelu", "Max", "Min", "Concat")
 # What each of a window's attributes has for the unit axis.
 _UNIT_WINDOW = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 0, "output_shape": 1}
@@ -50,7 +36,7 @@ _WIDE = f"{LAYOUT_MARK}2d"
 
 def drop_stand_in_biases(model: ir.Model) -> None:
     """The exporter gives zeros to a convolution that has no bias, for Conv3d in a shape that cannot run."""
-    for node in nodes_of(model, *_CONVOLUTIONS):
+    for node in nodes_of(model, *CONVOLUTIONS):
         expand = producer(input_of(node, 2), "Expand")
         cast = expand and producer(expand.inputs[0], "CastLike")
         if cast and scalar(cast.inputs[0]) == 0:
@@ -58,7 +44,7 @@ def drop_stand_in_biases(model: ir.Model) -> None:
 
 
 def refuse_dynamic_channels(model: ir.Model) -> None:
-    for node in nodes_of(model, *_CONVOLUTIONS):
+    for node in nodes_of(model, *CONVOLUTIONS):
         channels = [*(dims_of(operand(node)) or [])[1:2], *(dims_of(operand(node, 1)) or [])[:2]]
         if names := [name for dim in channels for name in input_dims_in(dim, model)]:
             raise ModelError(
@@ -71,10 +57,10 @@ def refuse_dynamic_channels(model: ir.Model) -> None:
 def pin_kernel_shapes(model: ir.Model) -> int:
     """Spell out the shape of a weight that is computed: the builder cannot tell that `x[..., :3]` has 3."""
     count = 0
-    for node in nodes_of(model, *_CONVOLUTIONS):
+    for node in nodes_of(model, *CONVOLUTIONS):
         weight = operand(node, 1)
         sizes = [size for size in dims_of(weight) or () if isinstance(size, int)]
-        is_computed = weight.producer() is not None and not producer(weight, "Constant", *_QUANTIZERS)
+        is_computed = weight.producer() is not None and not producer(weight, "Constant", *QUANTIZERS)
         if is_computed and sizes and sizes == dims_of(weight):
             name = f"{weight.name}{LAYOUT_MARK}pinned"
             pinned = insert_before(node, "Reshape", [weight, add_ints(node, *sizes)], name)
@@ -87,7 +73,7 @@ def pin_kernel_shapes(model: ir.Model) -> int:
 def lower_conv1d(model: ir.Model) -> int:
     """Give the input and weight of each 1D convolution a trailing unit axis, and take it off the result."""
     count = 0
-    for node in nodes_of(model, *_CONVOLUTIONS):
+    for node in nodes_of(model, *CONVOLUTIONS):
         if any(len(operand(node, index).shape or ()) == 3 for index in (0, 1)):
             _widen_node(node, (0, 1))
             count += 1
@@ -137,7 +123,7 @@ def _widen_node(node: ir.Node, positions: tuple[int, ...]) -> ir.Value:
     _widen_attributes(node)
     node.resize_outputs(1)
     wide = node.outputs[0]
-    squeeze = inherit_module(ir.node("Squeeze", [None, add_ints(node, _UNIT_AXIS)]), node)
+    squeeze = ir.node("Squeeze", [None, add_ints(node, _UNIT_AXIS)], metadata_props={**node.metadata_props})
     node.append(squeeze)
     narrow = squeeze.outputs[0]
     narrow.name, narrow.type, narrow.shape = wide.name, wide.type, wide.shape
@@ -151,11 +137,9 @@ def _widened(value: ir.Value, reader: ir.Node) -> ir.Value:
     if (array := constant(value)) is not None:
         return add_constant(reader, f"{value.name}{_WIDE}", array[..., None]) if array.ndim else value
     # A layer runs in 8 bits only if nothing stands between it and its DequantizeLinear.
-    if quantizer := producer(value, *_QUANTIZERS):
+    if quantizer := producer(value, *QUANTIZERS):
         return _widen_node(quantizer, (0,))
-    if (wide := _before_squeeze(value)) and (
-        not is_op(reader, *_CONVOLUTIONS) or producer(wide, *_QUANTIZERS)
-    ):
+    if (wide := _before_squeeze(value)) and (not is_op(reader, *CONVOLUTIONS) or producer(wide, *QUANTIZERS)):
         return wide
     if wide := _unsqueezed(value, reader):
         return wide

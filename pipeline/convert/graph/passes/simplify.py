@@ -1,21 +1,9 @@
 """Removing work that changes nothing."""
 
-import copy
-from typing import Any
-
 import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import rewriter
-from onnxscript.rewriter.rules.common import (
-    _basic_rules,
-    _cast_constant_of_shape,
-    _collapse_slices,
-    _fuse_pad_into_conv,
-    _materialize_reshape_shape,
-    _min_max_to_clip,
-    _redundant_scatter_nd,
-    _remove_optional_bias,
-)
+from onnxscript.rewriter.rules import common as rules
 
 from pipeline.convert.graph.dims import dims_of, listed_dims
 from pipeline.convert.graph.edit import (
@@ -30,39 +18,21 @@ from pipeline.convert.graph.edit import (
     producer,
 )
 
-
-def _tried_only_on_its_operator(rule: rewriter.RewriteRule) -> rewriter.RewriteRule:
-    """onnxscript sets up a match for every rule at every node, which would be most of a clean-up's time."""
-    root = rule._target_pattern.output_nodes[0].op_identifier()
-    if root is None:
-        return rule
-
-    def try_rewrite(model: ir.Model, graph: ir.Graph, node: ir.Node, **options: Any) -> Any:
-        return rule.try_rewrite(model, graph, node, **options) if node.op_type == root[1] else None
-
-    filtered = copy.copy(rule)
-    filtered.try_rewrite = try_rewrite
-    return filtered
-
-
 # onnxscript's defaults, less those that can change results. Its `x + 0` also matches an epsilon such as
 # 1e-12. It drops the Reshapes around a MatMul without looking at what they do, takes a ScatterND that adds
 # for one that assigns, and merges clips whose ranges do not meet.
-_RULES = rewriter.RewriteRuleSet(
-    [
-        _tried_only_on_its_operator(rule)
-        for rule in (
-            *_cast_constant_of_shape.rules,
-            *_collapse_slices.rules,
-            *_materialize_reshape_shape.rules,
-            *_min_max_to_clip.rules,
-            *_basic_rules.basic_optimization_rules(),
-            _redundant_scatter_nd.no_op_dynamic_scatter_nd_rule,
-            *_fuse_pad_into_conv.rules,
-            *_remove_optional_bias.rules,
-        )
-    ]
-)
+_RULES = rewriter.RewriteRuleSet([
+    rules.cast_constant_of_shape_rule, rules.cast_constant_of_shape_without_value_rule,
+    rules.collapse_slice_rule, rules.collapse_slice2_rule, rules.materialize_reshape_shape_rule,
+    rules.min_min_rule, rules.max_max_rule, rules.min_max_rule, rules.max_min_rule, rules.cast_cast_rule,
+    rules.no_op_cast_rule, rules.no_op_expand_rule, rules.flatten_to_reshape_rule, rules.reshape_reshape_rule,
+    rules.slice_split_rule, rules.no_op_transpose_rule, rules.transpose_transpose_rule,
+    rules.unsqueeze_unsqueeze_rule, rules.squeeze_reshape_1d_rule, rules.no_op_dynamic_scatter_nd_rule,
+    rules.normalize_pad_format_conv_rule, rules.normalize_pad_format_conv_integer_rule,
+    rules.fuse_pad_into_conv_rule, rules.fuse_pad_into_conv_integer_rule,
+    rules.remove_optional_bias_from_conv_rule, rules.remove_optional_bias_from_conv_transpose_rule,
+    rules.remove_optional_bias_from_qlinear_conv_rule, rules.remove_optional_bias_from_gemm_rule,
+])  # fmt: skip
 # The operand that leaves the other as it is, and the positions where it may stand.
 _NEUTRAL = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
 # Enough for shapes, axes and scalars. Biases that happen to be equal stay apart, each under its own name.

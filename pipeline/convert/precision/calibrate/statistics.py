@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from pipeline.convert.graph.editing import name_of
+from pipeline.convert.graph.edit import name_of
 from pipeline.convert.precision.layers import Layer
 
 # A bin for each value of a magnitude's top 16 bits: under 0.8% wide, with no range to know beforehand.
@@ -48,7 +48,7 @@ class Ranges:
             "fully_masked": sorted(self.fully_masked),
             "channels": {name: np.array(pair).tolist() for name, pair in self.channels.items()},
         }
-        (folder / _RANGES_FILE).write_text(json.dumps({"version": 1, **vars(self), **plain}, sort_keys=True))
+        (folder / _RANGES_FILE).write_text(json.dumps(vars(self) | plain, sort_keys=True))
 
     @classmethod
     def load(cls, folder: Path) -> "Ranges":
@@ -132,7 +132,7 @@ class Statistics:
             used = np.flatnonzero(counts > 0)
             parts = vars(distribution) | {"bins": used, "counts": counts[used]}
             arrays.update({f"{part}:{key}": np.ascontiguousarray(array) for part, array in parts.items()})
-        save_file(arrays, folder / _DISTRIBUTIONS_FILE, {"version": "1"})
+        save_file(arrays, folder / _DISTRIBUTIONS_FILE)
 
     @classmethod
     def load(cls, folder: Path) -> "Statistics":

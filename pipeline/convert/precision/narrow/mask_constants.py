@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.editing import constant_tensor
+from pipeline.convert.graph.edit import constant_tensor
 from pipeline.runtime.graph.operators import MOVERS
 
 # Far from fp16's limit, so that adding a score stays finite, and coarse enough there (steps of 32) to
@@ -18,13 +18,13 @@ _ENDS = {"Softmax", "Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual",
 
 
 @dataclass
-class Mask:
+class AttentionMask:
     values: set[ir.Value] = field(default_factory=set)  # the constant and the tensors that it gets into
     nodes: set[ir.Node] = field(default_factory=set)  # those that read or make them
     vanishes: bool = True  # if not, its size may matter, and it cannot be clamped
 
 
-def find_masks(graph: ir.Graph) -> list[Mask]:
+def find_masks(graph: ir.Graph) -> list[AttentionMask]:
     """By structure, since calibration data need not have any padding."""
     sources = [value for value in graph.initializers.values() if _is_mask(constant_tensor(value))]
     for node in graph:
@@ -40,8 +40,8 @@ def _is_mask(tensor: ir.TensorProtocol | None) -> bool:
     return bool(np.min(tensor.numpy()) <= LARGEST_MASK_VALUE)
 
 
-def _follow(source: ir.Value) -> Mask:
-    mask, waiting = Mask(), [source]
+def _follow(source: ir.Value) -> AttentionMask:
+    mask, waiting = AttentionMask(), [source]
     if producer := source.producer():
         mask.nodes.add(producer)
     while waiting:

@@ -1,20 +1,27 @@
 """Turning a float32 graph into an fp16 or bf16 one. Its inputs and outputs keep their types."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common
 
-from pipeline.convert.graph.editing import Editor, constant_tensor, is_float, name_of
+from pipeline.convert.graph.edit import (
+    add_constant,
+    constant_tensor,
+    insert_after,
+    insert_before,
+    is_float,
+    name_of,
+)
+from pipeline.convert.graph.names import FreshNames
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.narrow.mask_constants import CLAMPED, find_masks
 from pipeline.convert.precision.narrow.wide_nodes import WideNodes
 from pipeline.runtime.graph.operators import BF16_OPSET, LATE_IN_BF16, accepts
-
-NARROW_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
 
 class Narrowed(NamedTuple):
@@ -26,10 +33,10 @@ def narrow(
     model: ir.Model,
     dtype: ir.DataType,
     ranges: Ranges,
-    keep_float: Collection[str] = (),
-    spared: Collection[str] = (),
+    keep_float: Collection[str],
+    spared: Mapping[str, str],
 ) -> Narrowed:
-    """Convert in place, but for the nodes whose first outputs `spared` names."""
+    """Convert in place, but for the nodes that `spared` gives a reason for, by their first outputs."""
     masks = find_masks(model.graph)
     wide_nodes = WideNodes(model, dtype, ranges, masks, keep_float, spared)
     wide = wide_nodes.reasons
@@ -60,7 +67,8 @@ class _Converter:
     """Gives each converted node narrow inputs, and a cast back to fp32 for whoever still wants that."""
 
     def __init__(self, model: ir.Model, dtype: ir.DataType, masked: set[ir.Value]) -> None:
-        self._editor = Editor(model)
+        self._model = model
+        self._fresh = FreshNames(model)
         self._opset = model.opset_imports[""]
         self._dtype = dtype
         self._masked = masked
@@ -84,7 +92,7 @@ class _Converter:
             self._narrow[self._cast_back(value)] = value
 
     def finish(self) -> None:
-        self._editor.finish()
+        common.RemoveUnusedNodesPass()(self._model)
         # Where no cast back was needed, the tensor gets its own name again.
         for wide, value in self._narrow.items():
             cast = wide.producer()
@@ -92,22 +100,22 @@ class _Converter:
                 value.name = wide.name
 
     def _cast_back(self, value: ir.Value) -> ir.Value:
-        return self._editor.after(value, "Cast", [], ir.DataType.FLOAT, to=ir.DataType.FLOAT.value)
+        return insert_after(value, "Cast", [], self._fresh, ir.DataType.FLOAT, to=ir.DataType.FLOAT.value)
 
     def _narrowed(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        if value not in self._narrow:
-            tensor = constant_tensor(value)
-            if tensor is None:
-                self._narrow[value] = self._editor.before(
-                    reader, "Cast", [value], self._dtype, to=self._dtype.value
-                )
-            else:
-                make = partial(self._rounded, tensor, value in self._masked)
-                name = f"{value.name}/{self._dtype.short_name()}"
-                self._narrow[value] = self._editor.lazy_constant(
-                    name, self._dtype, tensor.shape.numpy(), make
-                )
-        return self._narrow[value]
+        if value in self._narrow:
+            return self._narrow[value]
+        dtype, tensor = self._dtype, constant_tensor(value)
+        if tensor is None:
+            name = self._fresh.like(value, "Cast")
+            narrowed = insert_before(reader, "Cast", [value], name, dtype, to=dtype.value)
+        else:
+            # It is computed as the graph is saved, so that one weight is in memory at a time.
+            rounded = partial(self._rounded, tensor, value in self._masked)
+            lazy = ir.LazyTensor(rounded, dtype, ir.Shape(tensor.shape.numpy()))
+            narrowed = add_constant(reader, self._fresh(f"{value.name}/{dtype.short_name()}"), lazy)
+        self._narrow[value] = narrowed
+        return narrowed
 
     def _retype_attributes(self, node: ir.Node) -> None:
         if node.op_type == "Cast":
@@ -115,11 +123,11 @@ class _Converter:
         elif node.op_type == "ConstantOfShape":
             fill = node.attributes.get_tensor("value", ir.tensor(np.zeros(1, np.float32)))
             rounded = self._rounded(fill, node.outputs[0] in self._masked)
-            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(rounded))
+            node.attributes["value"] = ir.AttrTensor("value", rounded)
         elif "output_dtype" in node.attributes:
             node.attributes["output_dtype"] = ir.AttrInt64("output_dtype", self._dtype.value)
 
-    def _rounded(self, tensor: ir.TensorProtocol, is_mask: bool) -> np.ndarray:
+    def _rounded(self, tensor: ir.TensorProtocol, is_mask: bool) -> ir.Tensor:
         array = tensor.numpy()
         if is_mask:
             # -inf stays: PyTorch's attention gives zeros for a row that is all -inf, and so does the graph.
@@ -128,4 +136,4 @@ class _Converter:
         if array.size == 1:  # an epsilon must not become zero
             smallest = np.float32(ml_dtypes.finfo(self._dtype.numpy()).smallest_subnormal)
             array = np.sign(array) * np.maximum(np.abs(array), smallest)
-        return np.asarray(array).astype(self._dtype.numpy())
+        return ir.Tensor(np.asarray(array).astype(self._dtype.numpy(), order="C"), self._dtype)

@@ -1,17 +1,17 @@
 """Which nodes stay in fp32 when the rest of a graph becomes fp16 or bf16, and why."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import constant, operand
-from pipeline.convert.graph.editing import is_float, name_of
+from pipeline.convert.graph.edit import constant, is_float, name_of, operand
 from pipeline.convert.graph.names import original_name
 from pipeline.convert.precision.calibrate.statistics import Ranges
-from pipeline.convert.precision.narrow.mask_constants import SWALLOWED, Mask
+from pipeline.convert.precision.narrow.mask_constants import SWALLOWED, AttentionMask
 from pipeline.convert.precision.quantize.placement import KEPT_BY_USER, is_kept_float
+from pipeline.core.precisions import precision_of
 from pipeline.runtime.graph.operators import (
     MOVERS,
     QUANTIZERS,
@@ -23,47 +23,16 @@ from pipeline.runtime.graph.operators import (
 # Data that calibration did not see may reach further than data that it saw.
 HEADROOM = 4
 # These square or sum on the way, in the type of their input, or take their type from an attribute.
-_ALWAYS_WIDE = frozenset(
-    [
-        "Bernoulli",
-        "CumSum",
-        "DFT",
-        "EyeLike",
-        "GlobalLpPool",
-        "LpNormalization",
-        "LpPool",
-        "MeanVarianceNormalization",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-        "Range",
-        "ReduceL2",
-        "ReduceSumSquare",
-        "STFT",
-    ]
-)
+_ALWAYS_WIDE = {
+    "Bernoulli", "CumSum", "DFT", "EyeLike", "GlobalLpPool", "LpNormalization", "LpPool",
+    "MeanVarianceNormalization", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
+    "Range", "ReduceL2", "ReduceSumSquare", "STFT",
+}  # fmt: skip
 _FLOORS = ("Add", "Clip", "Max", "Where")  # where a tiny constant is an epsilon
-_ARITHMETIC = MOVERS.union(
-    [
-        "Abs",
-        "Add",
-        "Cast",
-        "Ceil",
-        "Clip",
-        "Div",
-        "Floor",
-        "Log",
-        "Max",
-        "Min",
-        "Mod",
-        "Mul",
-        "Neg",
-        "Round",
-        "Sub",
-        "Where",
-    ]
-)
+_ARITHMETIC = MOVERS | {
+    "Abs", "Add", "Cast", "Ceil", "Clip", "Div", "Floor", "Log", "Max", "Min", "Mod", "Mul", "Neg", "Round",
+    "Sub", "Where",
+}  # fmt: skip
 _LARGEST_NARROW_ANGLE = 8
 
 
@@ -75,14 +44,13 @@ class WideNodes:
         model: ir.Model,
         dtype: ir.DataType,
         ranges: Ranges,
-        masks: Sequence[Mask],
+        masks: Sequence[AttentionMask],
         keep_float: Collection[str],
-        spared: Collection[str] = (),
+        spared: Mapping[str, str],
     ) -> None:
-        """`spared` names the first outputs of nodes that were seen to add too much error."""
         self._opset = model.opset_imports[""]
         self._dtype = dtype
-        self._name = "fp16" if dtype == ir.DataType.FLOAT16 else "bf16"
+        self._name = precision_of(dtype.name)
         self._limits = ml_dtypes.finfo(dtype.numpy())
         self._ranges = ranges
         self._masked = {value for mask in masks if mask.vanishes for value in mask.values}
@@ -97,8 +65,8 @@ class WideNodes:
         for node in model.graph:
             if self._needs_exact_input(node):
                 self._widen_arithmetic_before(node)
-            if name_of(node.outputs[0]) in spared:
-                self.reasons.setdefault(node, f"in {self._name} it adds too much error")
+            if reason := spared.get(name_of(node.outputs[0])):
+                self.reasons.setdefault(node, reason)
         self._groups = [*(mask.nodes for mask in masks), *_quantized_groups(model.graph)]
         self._widen_together(self._groups)
 

@@ -35,7 +35,7 @@ def _least_squared_error(counts: np.ndarray, used: np.ndarray, number_format: Nu
     clips = _EDGES[top : max(top - _OCTAVES_SEARCHED * _OCTAVE, 0) : -8, None]
     centres = (_EDGES[used] + _EDGES[used + 1]) / 2
     step = clips / number_format.limit
-    if number_format is not INT8:
+    if not number_format.dtype.is_integer():
         step = np.maximum(step / 512, centres / 11)  # three bits of mantissa
     rounding = np.where(centres < step / 2, centres**2, step**2 / 12)
     errors = np.where(centres > clips, (centres - clips) ** 2 + rounding, rounding)

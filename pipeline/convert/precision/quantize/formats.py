@@ -2,25 +2,27 @@
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
+
+from pipeline.core.variants import Precision
 
 FP16 = np.finfo(np.float16)
 
 
 @dataclass(frozen=True)
 class NumberFormat:
-    name: str
+    name: Precision
     dtype: ir.DataType
     limit: float  # the largest magnitude
+    min_opset: int  # the first whose Q/DQ takes it
 
     def snap(self, scaled: np.ndarray) -> np.ndarray:
         """The nearest values that the format holds, as QuantizeLinear finds them. Overwrites `scaled`."""
-        if self is INT8:
-            return np.rint(scaled.clip(-128, 127, out=scaled), out=scaled)
+        if self.dtype.is_integer():
+            return np.rint(scaled.clip(-self.limit - 1, self.limit, out=scaled), out=scaled)
         scaled.clip(-self.limit, self.limit, out=scaled)
-        return scaled.astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        return scaled.astype(self.dtype.numpy()).astype(np.float32)
 
     def scale_for(self, peak: np.ndarray | float) -> np.ndarray:
         """Scales that reach `peak`, one or one for each channel. They are above zero, also for dead channels.
@@ -38,9 +40,9 @@ class NumberFormat:
         return half.astype(np.float32)
 
 
-INT8 = NumberFormat("int8", ir.DataType.INT8, 127)
-FP8 = NumberFormat("fp8", ir.DataType.FLOAT8E4M3FN, 448)
-FORMATS = {"int8": INT8, "fp8": FP8}
+INT8 = NumberFormat("int8", ir.DataType.INT8, 127, 13)
+FP8 = NumberFormat("fp8", ir.DataType.FLOAT8E4M3FN, 448, 19)
+FORMATS = {number_format.name: number_format for number_format in (INT8, FP8)}
 
 
 def magnitude(array: np.ndarray, axes: tuple[int, ...] | None) -> np.ndarray:

@@ -1,12 +1,20 @@
-"""Writing a scheme into a graph as symmetric Q/DQ, by TensorRT's rules."""
+"""Writing a scheme into a graph as symmetric Q/DQ, which is what compilers take."""
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common
 
-from pipeline.convert.graph.edit import constant, only_consumer, operand
-from pipeline.convert.graph.editing import Editor, name_of
+from pipeline.convert.graph.edit import (
+    add_constant,
+    constant,
+    insert_after,
+    insert_before,
+    name_of,
+    only_consumer,
+    operand,
+)
+from pipeline.convert.graph.names import FreshNames
 from pipeline.convert.precision.layers import Layer, find_layers
-from pipeline.convert.precision.quantize.formats import FP8
 from pipeline.convert.precision.quantize.scheme import LayerScheme, Scheme
 from pipeline.core.errors import ModelError
 
@@ -17,13 +25,14 @@ class QdqWriter:
     """Inputs of layers and skip inputs of residuals are quantized. Outputs and biases are left to fuse."""
 
     def __init__(self, model: ir.Model, scheme: Scheme) -> None:
-        opset, needed = model.opset_imports[""], 19 if scheme.format is FP8 else 13
+        opset, needed = model.opset_imports[""], scheme.format.min_opset
         if opset < needed:
             raise ModelError(
                 f"{scheme.format.name} needs ONNX opset {needed}, and the graph has opset {opset}",
                 "Export the model with a newer opset.",
             )
-        self.editor = Editor(model)
+        self.model = model
+        self.fresh = FreshNames(model)
         self.scheme = scheme
         self.layers = [layer for layer in find_layers(model.graph) if layer.name in scheme.layers]
         assert len(self.layers) == len(scheme.layers), "a pass renamed a layer after calibration"
@@ -39,8 +48,19 @@ class QdqWriter:
             if residual and scale is not None:
                 add, index = residual
                 add.replace_input_with(index, self.round_trip(add, operand(add, index), scale))
-        self.editor.graph.sort()
-        self.editor.finish()
+        self.finish()
+
+    def finish(self) -> None:
+        self.model.graph.sort()
+        common.RemoveUnusedNodesPass()(self.model)
+
+    def store(self, name: str, array: np.ndarray) -> ir.Value:
+        return add_constant(self.model.graph, self.fresh(name), array)
+
+    def dequantized(self, layer: Layer, inputs: list[ir.Value], axis: int) -> ir.Value:
+        """The axis is always written out: TensorRT's default differs from ONNX's."""
+        name = self.fresh.like(inputs[0], "DequantizeLinear")
+        return insert_before(layer.node, "DequantizeLinear", inputs, name, FLOAT, axis=axis)
 
     def quantize_layer(self, layer: Layer, numbers: LayerScheme) -> None:
         if numbers.correction is not None:
@@ -56,8 +76,10 @@ class QdqWriter:
             if vector is not None:
                 key = (op, x, layer.channel_axis, vector.tobytes())
                 if key not in self._made:
-                    factors = self.editor.constant(f"{layer.name}/smoothing", layer.along_input(vector))
-                    self._made[key] = self.editor.before(layer.node, op, [x, factors], FLOAT)
+                    factors = self.store(f"{layer.name}/smoothing", layer.along_input(vector))
+                    self._made[key] = insert_before(
+                        layer.node, op, [x, factors], self.fresh.like(x, op), FLOAT
+                    )
                 x = self._made[key]
         return x
 
@@ -68,9 +90,9 @@ class QdqWriter:
         key = ("round trip", x, float(scale), float(zero_point))
         if key not in self._made:
             parameters = self.parameters(name_of(x), scale, zero_point)
-            dtype = parameters[1].dtype
-            quantized = self.editor.before(reader, "QuantizeLinear", [x, *parameters], dtype)
-            self._made[key] = self.editor.before(reader, "DequantizeLinear", [quantized, *parameters], FLOAT)
+            for op, dtype in (("QuantizeLinear", parameters[1].dtype), ("DequantizeLinear", FLOAT)):
+                x = insert_before(reader, op, [x, *parameters], self.fresh.like(x, op), dtype)
+            self._made[key] = x
         return self._made[key]
 
     def dequantized_weight(
@@ -81,16 +103,15 @@ class QdqWriter:
         known = self._made.get(key)
         stored = stored.reshape(layer.weight_shape)  # a 1D convolution may have become a 2D one
         if known is None or constant(known).tobytes() != stored.tobytes():  # type: ignore[union-attr]
-            self._made[key] = self.editor.constant(f"{name}/quantized", stored)
+            self._made[key] = self.store(f"{name}/quantized", stored)
         zeros = np.full(numbers.weight_scale.shape, zero_point, stored.dtype)
         inputs = [self._made[key], *self.parameters(name, numbers.weight_scale, zeros)]
-        # The axis is always written out: TensorRT's default differs from ONNX's.
-        return self.editor.before(layer.node, "DequantizeLinear", inputs, FLOAT, axis=layer.weight_axis or 0)
+        return self.dequantized(layer, inputs, layer.weight_axis or 0)
 
     def parameters(self, name: str, scale: np.ndarray, zero_point: np.ndarray) -> list[ir.Value]:
         return [
-            self.editor.constant(f"{name}/scale", np.asarray(scale, np.float32)),
-            self.editor.constant(f"{name}/zero_point", zero_point),
+            self.store(f"{name}/scale", np.asarray(scale, np.float32)),
+            self.store(f"{name}/zero_point", zero_point),
         ]
 
     def add_to_bias(self, layer: Layer, amount: np.ndarray) -> None:
@@ -100,12 +121,12 @@ class QdqWriter:
             node, index = add, int(add.inputs[0] is layer.output)
         elif layer.op != "MatMul" and (len(node.inputs) < 3 or node.inputs[2] is None):
             node.resize_inputs(3)
-            node.replace_input_with(2, self.editor.constant(f"{layer.name}/bias", np.zeros_like(amount)))
+            node.replace_input_with(2, self.store(f"{layer.name}/bias", np.zeros_like(amount)))
         bias = constant(node.inputs[index]) if index < len(node.inputs) else None
         if bias is not None and factor and bias.size in (1, amount.size) and bias.shape[-1:] == amount.shape:
-            node.replace_input_with(index, self.editor.constant(f"{layer.name}/bias", bias + amount / factor))
+            node.replace_input_with(index, self.store(f"{layer.name}/bias", bias + amount / factor))
             if node is not layer.node:  # the product alone is no longer what the float graph has by this name
-                layer.output.name = self.editor.derived_name(layer.output, "uncorrected")
+                layer.output.name = self.fresh.like(layer.output, "uncorrected")
         else:
-            shift = self.editor.constant(f"{layer.name}/correction", layer.along_output(amount))
-            self.editor.after(layer.output, "Add", [shift], FLOAT)
+            shift = self.store(f"{layer.name}/correction", layer.along_output(amount))
+            insert_after(layer.output, "Add", [shift], self.fresh, FLOAT)

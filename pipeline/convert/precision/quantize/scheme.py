@@ -43,7 +43,7 @@ class Scheme:
                 name: np.asarray(array, order="C") for name, array in arrays.items() if array is not None
             }
             save_file(given, _layer_file(folder, position))
-        index = {"version": 1, "format": self.format.name, "layers": list(self.layers)}
+        index = {"format": self.format.name, "layers": list(self.layers)}
         (folder / _SCHEME_FILE).write_text(
             json.dumps(index | {"reasons": self.reasons, "errors": self.errors})
         )

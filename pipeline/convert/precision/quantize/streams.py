@@ -10,8 +10,17 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import constant, input_of, is_op, operand, set_constant
-from pipeline.convert.graph.editing import Editor, name_of
+from pipeline.convert.graph.edit import (
+    add_constant,
+    constant,
+    input_of,
+    insert_before,
+    is_op,
+    name_of,
+    operand,
+    set_constant,
+)
+from pipeline.convert.graph.names import FreshNames
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer, broadcasts, find_layers
 from pipeline.convert.precision.quantize.scheme import Scheme
@@ -49,7 +58,7 @@ def find_streams(layers: Sequence[Layer]) -> dict[ir.Value, Stream]:
 
 def fold_smoothing(model: ir.Model, scheme: Scheme, ranges: Ranges) -> None:
     """Rescale each smoothed stream at its writers. The graph, the scheme and the ranges all follow."""
-    layers, editor = find_layers(model.graph), Editor(model)
+    layers, fresh = find_layers(model.graph), FreshNames(model)
     skips = {layer: operand(*residual) for layer in layers if (residual := layer.residual())}
     streams = find_streams(layers)
     factors: dict[Stream | None, np.ndarray] = {}
@@ -59,7 +68,8 @@ def fold_smoothing(model: ir.Model, scheme: Scheme, ranges: Ranges) -> None:
         )
         if (factor := next((vector for vector in chosen if vector is not None), None)) is not None:
             factors[stream] = factor
-            _rescale_readers(editor, stream, factor, scheme, ranges)
+            _rescale_readers(fresh, stream, factor, scheme, ranges)
+            model.graph.sort()
             for layer in stream.writers:
                 _rescale_output(layer, factor, scheme)
     for layer, skip in skips.items():
@@ -69,7 +79,7 @@ def fold_smoothing(model: ir.Model, scheme: Scheme, ranges: Ranges) -> None:
 
 
 def _rescale_readers(
-    editor: Editor, stream: Stream, factor: np.ndarray, scheme: Scheme, ranges: Ranges
+    fresh: FreshNames, stream: Stream, factor: np.ndarray, scheme: Scheme, ranges: Ranges
 ) -> None:
     """A reader that was not quantized for this factor gets the tensor as it was."""
     expecting = set()
@@ -80,7 +90,7 @@ def _rescale_readers(
             expecting.add(layer.node)
     for value in stream.values:
         name = name_of(value)
-        value.name = editor.fresh(f"{name}/smoothed")
+        value.name = fresh(f"{name}/smoothed")
         if name in ranges.channels:
             low, high = np.array(ranges.channels[name]) * factor
             ranges.bounds[value.name] = (float(low.min()), float(high.max()))
@@ -89,12 +99,11 @@ def _rescale_readers(
         }
         others = [use for use in value.uses() if use.node not in unaffected]
         if others:
-            inverse = editor.constant(f"{name}/unsmoothing", stream.writers[0].along_output(1 / factor))
-            restored = editor.before(others[0].node, "Mul", [value, inverse])
-            restored.name = name
+            reader, inverse = others[0].node, stream.writers[0].along_output(1 / factor)
+            factors = add_constant(reader, fresh(f"{name}/unsmoothing"), inverse)
+            restored = insert_before(reader, "Mul", [value, factors], name, value.dtype)
             for node, index in others:
                 node.replace_input_with(index, restored)
-    editor.graph.sort()
 
 
 def _rescale_output(layer: Layer, factor: np.ndarray, scheme: Scheme) -> None:

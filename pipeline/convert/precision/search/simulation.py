@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import operand
-from pipeline.convert.graph.editing import name_of
+from pipeline.convert.graph.edit import name_of, operand
 from pipeline.convert.precision.layers import Layer
 from pipeline.convert.precision.pieces import Piece, cut, live_after
 from pipeline.convert.precision.quantize.formats import NumberFormat

@@ -8,7 +8,7 @@ from cuda.bindings import runtime as cudart
 from pipeline.core.errors import FleetError
 
 
-class Stream:
+class CudaStream:
     def __init__(self) -> None:
         (self._stream,) = _checked(cudart.cudaStreamCreate())
         self.handle = int(self._stream)

@@ -28,7 +28,7 @@ def load_engine(trt: ModuleType, plan: Path, runs_on: str) -> "Engine":
             f"{plan.name} does not load in {runs_on}: {take_errors(trt)}",
             "Run it with the TensorRT version and on the GPU model that it was built for.",
         )
-    return Engine(trt, runtime, engine, cuda.Stream(), runs_on)
+    return Engine(trt, runtime, engine, cuda.CudaStream(), runs_on)
 
 
 def choose_profile(profiles: list[Bounds], shapes: dict[str, Shape]) -> int:

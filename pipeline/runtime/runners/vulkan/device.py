@@ -48,7 +48,7 @@ class Dispatch:
     grid: tuple[int, int]
 
 
-class Device:
+class VulkanDevice:
     def __init__(self, adapter: Any) -> None:
         self.name = f"{adapter.info['device']}, Vulkan driver {adapter.info['description']}"
         self.is_software = adapter.info["adapter_type"] == "CPU"
@@ -162,7 +162,7 @@ def vulkan_adapters() -> list[Any]:
 
 
 @cache
-def default_device() -> Device:
+def default_device() -> VulkanDevice:
     """One for the process, so that each shader is compiled once."""
     adapters = vulkan_adapters()
     if not adapters:
@@ -171,4 +171,4 @@ def default_device() -> Device:
             "Install its GPU's Vulkan driver, or for one that needs no GPU: "
             "apt install mesa-vulkan-drivers libvulkan1.",
         )
-    return Device(adapters[0])
+    return VulkanDevice(adapters[0])

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from pipeline.runtime.runners.vulkan.device import Device, Dispatch, Shape, Tensor
+from pipeline.runtime.runners.vulkan.device import Dispatch, Shape, Tensor, VulkanDevice
 
 _LANES = 64
 
@@ -93,7 +93,7 @@ fn main(place: Place) {{
 
 
 def prepare_formula(
-    device: Device, name: str, inputs: Sequence[Tensor], y: Tensor, numbers: Sequence[float] = ()
+    device: VulkanDevice, name: str, inputs: Sequence[Tensor], y: Tensor, numbers: Sequence[float] = ()
 ) -> Dispatch:
     axes = _merged_axes(y.shape, [x.shape for x in inputs])
     p, q = (*map(float, numbers), 0.0, 0.0)[:2]
@@ -102,7 +102,7 @@ def prepare_formula(
     return device.prepare(shader, math.ceil(y.size / _LANES), settings, [t.buffer for t in (y, *inputs)])
 
 
-def prepare_concat(device: Device, inputs: Sequence[Tensor], y: Tensor, axis: int) -> list[Dispatch]:
+def prepare_concat(device: VulkanDevice, inputs: Sequence[Tensor], y: Tensor, axis: int) -> list[Dispatch]:
     dispatches, offset = [], 0
     for x in inputs:
         run = math.prod(x.shape[axis:])

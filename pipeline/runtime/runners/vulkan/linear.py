@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.runtime.runners.vulkan.device import Device, Dispatch, Shape, Tensor
+from pipeline.runtime.runners.vulkan.device import Dispatch, Shape, Tensor, VulkanDevice
 from pipeline.runtime.runners.vulkan.linear_shader import GROUP_COLUMNS, linear_shader
 from pipeline.runtime.runners.vulkan.tiling import ArrayError, PackedWeights, as_three_dims
 
@@ -15,7 +15,7 @@ _MAX_INTEGER_DEPTH = 2**31 // 255**2
 
 
 @dataclass(frozen=True)
-class Encoding:
+class InputEncoding:
     """A quantized value `q` stands for `(q - zero_point) * scale`."""
 
     scale: float
@@ -25,7 +25,7 @@ class Encoding:
 class Linear:
     """Packed weights on a device. They are uploaded here, once."""
 
-    def __init__(self, device: Device, weights: PackedWeights) -> None:
+    def __init__(self, device: VulkanDevice, weights: PackedWeights) -> None:
         self._device = device
         self._sizes = weights.sizes
         self._bias_sizes = as_three_dims(weights.bias_sizes or ())
@@ -53,7 +53,7 @@ class Linear:
             )
         return (*np.broadcast_shapes(shape[:-2], tuple(batch)), *shape[-2:-1], width)
 
-    def prepare(self, x: Tensor, y: Tensor, encoding: Encoding | None = None) -> Dispatch:
+    def prepare(self, x: Tensor, y: Tensor, encoding: InputEncoding | None = None) -> Dispatch:
         """With an encoding, `x` holds quantized values. `y` is float either way."""
         batch, depth, width = as_three_dims(self._sizes)
         # All the rows that meet one matrix make one product.
@@ -65,7 +65,7 @@ class Linear:
         row_tiles = math.ceil(rows / tile_rows)
         column_groups = math.ceil(width / GROUP_COLUMNS)
         integer = self._is_int8 and encoding is not None and depth <= _MAX_INTEGER_DEPTH
-        encoding = encoding or Encoding(1.0, 0)
+        encoding = encoding or InputEncoding(1.0, 0)
         settings = [
             *(rows, depth, width, products),
             *(batch, products_per_input, row_tiles, column_groups),

@@ -3,7 +3,7 @@
 import math
 from functools import cache
 
-from pipeline.runtime.runners.vulkan.device import Device, Dispatch, Tensor
+from pipeline.runtime.runners.vulkan.device import Dispatch, Tensor, VulkanDevice
 
 _LANES = 32
 _PASSES = 3  # over the row, at most
@@ -58,7 +58,7 @@ ROW_KERNELS = {
 
 
 def prepare_rows(
-    device: Device, name: str, x: Tensor, y: Tensor, axes: slice, epsilon: float = 0.0
+    device: VulkanDevice, name: str, x: Tensor, y: Tensor, axes: slice, epsilon: float = 0.0
 ) -> Dispatch:
     """A row is the elements that differ only on `axes`."""
     length, step = math.prod(x.shape[axes]), math.prod(x.shape[axes.stop :])

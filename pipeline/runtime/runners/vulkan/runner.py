@@ -9,9 +9,9 @@ import numpy as np
 
 from pipeline.core.errors import ModelError
 from pipeline.runtime.runners.protocol import Arrays
-from pipeline.runtime.runners.vulkan.device import Device, Dispatch, Shape, Tensor
+from pipeline.runtime.runners.vulkan.device import Dispatch, Shape, Tensor, VulkanDevice
 from pipeline.runtime.runners.vulkan.elementwise import prepare_concat, prepare_formula
-from pipeline.runtime.runners.vulkan.linear import Encoding, Linear
+from pipeline.runtime.runners.vulkan.linear import InputEncoding, Linear
 from pipeline.runtime.runners.vulkan.program import Dim, Port, Program, Step
 from pipeline.runtime.runners.vulkan.row_kernels import ROW_KERNELS, prepare_rows
 from pipeline.runtime.runners.vulkan.tiling import ArrayError
@@ -20,7 +20,7 @@ from pipeline.runtime.runners.vulkan.tiling import ArrayError
 class VulkanRunner:
     """Keeps the buffers of the last input shapes for the next call. Calls from several threads take turns."""
 
-    def __init__(self, program: Program, device: Device) -> None:
+    def __init__(self, program: Program, device: VulkanDevice) -> None:
         self.runs_on = f"vulkan on {device.name}"
         self._device = device
         self._inputs, self._outputs, self._steps = program.inputs, program.outputs, program.steps
@@ -70,7 +70,7 @@ class _Schedule:
 
     def __init__(
         self,
-        device: Device,
+        device: VulkanDevice,
         linears: Mapping[str, Linear],
         constants: Mapping[str, Tensor],
         shapes: dict[str, Shape],
@@ -91,7 +91,7 @@ class _Schedule:
         elif step.op == "Linear":
             linear = self._linears[options["weights"]]
             y = self._allocate(linear.output_shape(x.shape))
-            encoding = Encoding(*options["encoding"]) if "encoding" in options else None
+            encoding = InputEncoding(*options["encoding"]) if "encoding" in options else None
             self.dispatches.append(linear.prepare(x, y, encoding))
         elif step.op == "Concat":
             y = self._allocate(_joined([x.shape for x in inputs], options["axis"]))

@@ -27,7 +27,7 @@ def vulkan():
 
 @pytest.fixture(scope="session", params=["software", pytest.param("hardware", marks=pytest.mark.gpu)])
 def device(request):
-    from pipeline.runtime.runners.vulkan.device import Device, vulkan_adapters
+    from pipeline.runtime.runners.vulkan.device import VulkanDevice, vulkan_adapters
 
     best = best_device()
     if request.param == "hardware":
@@ -39,4 +39,4 @@ def device(request):
         return best
     software = [adapter for adapter in vulkan_adapters() if adapter.info["adapter_type"] == "CPU"]
     require(software, NO_LAVAPIPE)
-    return Device(software[0])
+    return VulkanDevice(software[0])

@@ -13,7 +13,7 @@ from pipeline.convert.graph.edit import (
     permutation,
     producer,
 )
-from pipeline.convert.graph.names import LAYOUT_MARK, inherit_module
+from pipeline.convert.graph.names import LAYOUT_MARK
 from pipeline.convert.graph.passes.attention.masks import Biases, is_causal
 from pipeline.convert.graph.passes.attention.matching import Block, find_blocks, without_scale
 
@@ -51,7 +51,8 @@ def _fuse(block: Block, biases: Biases) -> None:
     attributes = {"num_heads": block.heads, "scale": block.scale * scale, "unidirectional": int(causal)}
     inputs = [query, key, value, None, None, bias, *pasts]
     node = ir.node(OPERATOR, inputs, attributes, domain=DOMAIN, num_outputs=1 + len(caches))
-    anchor.prepend(inherit_module(node, anchor))
+    node.metadata_props.update(anchor.metadata_props)
+    anchor.prepend(node)
     for concat, present in zip(caches, node.outputs[1:], strict=True):
         old = concat.outputs[0]
         present.name, present.type, present.shape = old.name, old.type, old.shape

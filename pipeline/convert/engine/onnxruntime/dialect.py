@@ -1,0 +1,46 @@
+"""The graphs that ONNX Runtime runs fastest on a CPU."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from pipeline.convert.engine.dialect import Dialect
+from pipeline.convert.engine.onnxruntime.cpu_form import CpuWriter
+from pipeline.convert.graph.edit import name_of, producer
+from pipeline.convert.graph.passes.attention.bias import fold_attention_bias
+from pipeline.convert.graph.passes.attention.fusion import fuse_attention
+from pipeline.convert.graph.passes.framework import Pass
+from pipeline.convert.graph.passes.quantized.weights import make_weights_unsigned
+from pipeline.convert.precision.calibrate.statistics import Ranges
+from pipeline.convert.precision.layers import Layer
+from pipeline.convert.precision.quantize.scheme import Scheme
+from pipeline.core.precisions import Numerics
+
+
+class OnnxRuntimeDialect(Dialect):
+    unrounded_warning = (
+        "Some convolutions have int8 weights and run in float, no faster than in fp32: "
+        "ONNX Runtime's integer kernel rounds their outputs, which would miss the tolerance."
+    )
+
+    def passes_before(self, numerics: Numerics) -> list[Pass]:
+        # In 8 bits the integer MatMul adds its bias for nothing, and the operator has no bf16 form.
+        bias = [fold_attention_bias] if numerics.activations in ("FLOAT", "FLOAT16") else []
+        return [make_weights_unsigned, fuse_attention, *bias]
+
+    def refuse(self, model: ir.Model) -> None:
+        """It runs any valid graph."""
+
+    def write_scheme(self, model: ir.Model, scheme: Scheme, ranges: Ranges, extra_rounding: bool) -> bool:
+        writer = CpuWriter(model, scheme, ranges, extra_rounding)
+        writer.write()
+        return writer.rounds_extra
+
+    def wide_nodes(self, layers: Collection[Layer]) -> dict[str, str]:
+        """A batch-first LSTM is followed by such a pair."""
+        reason = "ONNX Runtime crashes as it loads an fp16 Transpose that a MatMul reads"
+        return {
+            name_of(layer.input): reason
+            for layer in layers
+            if layer.op == "MatMul" and producer(layer.input, "Transpose")
+        }

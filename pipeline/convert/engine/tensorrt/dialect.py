@@ -1,0 +1,19 @@
+"""The graphs that TensorRT and TensorRT-RTX take."""
+
+import onnx_ir as ir
+
+from pipeline.convert.engine.dialect import Dialect
+from pipeline.convert.graph.passes.convolutions import cancel_unit_axes, lower_conv1d, pin_kernel_shapes
+from pipeline.convert.graph.passes.framework import Pass
+from pipeline.convert.graph.passes.transposed_convolutions import spread_dilated_kernels
+from pipeline.core.precisions import Numerics
+
+
+class TensorRtDialect(Dialect):
+    passes_after = (spread_dilated_kernels,)
+
+    def passes_before(self, numerics: Numerics) -> list[Pass]:
+        return [*super().passes_before(numerics), pin_kernel_shapes, lower_conv1d, cancel_unit_axes]
+
+    def type_beside_scheme(self, model: ir.Model) -> ir.DataType | None:
+        return ir.DataType.FLOAT16 if model.opset_imports[""] >= 19 else None  # Q/DQ takes fp16 from there on
