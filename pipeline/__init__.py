@@ -1,25 +1,14 @@
 """convert-fleet: a build system for models. Only the names in `__all__` are public."""
 
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-# Each is imported when first used, so that importing the package loads no other library.
-_HOMES = {
-    "load_zoo": "pipeline.zoo.reader",
-    "Zoo": "pipeline.zoo.schema",
-    "plan": "pipeline.api",
-    "Plan": "pipeline.fleet.plan",
-    "run": "pipeline.api",
-    "RunReport": "pipeline.reports.rows",
-    "read_report": "pipeline.reports.run_files",
-    "load": "pipeline.runtime.load",
-    "GoldenTensor": "pipeline.runtime.golden_tensor",
-    "read_history": "pipeline.reports.run_files",
-    "PackedLinear": "pipeline.runtime.runners.vulkan.packed",
-    "FleetError": "pipeline.core.errors",
-    "UsageError": "pipeline.core.errors",
-    "ZooError": "pipeline.core.errors",
-}
+# The stub lists the public names for type checkers. Here each is imported when it is first used,
+# so that importing the package loads no other library.
+_IMPORTS = ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+_HOMES = {name.name: statement.module for statement in _IMPORTS for name in statement.names}
 __all__ = list(_HOMES)
 
 

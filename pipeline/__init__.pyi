@@ -1,0 +1,14 @@
+from pipeline.api import load_zoo as load_zoo
+from pipeline.api import plan as plan
+from pipeline.api import run as run
+from pipeline.core.errors import FleetError as FleetError
+from pipeline.core.errors import UsageError as UsageError
+from pipeline.core.errors import ZooError as ZooError
+from pipeline.fleet.plan import Plan as Plan
+from pipeline.reports.rows import RunReport as RunReport
+from pipeline.reports.run_files import read_history as read_history
+from pipeline.reports.run_files import read_report as read_report
+from pipeline.runtime.golden_tensor import GoldenTensor as GoldenTensor
+from pipeline.runtime.load import load as load
+from pipeline.runtime.runners.vulkan.packed import PackedLinear as PackedLinear
+from pipeline.zoo.schema import Zoo as Zoo
