@@ -7,59 +7,67 @@ from typing import Annotated
 
 import typer
 
-ZooFile = Annotated[str, typer.Argument(help="The zoo's YAML file.", show_default=False)]
-Output = Annotated[
-    str | None, typer.Option(metavar="URI", help="A folder or s3:// prefix, in place of the zoo's.")
-]
-Only = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Only the models so named. Repeatable.")]
-Address = Annotated[
-    str | None,
-    typer.Option(metavar="ADDR", help="The Ray cluster to join. Default: RAY_ADDRESS, else a private Ray."),
+from pipeline.cli.arguments import Address, ZooFile, flag, option
+
+OtherOutput = Annotated[str | None, option("URI", "Use this folder or s3:// prefix as the output.")]
+Only = Annotated[
+    list[str] | None,
+    option("GLOB", "Take only the models whose names match. It can be given several times."),
 ]
 
 
 def plan(
     zoo: ZooFile,
-    output: Output = None,
+    output: OtherOutput = None,
     only: Only = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    everything: Annotated[bool, flag("--all", "List every stage, the cached ones too.")] = False,
+    as_json: Annotated[bool, flag("--json", "Print every stage as JSON.")] = False,
 ) -> None:
-    """Show what would run, what is cached, and why. Writes nothing."""
+    """Show what a run would do, and why.
+
+    It writes nothing and starts no Ray. A stage after one that will run is counted as one to run, though the
+    run may find it cached. Example: `convert-fleet plan zoo.yaml`
+
+    Exits with 0 whatever the plan holds, or with 2 if the zoo or its output cannot be used.
+    """
     from pipeline import api
-    from pipeline.cli.plan_text import plan_lines
+    from pipeline.cli.plan_text import plan_text
 
     loaded = api.load_zoo(zoo)
     for warning in loaded.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     planned = api.plan(loaded, output=output, only=only or ())
-    print(json.dumps(planned.to_json(), indent=2) if as_json else "\n".join(plan_lines(planned)))
+    print(json.dumps(planned.to_json(), indent=2) if as_json else plan_text(planned, everything=everything))
 
 
 def run(
     zoo: ZooFile,
     address: Address = None,
-    output: Output = None,
+    output: OtherOutput = None,
     only: Only = None,
-    force: Annotated[bool, typer.Option("--force", help="Ignore the cache, and publish anew.")] = False,
+    force: Annotated[bool, flag("--force", "Ignore the cache: run every stage and publish again.")] = False,
     accept_breaking: Annotated[
         bool,
-        typer.Option(
-            "--accept-breaking", help="Publish inputs and outputs that would break current callers."
-        ),
+        flag("--accept-breaking", "Publish even if new inputs or outputs would break callers."),
     ] = False,
 ) -> None:
-    """Convert the zoo's models, and publish those that pass."""
+    """Convert models, and publish those that pass.
+
+    Each model is built for each of its targets and precisions, and each such build is called a variant. Work
+    that is cached does not run again. Example: `convert-fleet run zoo.yaml --only 'ranker-*'`
+
+    Exits with 0 if every variant passed, with 1 if some did not or the run was interrupted (the others are
+    still published), and with 2 if nothing was started.
+    """
     from pipeline import api
     from pipeline.reports.views.summary import print_summary
 
+    loaded = api.load_zoo(zoo)
     report = api.run(
-        zoo, address=address, output=output, only=only or (), force=force, accept_breaking=accept_breaking
+        loaded, address=address, output=output, only=only or (), force=force, accept_breaking=accept_breaking
     )
-    print_summary(report)
+    print_summary(report, output or loaded.output)
     if report.interrupted:  # a normal exit would wait for threads that are still retrying a request
         sys.stdout.flush()
         os._exit(report.exit_code)
     raise typer.Exit(report.exit_code)
-
-
-COMMANDS = [plan, run]

@@ -6,38 +6,38 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from pipeline.cli.arguments import Output, argument, flag, option
 from pipeline.core.errors import UsageError
 from pipeline.reports.thresholds import Thresholds
-
-Output = Annotated[str, typer.Argument(help="A zoo's output: a folder or s3:// prefix.", show_default=False)]
-TableFormat = Literal["parquet", "csv", "json", "markdown"]
 
 
 def report(
     output: Output,
-    run: Annotated[str | None, typer.Option(metavar="ID", help="A run other than the latest.")] = None,
-    everything: Annotated[
-        bool, typer.Option("--all", help="List every variant, and errors in full.")
-    ] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the run's page here.")] = None,
+    run: Annotated[str | None, option("ID", "Show this run instead of the latest.")] = None,
+    everything: Annotated[bool, flag("--all", "List every variant, and every error in full.")] = False,
+    html: Annotated[Path | None, option("FILE", "Also write the run's web page to this file.")] = None,
     export: Annotated[
-        TableFormat | None, typer.Option("--format", help="Print a table in place of the summary.")
+        Literal["parquet", "csv", "json", "markdown"] | None,
+        typer.Option("--format", help="Print a table in this format instead of the summary."),
     ] = None,
     table: Annotated[
-        Literal["variants", "stages", "layers"], typer.Option(help="The table for --format.")
+        Literal["variants", "stages", "layers"], typer.Option(help="The table that --format prints.")
     ] = "variants",
-    history: Annotated[bool, typer.Option("--history", help="With --format: the rows of every run.")] = False,
+    history: Annotated[bool, flag("--history", "Make --format print the rows of every run.")] = False,
 ) -> None:
-    """Print the summary of a run, or one of its tables."""
-    from pipeline.reports.export import EXPORTERS
+    """Print a run's summary, or one of its tables.
+
+    Example: `convert-fleet report out --format csv --table stages`
+
+    Exits with 0 whether or not the run passed, or with 2 if its report cannot be read.
+    """
     from pipeline.reports.run_files import latest_run_id, read_history, read_report, read_run
+    from pipeline.reports.table_formats import EXPORTERS
     from pipeline.reports.views.summary import print_summary
     from pipeline.store import open_store
 
     if not export and (history or table != "variants"):
-        raise UsageError(
-            "--table and --history choose what --format prints", "Add --format csv, for example."
-        )
+        raise UsageError("--table and --history need --format", "Add --format csv, for example.")
     if history and run:
         raise UsageError("--history takes every run, and --run names one", "Give only one of the two.")
     if export == "parquet" and sys.stdout.isatty():
@@ -56,27 +56,31 @@ def report(
         rows = read_history(output, table=table) if history else read_report(output, run, table=table)
         typer.echo(EXPORTERS[export](rows), nl=False)
     else:
-        print_summary(read_run(store, run, with_layers=False), everything=everything)
+        print_summary(read_run(store, run, with_layers=False), output, everything=everything)
 
 
-def _threshold(meaning: str) -> Any:
-    return typer.Option(min=0, help=meaning)
+def _growth(figure: str) -> Any:
+    return option("SHARE", f"The share by which {figure} may grow.", min=0)
 
 
 def diff(
     output: Output,
-    run_a: Annotated[
-        str | None, typer.Argument(help="The earlier run. Default: the one before RUN_B.")
-    ] = None,
-    run_b: Annotated[str | None, typer.Argument(help="The later run. Default: the latest.")] = None,
-    error: Annotated[float, _threshold("The share by which the relative error may grow.")] = Thresholds.error,
-    signal: Annotated[float, _threshold("The share by which the signal error may grow.")] = Thresholds.signal,
-    size: Annotated[float, _threshold("The share by which the artifact may grow.")] = Thresholds.size,
-    latency: Annotated[float, _threshold("The share by which latency may grow.")] = Thresholds.latency,
-    cosine: Annotated[float, _threshold("How far the cosine may fall.")] = Thresholds.cosine,
-    top1: Annotated[float, _threshold("How far top-1 agreement may fall.")] = Thresholds.top1,
+    run_a: Annotated[str | None, argument("RUN_A", "The earlier run. By default, the last but one.")] = None,
+    run_b: Annotated[str | None, argument("RUN_B", "The later run. By default, the latest.")] = None,
+    error: Annotated[float, _growth("the relative error")] = Thresholds.error,
+    signal: Annotated[float, _growth("the signal error")] = Thresholds.signal,
+    size: Annotated[float, _growth("the size of what is deployed")] = Thresholds.size,
+    latency: Annotated[float, _growth("latency")] = Thresholds.latency,
+    cosine: Annotated[float, option("DROP", "How far the cosine may fall.", min=0)] = Thresholds.cosine,
+    top1: Annotated[float, option("DROP", "How far top-1 agreement may fall.", min=0)] = Thresholds.top1,
 ) -> None:
-    """Compare two runs. Exit 1 on a new failure, or a regression in accuracy, size or latency."""
+    """Compare two runs, and name what got worse.
+
+    A regression is a variant that no longer passes, or that became less accurate, larger or slower than the
+    options allow. For example, `convert-fleet diff out --latency 0.5` lets a model get 50% slower.
+
+    Exits with 0 if nothing regressed, with 1 if something did, and with 2 without two runs to compare.
+    """
     from pipeline.reports.diff import baseline_runs, compare, diff_lines
     from pipeline.reports.run_files import read_run
     from pipeline.reports.views.terminal import show
@@ -86,21 +90,12 @@ def diff(
     later = read_run(store, run_b, with_layers=False)
     earlier = [read_run(store, run_a, with_layers=False)] if run_a else baseline_runs(store, later.run_id)
     if not earlier:
-        raise UsageError(
-            f"{output} has no run before {later.run_id} to compare it with", "Run the zoo again."
-        )
+        raise UsageError(f"{output} has only one run, so there is nothing to compare", "Run the zoo again.")
     if earlier[0].run_id == later.run_id:
         raise UsageError(
             f"Run {later.run_id} would be compared with itself",
             "RUN_A is the earlier run. Name none to compare the last two.",
         )
-    changes = compare(
-        earlier,
-        later,
-        Thresholds(error=error, signal=signal, size=size, latency=latency, cosine=cosine, top1=top1),
-    )
+    changes = compare(earlier, later, Thresholds(error, signal, size, latency, cosine, top1))
     show(diff_lines(changes))
     raise typer.Exit(1 if changes.regressions else 0)
-
-
-COMMANDS = [report, diff]

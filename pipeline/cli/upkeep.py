@@ -4,19 +4,23 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.convert import Address
-from pipeline.cli.reports import Output
+from pipeline.cli.arguments import Address, Output, argument, flag, option
+from pipeline.core.wording import printable
 
 
 def doctor(
-    zoo: Annotated[
-        str | None, typer.Argument(help="Also check this zoo's output, inputs and targets.")
-    ] = None,
+    zoo: Annotated[str | None, argument("ZOO", "Also check this zoo's output, inputs and targets.")] = None,
     address: Address = None,
 ) -> None:
-    """Show what this machine or cluster can build and run. Exit 1 if it cannot serve the zoo."""
+    """Show what can be built and run here.
+
+    It looks at this machine, and at the cluster if there is one. A `note` is about something that is missing
+    but may not be needed. Example: `convert-fleet doctor zoo.yaml`
+
+    Exits with 0, with 1 if it found a `problem`, or with 2 if the zoo or the cluster cannot be used.
+    """
+    from pipeline.api import load_zoo
     from pipeline.operations.doctor import examine
-    from pipeline.zoo.reader import load_zoo
 
     levels = set()
     for level, subject, text in examine(load_zoo(zoo) if zoo else None, address):
@@ -27,13 +31,16 @@ def doctor(
 
 def gc(
     output: Output,
-    keep: Annotated[
-        int, typer.Option(metavar="N", help="Releases to keep of each variant, and runs to keep.")
-    ],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    keep: Annotated[int, option("N", "How many releases of each variant, and how many runs, to keep.")],
+    dry_run: Annotated[bool, flag("--dry-run", "List what would be removed, and remove nothing.")] = False,
 ) -> None:
-    """Remove old releases, old runs and unreferenced cache. Safe beside a running job."""
-    from pipeline.core.wording import printable
+    """Remove old releases, runs and unused cache.
+
+    It never removes a current release or a file of your own, and it is safe while a run is under way.
+    Example: `convert-fleet gc out --keep 5 --dry-run`
+
+    Exits with 0, or with 2 if no run has been made in that output.
+    """
     from pipeline.operations.gc import collect
 
     garbage = collect(output, keep, dry_run=dry_run)
@@ -45,6 +52,3 @@ def gc(
         f"and {len(garbage.unfinished_writes)} unfinished writes"
     )
     print(f"{verb.capitalize()} {counts}: {sum(entry.size for entry in garbage.entries) / 1e6:,.1f} MB.")
-
-
-COMMANDS = [doctor, gc]

@@ -15,6 +15,7 @@ from pipeline.zoo.schema import Zoo
 
 Action = Literal["run", "cached", "skip", "fail"]
 _ACTIONS: dict[str, Action] = {"ran": "run", "cached": "cached", "skipped": "skip", "failed": "fail"}
+_SHARED = "shared with "  # in a row's reason only where the work is not in the cache
 _WINDOW = 16
 
 
@@ -25,8 +26,13 @@ class PlannedStage:
     precision: str | None
     stage: str
     action: Action
-    reason: str | None
+    reason: str
     graph: str | None = None  # None unless the model has several, and the stage works on one
+
+    @property
+    def is_shared(self) -> bool:
+        """Another model or variant needs the same work, and the plan lists it as `run` there."""
+        return self.action == "skip" and _SHARED in self.reason
 
 
 @dataclass
@@ -44,7 +50,7 @@ class Plan:
         return {"format_version": 1, **asdict(self)}
 
 
-class _Collector:
+class _PlanCollector:
     def __init__(self) -> None:
         self.plan = Plan()
 
@@ -53,11 +59,9 @@ class _Collector:
 
     async def stage_ended(self, label: str, row: StageRow, log: str) -> None:
         reason = row.reason or "a new release, if it passes"
-        self.plan.stages.append(
-            PlannedStage(
-                row.model, row.target, row.precision, row.stage, _ACTIONS[row.outcome], reason, row.graph
-            )
-        )
+        action = "skip" if row.outcome == "cached" and _SHARED in reason else _ACTIONS[row.outcome]
+        planned = PlannedStage(row.model, row.target, row.precision, row.stage, action, reason, row.graph)
+        self.plan.stages.append(planned)
 
     def variant_ended(self, row: VariantRow, layers: list[LayerRow]) -> None:
         if row.error:
@@ -65,7 +69,7 @@ class _Collector:
 
 
 def make_plan(zoo: Zoo, only: Sequence[str] = ()) -> Plan:
-    collector = _Collector()
+    collector = _PlanCollector()
 
     async def look() -> None:
         resolver = Resolver(zoo, Cache(zoo.output, zoo.buckets), executor=None)

@@ -12,8 +12,8 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.core.errors import NotFoundError, UsageError
+from pipeline.reports.arrow_form import FORMAT_VERSION, SCHEMAS, VERSION_KEY, TableName, to_rows, to_table
 from pipeline.reports.rows import LayerRow, RunReport, StageRow, VariantRow
-from pipeline.reports.tables import FORMAT_VERSION, SCHEMAS, VERSION_KEY, TableName, to_rows, to_table
 from pipeline.store import Store, open_store
 
 LATEST = "runs/latest.json"

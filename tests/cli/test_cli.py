@@ -1,11 +1,15 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
 import pipeline
+from pipeline.cli.plan_text import plan_text
+from pipeline.fleet.plan import PlannedStage
 from tests.support.fleet import COMMAND, rtx
 from tests.support.minio import free_port
 from tests.support.ray_cluster import REPOSITORY
@@ -23,6 +27,12 @@ def test_every_exported_name_exists():
         pipeline.__all__
     )
     assert all(callable(getattr(pipeline, name)) for name in pipeline.__all__)
+
+
+def test_importing_the_package_loads_no_other_library():
+    script = "import sys; before = set(sys.modules); import pipeline; print(*set(sys.modules) - before)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert [name for name in loaded if name.partition(".")[0] not in sys.stdlib_module_names] == ["pipeline"]
 
 
 def test_the_light_commands_load_no_heavy_library(fleet, in_process):
@@ -68,9 +78,59 @@ def test_plan_says_what_would_run_as_text_and_as_json(fleet, in_process):
     fleet.run()
     fleet.onnx_model("new", seed=1)
     text = command("plan", fleet.save()).stdout
-    assert "old: all cached" in text and "run     export" in text
+    assert re.match(r"new: \d+ stages to run.*\n  fetch, .*export.*\(new\)", text)
+    assert text.splitlines()[2:-1] == ["  publish what passes of cpu/fp32", "Up to date: old"]
+    everything = command("plan", fleet.save(), "--all").stdout
+    assert "run     export" in everything and "cached  export" in everything
     stages = json.loads(command("plan", fleet.save(), "--json", "--only", "old").stdout)["stages"]
     assert {(stage["model"], stage["action"]) for stage in stages} == {("old", "cached"), ("old", "skip")}
+
+
+def test_work_that_models_share_is_planned_once_and_is_cached_only_after_a_run(fleet, in_process):
+    for name in "ab":
+        fleet.onnx_model(name)
+    plan = fleet.plan()
+    assert {stage.action for stage in plan.stages} == {"run", "skip"}
+    assert len([stage for stage in plan.to_run if stage.reason.startswith("validation data")]) == 1
+    assert "shared" in plan_text(plan) and "cached" not in plan_text(plan, everything=True)
+    fleet.run()
+    assert not [stage for stage in fleet.plan().stages if stage.is_shared or stage.action == "run"]
+
+
+def test_a_plan_gives_a_models_first_reasons_its_graphs_and_each_problem_once():
+    def stage(name, reason, graph=None, action="run"):
+        return PlannedStage("clip", None, None, name, action, reason, graph)
+
+    stages = [
+        stage("fetch", "source: its files changed"),
+        *(stage("export", "the checkpoint changed", graph) for graph in ("text", "image")),
+        stage("samples", "unchanged", "image", "cached"),
+        stage("samples", "the data changed", "text"),
+        stage("rewrite", "the graph changed", "text"),
+        stage("validate", "the engine changed"),
+    ]
+    problems = dict.fromkeys(("gone/cpu/fp32", "gone/cpu/int8"), "failed: No \x1b file.\nLook.")
+    assert plan_text(pipeline.Plan(stages, problems)).splitlines() == [
+        "clip: 6 stages to run, 1 cached",
+        "  fetch (source: its files changed)",
+        "  export (the checkpoint changed)",
+        "  text samples (the data changed)",
+        "  then text rewrite, validate",
+        "gone: 0 stages to run",
+        r"  cpu/fp32, cpu/int8 will end as failed: No \x1b file.",
+        "    Look.",
+        "In all, 6 stages to run, 1 cached. --all lists every stage.",
+    ]
+
+
+def test_the_version_is_that_of_the_package():
+    assert command("--version").stdout == f"convert-fleet {metadata.version('convert-fleet')}\n"
+
+
+@pytest.mark.parametrize("name", ["report", "diff", "verify"])
+def test_a_zoo_in_place_of_its_output_is_explained(fleet, name):
+    with pytest.raises(pipeline.UsageError, match=r"zoo\.yaml is a file.*its `output:` names"):
+        command(name, fleet.save())
 
 
 def test_doctor_tells_what_cannot_work(fleet):

@@ -6,6 +6,7 @@ import pyarrow.feather
 import pytest
 
 from pipeline.core.errors import UsageError
+from pipeline.reports.arrow_form import SCHEMAS
 from pipeline.reports.rows import LayerRow
 from pipeline.reports.run_files import (
     ipc_bytes,
@@ -15,7 +16,6 @@ from pipeline.reports.run_files import (
     recorded_runs,
     write_run,
 )
-from pipeline.reports.tables import SCHEMAS
 from pipeline.store import open_store
 from tests.support.reports import HOSTILE, command, run, stage, variant
 

@@ -27,12 +27,12 @@ def test_a_small_run_shows_each_variant_whole_and_each_cause_once(capsys):
     name = "long-" * 30
     errors = {model: f"No such key. Set `key`.\nLog: runs/1/logs/{model}.log" for model in ("bert", "vit")}
     failed = [variant(model, status="failed", failed_stage="export", error=errors[model]) for model in errors]
-    print_summary(run(variant(name, latency_ms=1.25), *failed))
+    print_summary(run(variant(name, latency_ms=1.25), *failed), "out")
     out, err = capsys.readouterr()
     assert re.search(rf"{name} +cpu +fp32 +validated +0\.99990 +0\.01 +1\.0 MB +1\.25 ms\n", out)
     assert (
         "failed in export: bert/cpu/fp32, vit/cpu/fp32\n  No such key. Set `key`.\n"
-        "  log: runs/1/logs/bert.log\n"
+        "  log: out/runs/1/logs/bert.log\n"
     ) in out
     assert "3 variants: 1 validated, 2 failed." in out
     assert "top-1" not in out
@@ -40,25 +40,43 @@ def test_a_small_run_shows_each_variant_whole_and_each_cause_once(capsys):
 
 
 def test_the_summary_says_what_was_not_checked(capsys):
-    print_summary(run(variant(status="built", validation_data="random"), interrupted=True))
+    print_summary(run(variant(status="built", validation_data="random"), interrupted=True), "out")
     out = capsys.readouterr().out
     assert "no matching GPU ran the engine" in out
     assert "random inputs" in out
     assert "was interrupted" in out
 
 
+def test_the_summary_ends_with_where_the_results_are_and_what_to_do(capsys):
+    def ending(*variants, **facts):
+        print_summary(run(*variants, run_id="1", **facts), "my out/")
+        return capsys.readouterr().out.split("\n\n")[-1].splitlines()
+
+    assert ending(variant()) == [
+        "Output:    my out",
+        "Releases:  my out/models, such as my out/models/resnet/cpu/fp32",
+        "Report:    my out/runs/1/report.html",
+        "Next:      `convert-fleet verify 'my out'` tries the releases on this machine.",
+    ]
+    assert "--no-strict" in ending(variant(status="built"))[-1]
+    assert ending(variant(status="failed"), interrupted=True) == [
+        "Output:    my out",
+        "Next:      Run again. Finished stages are cached.",
+    ]
+
+
 def test_4000_variants_fit_a_screen_unless_all_are_asked_for(capsys):
     report = fleet()
-    print_summary(report)
+    print_summary(report, "out")
     out = capsys.readouterr().out
-    assert len(out.splitlines()) < 24
+    assert len(out.splitlines()) < 29
     assert out.index("model-0007/cpu/fp16") < out.index("and 1,994 more")
-    print_summary(report, everything=True)
+    print_summary(report, "out", everything=True)
     assert len(re.findall(r"(?m)^model-\d+ ", capsys.readouterr().out)) == 4000
 
 
 def test_a_long_error_keeps_its_cause_and_its_remedy(capsys):
-    print_summary(run(variant(status="failed", error="cause\n" + "detail\n" * 500 + "remedy")))
+    print_summary(run(variant(status="failed", error="cause\n" + "detail\n" * 500 + "remedy")), "out")
     out = capsys.readouterr().out
     assert "  cause\n" in out and "  remedy\n" in out and "490 more lines" in out
 
@@ -73,7 +91,7 @@ def test_users_text_is_neither_markup_nor_an_escape(monkeypatch, stream_type):
         progress.stage_started(HOSTILE)
         progress.variant_ended(row)
         progress.note(HOSTILE)
-    print_summary(run(row))
+    print_summary(run(row), HOSTILE)
     text = stream.getvalue()
     assert "[bold]<img" in text and r"\x1b]0;title" in text
     assert not {"\x07", "\x9b", "\u202e"} & set(text)

@@ -3,6 +3,8 @@
 from pipeline.core.wording import duration, plural, tally
 from pipeline.reports.rows import RunReport
 
+BUILT_MEANS = "the engine's graph met the tolerance on a CPU; no matching GPU ran the engine."
+
 
 def headline(report: RunReport) -> str:
     ending = "was interrupted after" if report.interrupted else "took"

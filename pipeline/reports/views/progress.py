@@ -13,7 +13,7 @@ from rich.text import Text
 
 from pipeline.core import wording
 from pipeline.reports.rows import OUTCOMES, STATUSES, StageRow, VariantRow
-from pipeline.reports.views.terminal import STATUS_STYLES, line, show_on
+from pipeline.reports.views.terminal import STYLES, line, show_on
 
 MAX_RUNNING_SHOWN = 8
 
@@ -61,7 +61,7 @@ class Progress:
         cause = f": {wording.first_line(row.error)}" if row.error else ""
         count = f"[{self._statuses.total()}/{self.total_variants}] "
         self._print(
-            Text.assemble(count, line(row.status, STATUS_STYLES[row.status]), line(f" {row.variant}{cause}"))
+            Text.assemble(count, line(row.status, STYLES[row.status]), line(f" {row.variant}{cause}"))
         )
 
     def note(self, text: str) -> None:

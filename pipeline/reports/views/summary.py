@@ -1,5 +1,6 @@
 """A run's summary for a terminal or the end of a job log."""
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
@@ -7,8 +8,9 @@ from rich.text import Text
 
 from pipeline.core import wording
 from pipeline.reports.rows import RunReport, VariantRow
+from pipeline.reports.run_files import run_folder
 from pipeline.reports.views import attention, headlines
-from pipeline.reports.views.terminal import STATUS_STYLES, line, show, table
+from pipeline.reports.views.terminal import STYLES, line, show, table
 
 MAX_ROWS = 60  # with more variants than this, they are counted by target and precision
 MAX_CONCERNS = 20
@@ -31,44 +33,60 @@ _COLUMNS: dict[str, Callable[[VariantRow], str]] = {
     "checked with": lambda row: "random inputs" if row.validation_data == "random" else wording.ABSENT,
 }
 TEXT_COLUMNS = ("model", "target", "precision", "status", "checked with")
-BUILT_MEANS = "built: the engine's graph met the tolerance on a CPU; no matching GPU ran the engine."
 
 
-def print_summary(report: RunReport, *, everything: bool = False) -> None:
-    show(_summary(report, everything))
+def print_summary(report: RunReport, output: str, *, everything: bool = False) -> None:
+    output = output.rstrip("/")
+    show([*_summary(report, output, everything), line(), *_whereabouts(report, output)])
 
 
-def variant_cells(rows: list[VariantRow]) -> tuple[list[str], list[tuple[str, ...]]]:
-    """The header and rows of the table, without the columns that no variant fills."""
-    ordered = sorted(rows, key=lambda row: row.variant)
-    columns = {name: [cell(row) for row in ordered] for name, cell in _COLUMNS.items()}
-    filled = {name: cells for name, cells in columns.items() if set(cells) != {wording.ABSENT}}
-    return list(filled), list(zip(*filled.values(), strict=True))
-
-
-def _summary(report: RunReport, everything: bool) -> Iterator[Text]:
-    for block in _blocks(attention.alarms(report), everything):
+def _summary(report: RunReport, output: str, everything: bool) -> Iterator[Text]:
+    for block in _blocks(attention.alarms(report), output, everything):
         yield from (*block, line())
     if len(report.variants) > MAX_ROWS and not everything:
         yield from _counts_by_target(report)
-        yield line("`convert-fleet report OUTPUT --all` lists every variant.", "dim")
+        yield line(f"`convert-fleet report {shlex.quote(output)} --all` lists every variant.", "dim")
     elif report.variants:
-        yield from table(*variant_cells(report.variants), left=TEXT_COLUMNS)
+        yield from _variants(report)
     if report.status_counts["built"]:
-        yield line(BUILT_MEANS, "dim")
+        yield line(f"built: {headlines.BUILT_MEANS}", "dim")
     for concerns in (attention.warnings(report), attention.problems(report)):
-        for block in _blocks(concerns, everything):
+        for block in _blocks(concerns, output, everything):
             yield from (line(), *block)
     yield line()
     yield line(headlines.headline(report), "bold green" if report.ok else "bold red")
     yield line(headlines.work_done(report))
 
 
-def _blocks(concerns: list[attention.Concern], everything: bool) -> Iterator[list[Text]]:
+def _whereabouts(report: RunReport, output: str) -> Iterator[Text]:
+    quoted, published = shlex.quote(output), [row.variant for row in report.variants if row.ok]
+    yield line(f"Output:    {output}")
+    if published:
+        yield line(f"Releases:  {output}/models, such as {output}/{min(published).folder}")
+    if not report.interrupted:  # which may have had no time for its page
+        fetching = f" (`convert-fleet report {quoted} --html FILE` fetches it)" if "://" in output else ""
+        yield line(f"Report:    {output}/{run_folder(report.run_id)}/report.html{fetching}")
+    if report.ok and published:
+        lenient = " --no-strict" if report.status_counts["built"] else ""
+        yield line(f"Next:      `convert-fleet verify {quoted}{lenient}` tries the releases on this machine.")
+    elif not report.ok:
+        first = "Run again" if report.interrupted else "Fix the causes above and run again"
+        yield line(f"Next:      {first}. Finished stages are cached.")
+
+
+def _blocks(concerns: list[attention.Concern], output: str, everything: bool) -> Iterator[list[Text]]:
     shown = concerns if everything else concerns[:MAX_CONCERNS]
-    yield from (list(_concern(concern, everything)) for concern in shown)
+    yield from (list(_concern(concern, output, everything)) for concern in shown)
     if hidden := len(concerns) - len(shown):
-        yield [line(f"... and {hidden:,} more: see `convert-fleet report OUTPUT --all`.")]
+        yield [line(f"... and {hidden:,} more: see `convert-fleet report {shlex.quote(output)} --all`.")]
+
+
+def _variants(report: RunReport) -> list[Text]:
+    """Without the columns that no variant fills."""
+    ordered = sorted(report.variants, key=lambda row: row.variant)
+    columns = {name: [cell(row) for row in ordered] for name, cell in _COLUMNS.items()}
+    filled = {name: cells for name, cells in columns.items() if set(cells) != {wording.ABSENT}}
+    return table(list(filled), zip(*filled.values(), strict=True), left=TEXT_COLUMNS)
 
 
 def _counts_by_target(report: RunReport) -> list[Text]:
@@ -80,9 +98,9 @@ def _counts_by_target(report: RunReport) -> list[Text]:
     return table(["target", "precision", *statuses], rows, left=TEXT_COLUMNS)
 
 
-def _concern(concern: attention.Concern, everything: bool) -> Iterator[Text]:
+def _concern(concern: attention.Concern, output: str, everything: bool) -> Iterator[Text]:
     names = wording.some_of(concern.variants, None if everything else MAX_NAMES) or "this run"
-    yield Text.assemble(line(concern.title, STATUS_STYLES[concern.kind]), line(f": {names}"))
+    yield Text.assemble(line(concern.title, STYLES[concern.kind]), line(f": {names}"))
     lines = concern.text.strip().split("\n")
     if not everything:
         lines = [wording.shorten(text, MAX_LINE_LENGTH) for text in lines]
@@ -92,4 +110,4 @@ def _concern(concern: attention.Concern, everything: bool) -> Iterator[Text]:
             lines = [*lines[:half], f"... {left_out:,} more lines ...", *lines[-half:]]
     yield from (line(f"  {text.expandtabs(4)}") for text in lines)
     if concern.log:
-        yield line(f"  log: {concern.log}", "dim")
+        yield line(f"  log: {output}/{concern.log}", "dim")

@@ -11,14 +11,12 @@ from rich.text import Text
 
 from pipeline.core.wording import printable
 
-STATUS_STYLES = {
-    "validated": "green",
+STYLES = {
+    **dict.fromkeys(("validated", "passed", "written"), "green"),
+    **dict.fromkeys(("unschedulable", "warning", "graph only", "inconclusive", "note"), "yellow"),
+    **dict.fromkeys(("failed", "deployed"), "bold red"),
     "built": "cyan",
     "rejected": "red",
-    "failed": "bold red",
-    "unschedulable": "yellow",
-    "deployed": "bold red",
-    "warning": "yellow",
 }
 
 
@@ -35,7 +33,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Collection
         text = Text(style="" if lines else "bold")
         for name, width, cell in zip(header, widths, row, strict=True):
             padding = " " * (width - cell_len(cell))
-            style = STATUS_STYLES.get(cell) if name == "status" else None
+            style = STYLES.get(cell) if name == "status" else None
             text.append(f"{cell}{padding}  " if name in left else f"{padding}{cell}  ", style)
         text.rstrip()
         lines.append(text)

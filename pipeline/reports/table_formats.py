@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.core.wording import printable
-from pipeline.reports.tables import to_records
+from pipeline.reports.arrow_form import to_records
 
 # A spreadsheet runs a cell that starts with one of these, or with its full-width form, even after spaces.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
