@@ -94,9 +94,9 @@ def test_in_markdown_text_breaks_no_row_and_makes_no_link(tmp_path):
 
 
 def test_the_query_in_the_docs_gives_a_models_history(output, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/reports.md").read_text()
+    pages = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").rglob("*.md"))
     monkeypatch.chdir(output.parent)
     record_run(open_store(output), run(variant("resnet18", cosine=0.5), run_id="3"))
     record_run(open_store(output), run(variant("resnet18", cosine=0.75), run_id="4"))
-    exec(re.search(r"```python\n(import polars.*?)```", page, re.DOTALL)[1], names := {})
+    exec(re.search(r"```python\n(import polars[^`]*scan_ipc[^`]*)```", pages)[1], names := {})
     assert names["history"]["cosine"].to_list() == [0.5, 0.75]
