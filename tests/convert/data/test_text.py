@@ -54,9 +54,11 @@ def test_every_form_gives_the_same_tokens(tmp_path, name):
     ("rows", "expected"),
     [
         ('0\t"a\n1\tb\n0\tc"\n1\t"a" b\n', [[0, A], [B], [C, 0], [0, A, 0, B]]),
+        ('0\t"a\n\tb"\n1\t"c\nc"\n', [[A, B], [C, C]]),
+        ('0\tb\n1\t"a\n\n', [[B], [0, A]]),
         ('0\t"a\nb"\n1\t"""c"""\n', [[A, B], [0, C, 0]]),
     ],
-    ids=["bare", "quoted"],
+    ids=["bare", "quoted with a tab", "bare before a blank line", "quoted"],
 )
 def test_a_tsv_file_may_quote_its_fields_or_not(tmp_path, rows, expected):
     (tmp_path / "d.tsv").write_text(f"label\tsentence\n{rows}")

@@ -3,8 +3,7 @@
 import csv
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain, islice, pairwise
-from typing import Any
+from itertools import islice
 
 from pipeline.convert.data.readers.csv_header import LINES_SEARCHED, Header, find_header
 from pipeline.convert.data.readers.lines import (
@@ -20,7 +19,14 @@ from pipeline.convert.data.readers.spread import Part
 from pipeline.convert.data.records import DataFile, Record, SampleError
 from pipeline.core.errors import ModelError
 
-_QUOTING = "Put double quotes around a field that holds the delimiter, and double the quotes inside it."
+_QUOTING = (
+    "Give every row as many fields as the header. Put double quotes around a field that holds the delimiter, "
+    "a quote or a line break, and double the quotes inside it."
+)
+
+
+class _Dialect(csv.excel):
+    skipinitialspace = strict = True
 
 
 def csv_parts(files: list[DataFile], reading: Reading) -> list[Part]:
@@ -51,26 +57,25 @@ def _texts(file: DataFile, portion: Portion, reading: Reading) -> Iterator[Recor
 
 def _rows(file: DataFile, portion: Portion, header: Header) -> Iterable[Record]:
     """Where a field spans lines, only reading from the start can tell where the rows begin."""
-    lines = partial(lines_of_blocks, file, portion, header.line)
-    if has_blocks(file, portion) and all(_is_whole_row(line, header) for _, line in lines()):
-        return (Record(where, next(_reader([line], header.delimiter))) for where, line in lines())
+    blocks = partial(lines_of_blocks, file, portion, header.line)
+    if has_blocks(file, portion) and all(_is_whole_row(line, header) for _, line in blocks()):
+        return (Record(where, _fields(line, header)) for where, line in blocks())
     numbered = portion.thinned(file, _all_rows(file, header))
     return (Record(f"{file.shown}, line {number}", row) for number, row in numbered)
 
 
 def _is_whole_row(line: str, header: Header) -> bool:
-    try:
-        row = next(_reader([line], header.delimiter))
-    except csv.Error:
-        return False
-    return not line.strip() or (len(row) == len(header.names) and line.count('"') % 2 == 0)
+    return not line.strip() or (len(_fields(line, header)) == len(header.names) and line.count('"') % 2 == 0)
 
 
 def _all_rows(file: DataFile, header: Header) -> Iterator[tuple[int, list[str]]]:
-    body: Iterator[str] = islice(all_lines(file), header.line, None)
-    if header.delimiter == "\t":
-        body = _with_bare_quotes_escaped(body, len(header.names) - 1)
-    rows, number = _reader(body, header.delimiter), header.line + 1
+    number, tabs = header.line + 1, len(header.names) - 1
+    ahead, body = (islice(all_lines(file), header.line, None) for _ in range(2))
+    if header.delimiter == "\t" and all(line.count("\t") == tabs for line in ahead if line.strip()):
+        # Each line is a row, and this form of TSV need not escape its quotes.
+        yield from enumerate((_fields(line, header) or line.split("\t") for line in body), number)
+        return
+    rows = csv.reader(body, _Dialect, delimiter=header.delimiter)
     try:
         for row in rows:
             yield number, row
@@ -79,19 +84,9 @@ def _all_rows(file: DataFile, header: Header) -> Iterator[tuple[int, list[str]]]
         raise ModelError(f"{file.shown}, line {number}: this is not CSV ({error})", _QUOTING) from None
 
 
-def _reader(lines: Iterable[str], delimiter: str) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-
-
-def _with_bare_quotes_escaped(lines: Iterator[str], tabs: int) -> Iterator[str]:
-    """Many TSV files quote nothing. Between two whole rows, a quote that closes no field is just text."""
-    follows_whole_row = True
-    for line, following in pairwise(chain(lines, ["\t" * tabs])):
-        is_whole = line.count("\t") == tabs
-        if '"' in line and is_whole and follows_whole_row and following.count("\t") == tabs:
-            try:
-                next(_reader([line], "\t"))
-            except csv.Error:
-                line = '"' + line.rstrip("\n").replace('"', '""').replace("\t", '"\t"') + '"\n'
-        follows_whole_row = is_whole
-        yield line
+def _fields(line: str, header: Header) -> list[str]:
+    """None of them, if the line is not a row by itself."""
+    try:
+        return next(csv.reader([line], _Dialect, delimiter=header.delimiter))
+    except csv.Error:
+        return []
