@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core import hardware
-from pipeline.core.variants import QUANTIZED_PRECISIONS
+from pipeline.core.backends import TRAITS
+from pipeline.core.precisions import PRECISIONS
+from pipeline.core.signature import dims_in, is_sum
 from pipeline.zoo.names import MATCH
 from pipeline.zoo.schema import Builder, Factory, Model, Target
 from pipeline.zoo.text.tree import Entries, suggestion
@@ -17,22 +19,16 @@ _LOOK_FALSE = {**dict.fromkeys(("no", "No", "NO", "off", "Off", "OFF"), "false")
 
 
 def target_problems(target: Target) -> Iterator[Problem]:
-    if target.backend == "tensorrt":
-        if not target.gpu and not target.labels:
-            yield "backend", "a tensorrt engine is built for one kind of GPU. Add gpu:, such as L4 or sm89."
-    elif target.backend == "tensorrt-rtx":
-        if not target.gpu:
-            yield "backend", "a tensorrt-rtx engine is built for one kind of GPU. Add gpu:, such as sm89."
-        elif hardware.compute_capability(target.gpu) is None:
-            yield (
-                "gpu",
-                f"the compute capability of {target.gpu} is not known. Give that instead, such as sm89.",
-            )
-    else:
-        if target.gpu:
-            yield "gpu", f"the {target.backend} backend is not tied to an NVIDIA GPU. Remove gpu:."
+    backend, gpu, needs = target.backend, target.gpu, TRAITS[target.backend].gpu
+    if needs == "none":
+        if gpu:
+            yield "gpu", f"the {backend} backend is not tied to an NVIDIA GPU. Remove gpu:."
         if target.builder != Builder.model_construct():
-            yield "builder", f"the {target.backend} backend has no TensorRT builder. Remove builder:."
+            yield "builder", f"the {backend} backend has no TensorRT builder. Remove builder:."
+    elif not gpu and not (needs == "required" and target.labels):
+        yield "backend", f"a {backend} engine is built for one kind of GPU. Add gpu:, such as L4 or sm89."
+    elif gpu and needs == "optional" and hardware.compute_capability(gpu) is None:  # There is no GPU to ask.
+        yield "gpu", f"the compute capability of {gpu} is not known. Give that instead, such as sm89."
 
 
 def model_problems(model: Model) -> Iterator[Problem]:
@@ -47,17 +43,18 @@ def model_problems(model: Model) -> Iterator[Problem]:
 
 
 def dynamic_dims(model: Model) -> list[str]:
-    """The names that need a range. A sum has none of its own."""
-    axes = (axis for spec in model.inputs.values() for axis in spec.shape if isinstance(axis, str))
-    return list(dict.fromkeys(term for axis in axes for term in axis.split(" + ")))
+    return dims_in(axis for spec in model.inputs.values() for axis in spec.shape)
 
 
 def _dim_problems(model: Model) -> Iterator[Problem]:
     used = dynamic_dims(model)
+    for dim in used:
+        if not any(dim in spec.shape for spec in model.inputs.values()):
+            yield "inputs", f"'{dim}' is only in sums, so its size is unknown. Make it a whole axis too."
     for profile in model.dims or ({},):
         unused = [dim for dim in profile if dim not in used]
         for dim in unused:
-            if "+" in dim:
+            if is_sum(dim):
                 yield "dims", f"the range of '{dim}' follows from its terms. Give ranges only to those."
             else:
                 remedy = suggestion(dim, used) if used else "Remove it, or name an axis after it."
@@ -70,7 +67,7 @@ def _dim_problems(model: Model) -> Iterator[Problem]:
 
 def model_warnings(model: Model, written: Entries) -> Iterator[str]:
     name = _template(written, "name") or model.name
-    quantized = [precision for precision in model.precisions if precision in QUANTIZED_PRECISIONS]
+    quantized = [precision for precision in model.precisions if PRECISIONS[precision].is_quantized]
     if quantized and model.data.calibration is None:
         yield (
             f"{name} has no calibration data, so {' and '.join(quantized)} will fail unless its source "

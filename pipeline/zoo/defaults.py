@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from pipeline.core.variants import Precision
-from pipeline.zoo import spellings
+from pipeline.core.precisions import EXACT
 from pipeline.zoo.schema import DEFAULT_TOLERANCES, Data, Factory
-from pipeline.zoo.text.tree import Entries, Problems, Text
-
-_precision = spellings.one_of(Precision, spellings.PRECISION_ALIASES)
+from pipeline.zoo.text.problems import Problems
+from pipeline.zoo.text.tree import Entries, Text, listed, suggestion
+from pipeline.zoo.values import precision_named
 
 
 def with_defaults(own: Entries, defaults: Entries) -> Entries:
@@ -33,28 +32,22 @@ def _merged(own: Entries, defaults: Entries) -> Entries:
     for key, value in own.items():
         inherited = merged.get(key)
         if key != "inputs" and isinstance(value, Entries) and isinstance(inherited, Entries):
-            if key == "tolerance":
-                inherited = _respelt(inherited, like=value)
+            if key == "tolerance":  # A model's FP16 must meet the float16 of the defaults.
+                own_names = {_canonical(name): name for name in value if _canonical(name)}
+                respelt = ((own_names.get(_canonical(name), name), item) for name, item in inherited.items())
+                inherited = Entries(inherited.place, respelt)
             if not value.keys() & {"factory", "function"}:
                 value = _merged(value, inherited)
-        merged.set(key, value)
+        merged.pop(key, None)  # The key goes too, and with it the line that it was on.
+        merged[key] = value
     return merged
 
 
 def _canonical(spelling: Any) -> Any:
     try:
-        return _precision(spelling)
+        return precision_named(spelling)
     except ValueError:
         return None  # The schema reports it.
-
-
-def _respelt(tolerances: Entries, like: Entries) -> Entries:
-    """So that a model's `FP16` meets the `float16` of the defaults."""
-    spellings_used = {_canonical(key): key for key in like if _canonical(key)}
-    return Entries(
-        tolerances.place,
-        ((spellings_used.get(_canonical(key), key), item) for key, item in tolerances.items()),
-    )
 
 
 def complete_tolerances(model: Entries, problems: Problems) -> Any:
@@ -66,29 +59,18 @@ def complete_tolerances(model: Entries, problems: Problems) -> Any:
     seen: dict[str, Text] = {}
     for key, limits in written.items():
         if not (precision := _canonical(key)):
-            problems.add(key.place, _not_a_precision(key))
+            cause = "tolerance has limits for each precision, as in {int8: {min_cosine: 0.99}}"
+            problems.add(
+                key.place, f"{cause}, and {key[:60]!r} is none. {suggestion(key, DEFAULT_TOLERANCES)}"
+            )
         elif seen.setdefault(precision, key) is not key:
             problems.add(key.place, f"'{key}' and '{seen[precision]}' are one precision. Keep one of them.")
+        elif isinstance(limits := limits or Entries(key.place), Entries):
+            unset = {name: x for name, x in DEFAULT_TOLERANCES[precision].items() if limits.get(name) is None}
+            complete[key] = Entries(limits.place, limits | unset)
         else:
-            complete[key] = _over_built_in(limits or Entries(key.place), precision)
-    for precision in map(_canonical, spellings.listed(model.get("precisions") or "fp32")):
+            complete[key] = limits  # The schema reports it.
+    for precision in map(_canonical, listed(model.get("precisions") or EXACT.name)):
         if precision and precision not in seen:
             complete[precision] = DEFAULT_TOLERANCES[precision]
     return complete
-
-
-def _over_built_in(limits: Any, precision: Precision) -> Any:
-    if not isinstance(limits, Entries):
-        return limits
-    complete = Entries(limits.place, limits)
-    complete.update(
-        {key: limit for key, limit in DEFAULT_TOLERANCES[precision].items() if limits.get(key) is None}
-    )
-    return complete
-
-
-def _not_a_precision(key: str) -> str:
-    return (
-        f"tolerance has limits for each precision, and {key[:60]!r} is none of "
-        f"{', '.join(DEFAULT_TOLERANCES)}. Write it as {{int8: {{min_cosine: 0.99}}}}."
-    )

@@ -1,13 +1,14 @@
 """Validating one section of the tree, with pydantic's errors put in the zoo's own words and lines."""
 
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from pipeline.zoo.section import Section
-from pipeline.zoo.text.tree import Entries, Items, Place, Problems, suggestion
+from pipeline.zoo.text.problems import Problems
+from pipeline.zoo.text.tree import Entries, Items, Place, suggestion
+from pipeline.zoo.values import PassNames, Section
 
 S = TypeVar("S", bound=Section)
 Keys = Sequence[str | int]
@@ -24,15 +25,23 @@ _EXPECTED = {
     "float": _NUMBER,
     "finite": _NUMBER,
     "bool": ("true or false", "Write one of the two."),
+    "byte": ("a size", "Write it as 512MB, 4GiB or a number of bytes."),
     "tuple": ("a list", "Write it as [first, second]."),
 }
 _BOUNDS = {"gt": "above", "ge": "of at least", "lt": "below", "le": "of at most"}
 
 
-def validated(section: type[S], written: Any, place: Place, problems: Problems, path: Keys = ()) -> S | None:
+def validated(
+    section: type[S],
+    written: Any,
+    place: Place,
+    problems: Problems,
+    path: Keys = (),
+    pass_names: PassNames | None = None,
+) -> S | None:
     """The section, or None after adding its problems. `path` is what messages call the section."""
     try:
-        return section.model_validate(written)
+        return section.model_validate(written, context=pass_names)
     except ValidationError as failure:
         errors = failure.errors(include_url=False)
     parents = {error["loc"][:-1] for error in errors}
@@ -41,8 +50,8 @@ def validated(section: type[S], written: Any, place: Place, problems: Problems, 
         if error["type"] == "too_short" and error["loc"] in parents:
             continue  # Short only because its items were refused.
         at = _place_of(written, keys, place)
-        if error["type"] == "extra_forbidden":
-            problems.add(at, unknown_key(str(keys[-1]), _keys_at(section, keys[:-1]), [*path, *keys[:-1]]))
+        if isinstance(error["input"], type) and issubclass(error["input"], Section):  # which lacks the key
+            problems.add(at, unknown_key(str(keys[-1]), error["input"].known_keys(), [*path, *keys[:-1]]))
         elif not (error["type"] == "missing" and _was_misspelt(error, errors)):
             problems.add_unless_explained(at, _message(error, [*path, *keys]))
     return None
@@ -104,24 +113,3 @@ def _place_of(written: Any, keys: Keys, place: Place) -> Place:
             written = written[key]
             place = getattr(written, "place", place)
     return place
-
-
-def _keys_at(section: type[Section], keys: Keys) -> list[str]:
-    annotation: Any = section
-    for key in keys:
-        annotation = next(_containers(annotation))
-        if get_origin(annotation) is None:
-            annotation = annotation.model_fields[key].annotation
-        else:
-            annotation = get_args(annotation)[1 if get_origin(annotation) is dict else 0]
-    return [key for key, field in next(_containers(annotation)).model_fields.items() if not field.exclude]
-
-
-def _containers(annotation: Any) -> Iterator[Any]:
-    """The sections, dicts and tuples that an annotation allows."""
-    origin = get_origin(annotation)
-    if origin in (dict, tuple) or (isinstance(annotation, type) and issubclass(annotation, Section)):
-        yield annotation
-    else:
-        for member in get_args(annotation)[: 1 if origin is Annotated else None]:
-            yield from _containers(member)

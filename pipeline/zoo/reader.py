@@ -5,32 +5,38 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pipeline.zoo import consistency, spellings
+from pipeline.core.pass_names import PASS_NAMES
+from pipeline.zoo import consistency
 from pipeline.zoo.defaults import complete_tolerances, with_defaults
-from pipeline.zoo.explain import unknown_key, validated
+from pipeline.zoo.explain import validated
+from pipeline.zoo.includes import Included, read_parts
+from pipeline.zoo.locations import local_path
 from pipeline.zoo.names import MATCH, folded, name_problem
 from pipeline.zoo.schema import Model, Settings, Target, Zoo
-from pipeline.zoo.text.includes import Part, read_parts
-from pipeline.zoo.text.tree import Entries, Items, Place, Problems, Text, suggestion, weight
+from pipeline.zoo.text.problems import Problems
+from pipeline.zoo.text.tree import Entries, Items, Place, Text, listed, suggestion, weight
+from pipeline.zoo.values import PassNames, unique
 
 MAX_INHERITED_VALUES = 5_000_000
 
 
-def load_zoo(path: str | os.PathLike[str]) -> Zoo:
+def load_zoo(path: str | os.PathLike[str], pass_names: PassNames | None = lambda: PASS_NAMES) -> Zoo:
     """Read a zoo and the files it includes. Raises ZooError, with a `file:line:` for each problem."""
-    return read_zoo(path)[0]
+    return read_zoo(path, pass_names)[0]
 
 
-def read_zoo(path: str | os.PathLike[str]) -> tuple[Zoo, dict[str, Any]]:
+def read_zoo(
+    path: str | os.PathLike[str], pass_names: PassNames | None = lambda: PASS_NAMES
+) -> tuple[Zoo, dict[str, Any]]:
     """The zoo, and the written values that it was made from, under the same keys."""
-    file = Path(spellings.local_path(os.fspath(path), None))
+    file = Path(local_path(os.fspath(path)))
     problems = Problems()
     parts = read_parts(file, problems)
     main = parts[0].entries
     own_settings = Entries(main.place, (item for item in main.items() if item[0] in Settings.model_fields))
     settings = validated(Settings, own_settings, main.place, problems)
     targets, written_targets = _targets(parts, problems)
-    models = list(_models(parts, written_targets, problems))
+    models = list(_models(parts, written_targets, problems, pass_names))
     for key, example in (
         ("targets", "{cpu: {backend: onnxruntime}}"),
         ("models", "[{name: ..., source: ...}]"),
@@ -44,7 +50,7 @@ def read_zoo(path: str | os.PathLike[str]) -> tuple[Zoo, dict[str, Any]]:
         path=str(file),
         targets=targets,
         models=tuple(model for model, _ in models),
-        warnings=spellings.unique(text for both in models for text in consistency.model_warnings(*both)),
+        warnings=unique(text for both in models for text in consistency.model_warnings(*both)),
     )
     return zoo, {**own_settings, "targets": written_targets, "models": [written for _, written in models]}
 
@@ -69,7 +75,7 @@ class _Names:
             self._taken[folded(name)] = place
 
 
-def _targets(parts: list[Part], problems: Problems) -> tuple[dict[str, Any], dict[str, Any]]:
+def _targets(parts: list[Included], problems: Problems) -> tuple[dict[str, Any], dict[str, Any]]:
     """Resolved and as written. One with a problem is None, so that its models are not blamed too."""
     names = _Names("target", problems)
     targets: dict[str, Any] = {}
@@ -90,17 +96,17 @@ def _targets(parts: list[Part], problems: Problems) -> tuple[dict[str, Any], dic
 
 
 def _models(
-    parts: list[Part], targets: Collection[str], problems: Problems
+    parts: list[Included], targets: Collection[str], problems: Problems, pass_names: PassNames | None
 ) -> Iterator[tuple[Model, Entries]]:
     names = _Names("model", problems)
     inherited = 0
     for part in parts:
-        place, listed = part.entries.place_of("models"), _listed_models(part.entries.get("models"))
-        inherited += len(listed) * weight(part.defaults)
+        place, models = part.entries.place_of("models"), _listed_models(part.entries.get("models"))
+        inherited += len(models) * weight(part.defaults)
         if inherited > MAX_INHERITED_VALUES:
             problems.add(place, f"the models inherit over {MAX_INHERITED_VALUES:,} values. Shorten defaults.")
             return
-        for own in listed:
+        for own in models:
             if not isinstance(own, Entries):
                 message = "a model must be a mapping. Start each with '- name:', and give it a source:."
                 problems.add(getattr(own, "place", place), message)
@@ -108,7 +114,7 @@ def _models(
             written = with_defaults(own, part.defaults)
             if isinstance(name := written.get("name"), Text):
                 names.claim(name, own.place_of("name"))
-            if model := _model(written, own, targets, problems):
+            if model := _model(written, own, targets, problems, pass_names):
                 yield model, written
 
 
@@ -116,19 +122,19 @@ def _listed_models(written: Any) -> list[Any]:
     """Models are a list, one model alone, or a mapping by name."""
     if isinstance(written, Entries) and all(isinstance(model, Entries) for model in written.values()):
         return [Entries(name.place, {"name": name, **model}) for name, model in written.items()]
-    return [] if written is None else spellings.listed(written)
+    return [] if written is None else listed(written)
 
 
-def _model(written: Entries, own: Entries, targets: Collection[str], problems: Problems) -> Model | None:
+def _model(
+    written: Entries, own: Entries, targets: Collection[str], problems: Problems, pass_names: PassNames | None
+) -> Model | None:
     if written.get("targets") is None:
         written["targets"] = Items(written.place, targets or ["none"])
-    for name in spellings.listed(written["targets"]):
+    for name in listed(written["targets"]):
         if isinstance(name, Text) and targets and name not in targets:
             problems.add_unless_explained(name.place, f"unknown target '{name}'. {suggestion(name, targets)}")
-    if "inherited_dims" in written:
-        problems.add(written.place_of("inherited_dims"), unknown_key("inherited_dims", ["dims"]))
     written["tolerance"] = complete_tolerances(written, problems)
-    model = validated(Model, written, own.place, problems)
+    model = validated(Model, written, own.place, problems, pass_names=pass_names)
     if model is None:
         return None
     model = _with_inherited_dims(model, own)
@@ -138,7 +144,7 @@ def _model(written: Entries, own: Entries, targets: Collection[str], problems: P
 
 def _with_inherited_dims(model: Model, own: Entries) -> Model:
     """`defaults` may give ranges for axes that only some models have. Where `inputs` shows which, they go."""
-    own_dims = {dim for profile in spellings.listed(own.get("dims")) for dim in profile or ()}
+    own_dims = {dim for profile in listed(own.get("dims")) for dim in profile or ()}
     inherited = sorted({dim for profile in model.dims for dim in profile} - own_dims)
     if not model.inputs:
         return model.model_copy(update={"inherited_dims": tuple(inherited)})

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from pipeline.zoo import spellings
 from pipeline.zoo.schema import Zoo
-from pipeline.zoo.text.tree import Text, from_environment
+from pipeline.zoo.text.tree import Text, from_environment, listed
+from pipeline.zoo.values import typed
 
 HIDDEN = "<hidden>"
 
@@ -27,7 +27,7 @@ def _as_written(resolved: Any, written: Any) -> Any:
     """Where a shorthand or a spelling gave the two different forms, all of that part is shown as written."""
     if not any(from_environment(written)):
         return resolved
-    if isinstance(resolved, list) and len(resolved) == len(items := spellings.listed(written)):
+    if isinstance(resolved, list) and len(resolved) == len(items := listed(written)):
         return [_as_written(*pair) for pair in zip(resolved, items, strict=True)]
     if isinstance(resolved, dict) and isinstance(written, dict):
         affected = [key for key, item in written.items() if any(from_environment([key, item]))]
@@ -44,7 +44,7 @@ def _templates(written: Any) -> Any:
         return [_templates(item) for item in written]
     if isinstance(written, Text) and written.template:
         return Text.at(written.place, written.template, template=written.template)
-    return spellings.typed(written)
+    return typed(written)
 
 
 def _hidden(value: Any, key: str = "") -> Any:

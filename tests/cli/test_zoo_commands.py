@@ -1,5 +1,4 @@
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,6 @@ from safetensors.torch import load_file
 from pipeline.cli.zoo import check, init, schema
 from pipeline.core.errors import UsageError
 from pipeline.scheduler.usercode import importing
-from pipeline.zoo.descriptions import DESCRIPTIONS
 from pipeline.zoo.json_schema import zoo_json_schema
 from pipeline.zoo.reader import load_zoo
 from tests.support.zoos import HEAD, write_zoo, zoo_text
@@ -84,10 +82,12 @@ def test_the_schema_takes_zoos_as_people_write_them(capsys):
         assert not validator.is_valid(read(zoo_text(line)))
 
 
-def test_every_key_is_described_to_editors_and_in_the_docs():
+def test_every_key_is_described_with_its_default():
     document = zoo_json_schema()
-    page = (ROOT / "docs/zoo.md").read_text()
-    for name, section in {"Zoo": document, **document["$defs"]}.items():
-        keys = section.get("anyOf", [section])[0]["properties"]
-        assert keys.keys() == DESCRIPTIONS[name].keys()
-        assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", page)] == []
+    sections = {"Zoo": document, **document["$defs"]}
+    keys = {name: section.get("anyOf", [section])[0]["properties"] for name, section in sections.items()}
+    assert all(key["description"].endswith(".") for section in keys.values() for key in section.values())
+    assert "inherited_dims" not in keys["Model"]
+    assert keys["Calibration"]["samples"]["default"] == 512
+    assert keys["Model"]["source"]["description"].endswith("It is required.")
+    assert "0.9999 in fp32" in keys["Tolerance"]["min_cosine"]["description"]

@@ -2,6 +2,7 @@ from textwrap import dedent
 
 import pytest
 
+from pipeline.convert.engine.dialects import pass_names
 from pipeline.core.errors import ZooError
 from pipeline.zoo.reader import load_zoo
 
@@ -23,11 +24,11 @@ def zoo_text(*model_lines, head=HEAD):
 
 
 def load_model(folder, *model_lines, head=HEAD):
-    return load_zoo(write_zoo(folder, zoo_text(*model_lines, head=head))).models[0]
+    return load_zoo(write_zoo(folder, zoo_text(*model_lines, head=head)), pass_names).models[0]
 
 
 def problems_of(folder, text):
     """The error's lines, with paths relative to the folder."""
     with pytest.raises(ZooError) as raised:
-        load_zoo(write_zoo(folder, text))
+        load_zoo(write_zoo(folder, text), pass_names)
     return str(raised.value).replace(f"{folder}/", "").splitlines()

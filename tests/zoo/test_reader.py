@@ -123,17 +123,29 @@ def test_a_model_ignores_default_dims_that_it_lacks(tmp_path):
 @pytest.mark.parametrize("written", ["past + new", "past+new", "'past  +new'"])
 def test_an_axis_may_be_a_sum_whose_terms_have_the_ranges(tmp_path, written):
     head = HEAD + "defaults: {dims: {past: [1, 8, 16], new: 1, other: 4}}\n"
-    model = load_model(tmp_path, f"inputs: {{mask: [batch, {written}]}}", head=head)
+    model = load_model(tmp_path, f"inputs: {{mask: [batch, {written}], x: [past, new]}}", head=head)
     assert model.inputs["mask"].shape == ("batch", "past + new")
     assert list(model.dims[0]) == ["past", "new"]
 
 
 def test_a_sum_has_no_range_of_its_own(tmp_path):
-    inputs = "inputs: {mask: [past + new]}"
+    inputs = "inputs: {mask: [past + new], x: [past, new]}"
     (problem,) = problems_of(tmp_path, zoo_text(inputs, "dims: {past: 4}"))
     assert problem.startswith("zoo.yaml:8: the axis 'new' has no range")
     (problem,) = problems_of(tmp_path, zoo_text(inputs, "dims: {past: 4, new: 1, past + new: 5}"))
     assert problem.startswith("zoo.yaml:8: the range of 'past + new' follows from its terms")
+
+
+def test_each_name_in_a_sum_is_an_axis_of_its_own_too(tmp_path):
+    assert load_model(tmp_path, "inputs: {x: [batch, 1+batch]}").inputs["x"].shape == ("batch", "batch + 1")
+    (problem,) = problems_of(tmp_path, zoo_text("inputs: {x: [batch + 1]}"))
+    assert problem.startswith("zoo.yaml:7: 'batch' is only in sums")
+
+
+def test_the_passes_are_asked_for_only_if_a_model_skips_one(tmp_path):
+    assert load_zoo(write_zoo(tmp_path, zoo_text()), pytest.fail).models[0].skip_passes == ()
+    file = write_zoo(tmp_path, zoo_text("skip_passes: Fold-It"))
+    assert load_zoo(file, lambda: ["fold_it"]).models[0].skip_passes == ("fold_it",)
 
 
 def test_environment_variables(tmp_path, monkeypatch):

@@ -38,6 +38,8 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
         ("timeout: 1.5 hours", "timeout: 5400"),
         ("resources: {memory: 4Gi}", "resources: {memory: 4294967296}"),
         ("resources: {memory: 1.5 GB}", "resources: {memory: 1500000000}"),
+        ("resources: {memory: 8GiB}", "resources: {memory: 8589934592}"),
+        ("resources: {memory: 1e+9}", "resources: {memory: 1g}"),
         ("architecture: ./nets.py:Net", "architecture: {factory: 'nets.py:Net'}"),
         ("data: photos/", "data: {calibration: photos}"),
         ("data: S3://bucket/key", "data: s3://bucket/key"),
@@ -76,7 +78,7 @@ def test_a_tilde_is_the_home_folder(tmp_path):
 
 
 def test_arguments_are_typed_as_in_yaml_1_2(tmp_path):
-    arguments = "{a: no, b: 1e-3, c: '3', d: [1, 0x10, true], e: ~, f: 2024-01-01, g: {1: 010}}"
+    arguments = "{a: no, b: 1e-3, c: '3', d: [1, 0x10, true], e: ~, f: 2024-01-01, g: {1: 010}, h: .5e3}"
     model = load_model(tmp_path, f"architecture: {{factory: 'a:b', args: {arguments}}}")
     expected = {
         "a": "no",
@@ -86,8 +88,14 @@ def test_arguments_are_typed_as_in_yaml_1_2(tmp_path):
         "e": None,
         "f": "2024-01-01",
         "g": {1: 10},
+        "h": 500.0,
     }
     assert model.architecture.args == expected
+
+
+def test_an_anchor_may_be_defined_again(tmp_path, recwarn):
+    assert load_model(tmp_path, "key: *a", head=f"{HEAD}x-a: [&a first, &a second]\n").key == "second"
+    assert not recwarn
 
 
 def test_anchors_and_merge_keys(tmp_path):
