@@ -4,8 +4,9 @@ Validation and `load` both call `Task.run`, so what a user calls is what was mea
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from msgspec import Struct
 
 if TYPE_CHECKING:
     from pipeline.core.batches import Arrays
@@ -23,19 +24,16 @@ class Graph(NamedTuple):
     run: "Callable[[Arrays], Arrays]"
 
 
-@dataclass(frozen=True)
-class OnePass:
+class OnePass(Struct, frozen=True, tag_field="name", tag="one-pass"):
     """One call of one graph."""
 
     graphs: ClassVar[tuple[str, ...]] = (ONLY_GRAPH,)
-    name: Literal["one-pass"] = "one-pass"
 
     def run(self, graphs: Mapping[str, Graph], inputs: "Arrays") -> "Arrays":
         return graphs[ONLY_GRAPH].run(inputs)
 
 
-@dataclass(frozen=True)
-class TwoTowers:
+class TwoTowers(Struct, frozen=True, tag_field="name", tag="two-towers"):
     """CLIP and its kin: texts and images become unit vectors, whose products score each pair.
 
     Only the towers that are given an input run, so either can be used alone.
@@ -44,7 +42,6 @@ class TwoTowers:
     graphs: ClassVar[tuple[str, ...]] = ("text", "image")
     logit_scale: float
     logit_bias: float = 0.0
-    name: Literal["two-towers"] = "two-towers"
 
     def run(self, graphs: Mapping[str, Graph], inputs: "Arrays") -> "Arrays":
         outputs: Arrays = {}

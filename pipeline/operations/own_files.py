@@ -12,7 +12,7 @@ from pipeline.core.variants import Precision
 from pipeline.reports.past_runs import UNREADABLE, read_columns
 from pipeline.reports.running import REFRESH_S, RUN_ID, marker_path
 from pipeline.runtime.current import RELEASE_ID, VALIDATIONS_FOLDER
-from pipeline.runtime.manifest import Manifest, release_id
+from pipeline.runtime.manifest import NEWEST_FORMAT, FileDigest, Manifest, release_id
 from pipeline.runtime.sealed import DamagedError, unseal
 from pipeline.scheduler.cache import BLOBS, HISTORIES, RESULTS, blob_path, result_path
 from pipeline.store import Entry, Store
@@ -52,9 +52,9 @@ def own_manifest(store: Store, folder: str) -> Manifest | None:
 def of_release(store: Store, files: Files, manifest: Manifest) -> list[Entry]:
     """The manifest comes last, so that a removal which is cut off can be finished."""
 
-    def is_as_published(entry: Entry, listed: dict) -> bool:
+    def is_as_published(entry: Entry, listed: FileDigest) -> bool:
         is_untouched = entry.modified < files[MANIFEST_FILE].modified
-        return entry.size == listed["size"] and (is_untouched or store.sha256(entry.path) == listed["sha256"])
+        return entry.size == listed.size and (is_untouched or store.sha256(entry.path) == listed.sha256)
 
     present = ((files[name], listed) for name, listed in manifest.files.items() if name in files)
     return [*(entry for entry, listed in present if is_as_published(entry, listed)), files[MANIFEST_FILE]]
@@ -64,7 +64,7 @@ def of_half_written_release(store: Store, files: Files, others: Collection[Manif
     """Files with a name that the variant's `others` have, and with their content or a cached blob's."""
 
     def is_a_copy(name: str) -> bool:
-        published = {manifest.files[name]["sha256"] for manifest in others if name in manifest.files}
+        published = {manifest.files[name].sha256 for manifest in others if name in manifest.files}
         if not published:
             return False
         sha256 = store.sha256(files[name].path)
@@ -75,7 +75,8 @@ def of_half_written_release(store: Store, files: Files, others: Collection[Manif
 
 def is_validation(store: Store, entry: Entry) -> bool:
     with suppress(DamagedError):
-        return unseal(store.read(entry.path), entry.path).get("release") == PurePosixPath(entry.path).stem
+        proof = unseal(store.read(entry.path), entry.path, newest=NEWEST_FORMAT)
+        return proof.get("release") == PurePosixPath(entry.path).stem
     return False
 
 

@@ -18,9 +18,9 @@ from pipeline.convert.release.withdrawals import (
 from pipeline.core.errors import FleetError, NotFoundError, UsageError
 from pipeline.core.variants import Status, Variant
 from pipeline.runtime.checkout import check_out
-from pipeline.runtime.current import Current, current_path, new_run_id, read_current, validation_path
-from pipeline.runtime.manifest import Manifest, read_manifest, read_manifests
-from pipeline.runtime.sealed import DamagedError, unseal
+from pipeline.runtime.current import Current, current_path, new_run_id, read_current
+from pipeline.runtime.manifest import Manifest, as_proven, read_manifest, read_manifests
+from pipeline.runtime.sealed import DamagedError
 from pipeline.store import Store
 
 
@@ -166,8 +166,6 @@ def _choices(manifests: dict[str, Manifest]) -> str:
 
 
 def _status(store: Store, release: str, manifest: Manifest) -> Status:
-    proof = validation_path(manifest.variant, release)
     with suppress(NotFoundError, DamagedError):
-        unseal(store.read(proof), store.uri(proof))
-        return "validated"
+        return as_proven(store, release, manifest).status
     return manifest.status

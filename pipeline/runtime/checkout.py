@@ -10,8 +10,10 @@ from typing import get_args
 
 from pipeline.core.errors import NotFoundError, StoreError
 from pipeline.core.filenames import MANIFEST_FILE
+from pipeline.core.tasks import folder_of
 from pipeline.core.variants import Precision
 from pipeline.runtime.current import RELEASE_ID
+from pipeline.runtime.golden_cases import GoldenCase, read_case
 from pipeline.runtime.manifest import Manifest, release_id
 from pipeline.runtime.runners.emulation import faithful_session
 from pipeline.runtime.runners.protocol import PLUGINS_FOLDER, Runner
@@ -30,28 +32,32 @@ class Checkout:
     path: Path
     strangers: list[str]  # the URIs of files that the manifest does not list, and that nothing loads
 
-    def golden_cases(self) -> list[Path]:
-        listed = map(PurePosixPath, self.manifest.files)
-        return [
-            self.path / file for file in listed if file.parent.parts == ("golden",) and file.suffix == ".json"
-        ]
+    def folder(self, graph: str) -> Path:
+        return self.path / folder_of(graph)
+
+    def golden_cases(self, graph: str) -> list[GoldenCase]:
+        folder, listed = self.folder(graph) / "golden", (self.path / name for name in self.manifest.files)
+        return [read_case(file) for file in listed if (file.parent, file.suffix) == (folder, ".json")]
 
     def refusal(self) -> str | None:
-        """Why this machine cannot load the artifact, or None."""
-        return load_refusal(self.manifest.backend, self.manifest.built_for)
+        """Why this machine cannot load the artifacts, or None."""
+        refusals = (
+            load_refusal(self.manifest.backend, each.built_for) for each in self.manifest.graphs.values()
+        )
+        return next(filter(None, refusals), None)
 
     @contextmanager
-    def runner(self, *, graph: bool, threads: int | None = None) -> Iterator[Runner]:
-        """The artifact, or the graph that it was built from, run on the CPU as it was when checked."""
-        threads = threads or os.cpu_count() or 1
+    def runner(self, graph: str, *, emulated: bool, threads: int | None = None) -> Iterator[Runner]:
+        """A graph's artifact, or if `emulated` the graph itself, run on the CPU as it was when checked."""
+        folder, threads = self.folder(graph), threads or os.cpu_count() or 1
         with ExitStack() as stack:
             runner: Runner
-            if graph:
+            if emulated:
                 runner = faithful_session(
-                    self.path, Path(stack.enter_context(tempfile.TemporaryDirectory())), threads
+                    folder, Path(stack.enter_context(tempfile.TemporaryDirectory())), threads
                 )
             else:
-                runner = get_backend(self.manifest.backend).open(self.path, threads)
+                runner = get_backend(self.manifest.backend).open(folder, threads)
             yield stack.enter_context(closing(runner))
 
 
@@ -75,12 +81,13 @@ def check_out(store: Store, folder: str) -> Iterator[Checkout]:
             except StoreError as error:
                 problems.append(error.cause)
             else:
-                if found != expected["sha256"]:
+                if found != expected.sha256:
                     problems.append(f"{store.uri(prefix + name)} does not match its digest in the manifest")
         present = {entry.path.removeprefix(prefix) for entry in store.list(folder)}
         strangers = sorted(present - manifest.files.keys() - {MANIFEST_FILE})
-        # Every library in that folder is loaded with the engine.
-        unchecked_code = [name for name in strangers if name.startswith(f"{PLUGINS_FOLDER}/")]
+        # Every library in these folders is loaded with an engine.
+        plugins = tuple(f"{folder_of(graph)}{PLUGINS_FOLDER}/" for graph in manifest.graphs)
+        unchecked_code = [name for name in strangers if name.startswith(plugins)]
         problems += [f"{store.uri(prefix + name)} is not in the manifest" for name in unchecked_code]
         if problems:
             raise DamagedError(".\n".join(problems), REMEDY)

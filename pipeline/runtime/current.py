@@ -4,7 +4,6 @@ import re
 import secrets
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
-from typing import Any
 
 from pipeline.core.errors import NotFoundError
 from pipeline.core.variants import Status, Variant
@@ -13,6 +12,7 @@ from pipeline.store import Store
 
 CURRENT_FILE = "current.json"
 VALIDATIONS_FOLDER = "validations"
+WITHDRAWALS_FILE = "withdrawn.json"  # in a model's folder
 RELEASE_ID = re.compile(r"[0-9a-f]{64}")
 _PREVIOUS_KEPT = 20
 
@@ -92,8 +92,3 @@ def promote(store: Store, variant: Variant, wanted: Current) -> Current:
 
 def validation_path(variant: Variant, release: str) -> str:
     return f"{variant.folder}/{VALIDATIONS_FOLDER}/{release}.json"
-
-
-def write_validation(store: Store, variant: Variant, release: str, proof: dict[str, Any]) -> None:
-    """Record that a release which was only built has since run on its hardware."""
-    store.write(validation_path(variant, release), seal({"release": release, **proof}))

@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from pipeline.core.batches import Arrays
 from pipeline.core.errors import ModelError, UnschedulableError, UsageError
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.signature import Signature, TensorSpec
+from pipeline.core.tasks import Graph
 from pipeline.runtime.checkout import check_out
 from pipeline.runtime.current import CURRENT_FILE, Current
 from pipeline.runtime.manifest import Manifest
@@ -24,26 +26,31 @@ from pipeline.store import open_store
 class LoadedRelease:
     """Call it with a dict of arrays. `close`, or the end of a `with` block, frees the model."""
 
-    def __init__(self, manifest: Manifest, runner: Runner, resources: ExitStack) -> None:
+    def __init__(self, manifest: Manifest, runners: Mapping[str, Runner], resources: ExitStack) -> None:
         self.manifest = manifest
-        self._signature = Signature.from_json(manifest.signature)
-        self.inputs = self._signature.inputs
-        self.runs_on = runner.runs_on
-        self._runner = runner
+        signatures = {name: graph.signature for name, graph in manifest.graphs.items()}
+        self.inputs = tuple(spec for signature in signatures.values() for spec in signature.inputs)
+        self.runs_on = next(iter(runners.values())).runs_on
+        self._graphs = {
+            name: Graph([spec.name for spec in signature.inputs], partial(_run, runners[name], signature))
+            for name, signature in signatures.items()
+        }
         self.close = weakref.finalize(self, resources.close)
 
     def __call__(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """Arrays that the model does not take are ignored, so a tokenizer's result can be passed as it is."""
+        variant, names = self.manifest.variant, [spec.name for spec in self.inputs]
         if not self.close.alive:
-            raise ModelError(f"{self.manifest.variant} has been closed", "Load it again.")
-        names = ", ".join(spec.name for spec in self.inputs)
+            raise ModelError(f"{variant} has been closed", "Load it again.")
         if not isinstance(inputs, Mapping):
-            raise ModelError(f"{self.manifest.variant} takes a dict of arrays", f"Its keys are {names}.")
-        if missing := [spec.name for spec in self.inputs if spec.name not in inputs]:
-            raise ModelError(f"No array was given for {', '.join(missing)}", f"The inputs are {names}.")
-        arrays = {spec.name: _conformed(inputs[spec.name], spec) for spec in self.inputs}
-        _require_a_profile(arrays, self._signature)
-        return self._runner(arrays)
+            raise ModelError(f"{variant} takes a dict of arrays", f"Its keys are {', '.join(names)}.")
+        given = {name: np.asarray(inputs[name]) for name in names if name in inputs}
+        if not given and len(self._graphs) > 1:
+            choices = (
+                f"{', '.join(graph.inputs)} for its {name} graph" for name, graph in self._graphs.items()
+            )
+            raise ModelError(f"No input of {variant} was given", f"It takes {'; and '.join(choices)}.")
+        return self.manifest.task.run(self._graphs, given)
 
     def __enter__(self) -> Self:
         return self
@@ -76,15 +83,24 @@ def load(
             if strict:
                 raise UnschedulableError(cause)
             warnings.warn(f"{cause} Its graph runs on the CPU instead.", RuntimeWarning, stacklevel=2)
-        runner = resources.enter_context(checkout.runner(graph=bool(refusal), threads=threads))
-        return LoadedRelease(checkout.manifest, runner, resources.pop_all())
+        runners = {
+            graph: resources.enter_context(checkout.runner(graph, emulated=bool(refusal), threads=threads))
+            for graph in checkout.manifest.graphs
+        }
+        return LoadedRelease(checkout.manifest, runners, resources.pop_all())
 
 
-def _conformed(value: ArrayLike, spec: TensorSpec) -> np.ndarray:
-    given = np.asarray(value)
-    if given.ndim != len(spec.shape) or any(
-        isinstance(dim, int) and dim != size for dim, size in zip(spec.shape, given.shape, strict=True)
-    ):
+def _run(runner: Runner, signature: Signature, inputs: Arrays) -> Arrays:
+    if missing := [spec.name for spec in signature.inputs if spec.name not in inputs]:
+        names = ", ".join(spec.name for spec in signature.inputs)
+        raise ModelError(f"No array was given for {', '.join(missing)}", f"Give all of {names}.")
+    arrays = {spec.name: _conformed(inputs[spec.name], spec) for spec in signature.inputs}
+    signature.require_validated({name: array.shape for name, array in arrays.items()})
+    return runner(arrays)
+
+
+def _conformed(given: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    if not spec.fits(given.shape):
         raise ModelError(f"{spec.name} has shape {list(given.shape)}, and the model takes {list(spec.shape)}")
     if given.dtype.kind not in "biufV":
         raise ModelError(f"{spec.name} is {given.dtype}, and the model takes {spec.dtype}")
@@ -92,29 +108,3 @@ def _conformed(value: ArrayLike, spec: TensorSpec) -> np.ndarray:
     if array.dtype.kind in "biu" and array.dtype != given.dtype and (array != given).any():
         raise ModelError(f"{spec.name} has values that its type, {spec.dtype}, cannot hold")
     return array
-
-
-def _require_a_profile(arrays: Arrays, signature: Signature) -> None:
-    """A graph would run other sizes too, but a model may branch on a size, and only these were validated."""
-    sizes: dict[str, int] = {}
-    seen_in: dict[str, str] = {}
-    for spec in signature.inputs:
-        for dim, size in zip(spec.shape, arrays[spec.name].shape, strict=True):
-            if isinstance(dim, str):
-                first = seen_in.setdefault(dim, spec.name)
-                if sizes.setdefault(dim, size) != size:
-                    raise ModelError(
-                        f"{dim} is {sizes[dim]} in {first} and {size} in {spec.name}", "Make them equal."
-                    )
-    profiles = signature.profiles
-    if not any(
-        all(each[dim].min <= size <= each[dim].max for dim, size in sizes.items()) for each in profiles
-    ):
-        given = ", ".join(f"{dim} {size}" for dim, size in sizes.items())
-        taken = "; or ".join(
-            ", ".join(f"{dim} {each[dim].min} to {each[dim].max}" for dim in sizes) for each in profiles
-        )
-        raise ModelError(
-            f"The release cannot take {given}. It was validated for {taken}",
-            "Split or pad the inputs, or widen `dims` and run again.",
-        )

@@ -5,19 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-import msgspec
-
-from pipeline.convert.release.withdrawals import withdrawals_path
 from pipeline.core.errors import FleetError, UsageError
-from pipeline.core.filenames import MANIFEST_FILE
-from pipeline.core.tolerance import Limits
+from pipeline.core.filenames import GRAPH_FILE, MANIFEST_FILE
+from pipeline.core.tasks import folder_of
 from pipeline.core.variants import Variant
 from pipeline.runtime.checkout import Checkout, check_out
-from pipeline.runtime.current import CURRENT_FILE, RELEASE_ID, VALIDATIONS_FOLDER, Current
-from pipeline.runtime.golden_cases import read_case
-from pipeline.runtime.judging.figures import Metrics
+from pipeline.runtime.current import CURRENT_FILE, RELEASE_ID, VALIDATIONS_FOLDER, WITHDRAWALS_FILE, Current
 from pipeline.runtime.judging.replay import proves_nothing, replay, signal_misses
-from pipeline.runtime.runners.traits import GRAPH_FILE
+from pipeline.runtime.manifest import NEWEST_FORMAT
 from pipeline.runtime.sealed import DamagedError, unseal
 from pipeline.store import Store
 
@@ -32,6 +27,17 @@ class Finding:
     text: str
 
 
+@dataclass(frozen=True)
+class _Replay:
+    """What became of one graph's golden cases."""
+
+    runs_on: str
+    missed: list[str]
+    telling: list[str]  # the cases on which a wrong artifact would show
+    blunt: list[str]  # the others
+    has_samples: bool
+
+
 def verify(store: Store) -> Iterator[Finding]:
     """The store's root is an output, a folder under its `models/`, or a release."""
     if any(store.stat(name) for name in (MANIFEST_FILE, GRAPH_FILE)):
@@ -44,7 +50,7 @@ def verify(store: Store) -> Iterator[Finding]:
             found = found or finding.kind != "note"
             yield finding
     for model in sorted({folder.rsplit("/", 2)[0] if folder.count("/") > 1 else "" for folder in folders}):
-        if store.stat(path := posixpath.join(model, posixpath.basename(withdrawals_path(model)))):
+        if store.stat(path := posixpath.join(model, WITHDRAWALS_FILE)):
             yield from _sealed(store, path, model.removeprefix("models/") or store.uri())
     if not found:
         raise UsageError(
@@ -75,7 +81,7 @@ def _variant(store: Store, folder: str) -> Iterator[Finding]:
     except FleetError as error:
         yield Finding("failed", subject, str(error))
     for entry in store.list(posixpath.join(folder, VALIDATIONS_FOLDER)):
-        yield from _sealed(store, entry.path, subject)
+        yield from _sealed(store, entry.path, subject, NEWEST_FORMAT)
     if current:
         yield from _release(store, posixpath.join(folder, current), subject, with_cases=True)
     for name in releases:
@@ -89,9 +95,9 @@ def _variant(store: Store, folder: str) -> Iterator[Finding]:
             )
 
 
-def _sealed(store: Store, path: str, subject: str) -> Iterator[Finding]:
+def _sealed(store: Store, path: str, subject: str, newest: int = 1) -> Iterator[Finding]:
     try:
-        unseal(store.read(path), store.uri(path))
+        unseal(store.read(path), store.uri(path), newest=newest)
     except FleetError as error:
         yield Finding("failed", subject, str(error))
 
@@ -110,37 +116,45 @@ def _release(store: Store, folder: str, subject: str, *, with_cases: bool) -> It
                 return
             if refusal := release.refusal():
                 yield Finding("note", subject, f"This machine cannot load the artifact. {refusal}")
-            kind, replayed = _replay_cases(release, graph=bool(refusal))
+            kind, replayed = _replay_cases(release, emulated=bool(refusal))
             yield Finding(kind, subject, f"{digests} {replayed}")
     except FleetError as error:
         yield Finding("failed", subject, str(error))
 
 
-def _replay_cases(release: Checkout, *, graph: bool) -> tuple[Kind, str]:
-    cases, manifest = [read_case(path) for path in release.golden_cases()], release.manifest
-    if not cases:
-        raise FleetError("The release has no golden cases, so nothing proves it", _BETTER_CASES)
-    tolerance, metrics = msgspec.convert((manifest.tolerance, manifest.metrics), tuple[Limits, Metrics])
-    with release.runner(graph=graph) as run:
-        answers = [run(case.inputs) for case in cases]
-    missed = [
-        f"golden/{case.name}.json on {run.runs_on}: {miss}"
-        for case, answer in zip(cases, answers, strict=True)
-        for miss in replay(case, answer, metrics, tolerance)
-    ]
-    missed += [f"golden/ on {run.runs_on}: {miss}" for miss in signal_misses(cases, answers, tolerance)]
-    if missed:
+def _replay_cases(release: Checkout, *, emulated: bool) -> tuple[Kind, str]:
+    replays = [_replay_graph(release, graph, emulated=emulated) for graph in release.manifest.graphs]
+    if missed := [miss for each in replays for miss in each.missed]:
         remedy = "Its files are whole, so it computes otherwise on this machine: do not serve it here."
         raise FleetError(".\n".join(missed), remedy)
-    blunt = [case.name for case in cases if proves_nothing(case, metrics, tolerance)]
-    telling = [case.name for case in cases if case.name not in blunt]
-    said = [f"Golden cases {', '.join(telling)} pass on {run.runs_on}."] if telling else []
-    if blunt:
-        said.append(
-            f"The made-up cases {', '.join(blunt)} saturate the model, and prove nothing. {_BETTER_CASES}"
-        )
-    if not cases[0].measured and manifest.validation_data not in (None, "random"):
+    said = []
+    if telling := ", ".join(name for each in replays for name in each.telling):
+        said.append(f"Golden cases {telling} pass on {replays[0].runs_on}.")
+    if blunt := ", ".join(name for each in replays for name in each.blunt):
+        said.append(f"The made-up cases {blunt} saturate the model, and prove nothing. {_BETTER_CASES}")
+    if any(each.has_samples for each in replays) and release.manifest.validation_data not in (None, "random"):
         said.append("They hold samples of the model's data.")
-    if graph:
+    if emulated:
         said.append("That was its graph: the artifact itself was not run.")
-    return "inconclusive" if not telling else "graph only" if graph else "passed", " ".join(said)
+    is_proved = all(each.telling for each in replays)
+    return "inconclusive" if not is_proved else "graph only" if emulated else "passed", " ".join(said)
+
+
+def _replay_graph(release: Checkout, graph: str, *, emulated: bool) -> _Replay:
+    cases, folder = release.golden_cases(graph), folder_of(graph)
+    if not cases:
+        raise FleetError(
+            f"The release has no golden cases in {folder}golden/, so nothing proves it", _BETTER_CASES
+        )
+    metrics, limits = release.manifest.graphs[graph].metrics, release.manifest.tolerance
+    with release.runner(graph, emulated=emulated) as run:
+        answers = [run(case.inputs) for case in cases]
+    missed = [
+        f"{folder}golden/{case.name}.json on {run.runs_on}: {miss}"
+        for case, answer in zip(cases, answers, strict=True)
+        for miss in replay(case, answer, metrics, limits)
+    ]
+    missed += [f"{folder}golden/ on {run.runs_on}: {miss}" for miss in signal_misses(cases, answers, limits)]
+    blunt = [folder + case.name for case in cases if proves_nothing(case, metrics, limits)]
+    telling = [name for case in cases if (name := folder + case.name) not in blunt]
+    return _Replay(run.runs_on, missed, telling, blunt, has_samples=not cases[0].measured)

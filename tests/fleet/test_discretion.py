@@ -64,7 +64,8 @@ def test_a_current_release_that_holds_them_is_replaced(fleet, metric):
     fleet.onnx_model("net", tolerance=metric)
     old = fleet.run().variants[0].release
     file = fleet.out / old / "manifest.json"
-    file.write_bytes(seal({**unseal(file.read_bytes(), ""), "tolerance": metric["fp32"]}))
+    manifest = unseal(file.read_bytes(), "")
+    file.write_bytes(seal({**manifest, "tolerance": manifest["tolerance"] | metric["fp32"]}))
     (fleet.out / "cache/models/net.json").unlink()
     new = fleet.run().variants[0].release
     assert new != old and "tr0ub4dor" not in (fleet.out / new / "manifest.json").read_text()

@@ -2,7 +2,8 @@ import pytest
 
 from pipeline.core.errors import UsageError
 from pipeline.core.variants import Variant
-from pipeline.runtime.current import Current, promote, read_current, write_validation
+from pipeline.runtime.current import Current, promote, read_current
+from pipeline.runtime.manifest import read_manifest, write_validation
 from pipeline.runtime.sealed import DamagedError
 from tests.support.releases import flip, linear
 from tests.support.reports import command
@@ -40,7 +41,7 @@ def test_a_run_that_was_under_way_does_not_undo_it(publish, rollback):
 
 def test_the_status_is_the_earlier_releases_own(publish, rollback):
     unproven, proven = (publish(linear(seed), backend="tensorrt-rtx")[-64:] for seed in range(2))
-    write_validation(publish.store, NET, proven, {})
+    write_validation(publish.store, proven, read_manifest(publish.store, f"{NET.folder}/{proven}"))
     publish()
     assert rollback().status == "validated"
     current = rollback()

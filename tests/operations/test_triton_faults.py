@@ -13,7 +13,7 @@ from pipeline.core.errors import StoreError
 from pipeline.core.signature import DimRange
 from pipeline.operations.triton.pin import pinned, unpinned, version_being_written
 from pipeline.runtime.current import Current, promote
-from pipeline.runtime.manifest import read_manifest, release_id
+from pipeline.runtime.manifest import FileDigest, read_manifest, release_id
 from pipeline.store import open_store
 from pipeline.store.artifact import file_sha256
 from pipeline.store.s3 import S3Store
@@ -29,7 +29,7 @@ def release_with_a_data_file(publish, seed, max_batch):
     small = publish(linear(seed), profiles=({"batch": DimRange(1, 4, max_batch)},))
     work = shutil.copytree(publish.output / small, publish.output.parent / f"large-{seed}")
     onnx.save(linear(seed), work / "model.onnx", save_as_external_data=True, location="model.onnx.data")
-    files = {f.name: {"sha256": file_sha256(f), "size": f.stat().st_size} for f in work.glob("model.onnx*")}
+    files = {f.name: FileDigest(file_sha256(f), f.stat().st_size) for f in work.glob("model.onnx*")}
     manifest = read_manifest(publish.store, small)
     manifest = replace(manifest, files=manifest.files | files)
     (work / "manifest.json").write_bytes(manifest.to_bytes())

@@ -8,9 +8,7 @@ import pytest
 from pipeline.core import hardware
 from pipeline.core.errors import UnschedulableError, UsageError
 from pipeline.core.signature import DimRange
-from pipeline.core.variants import Variant
-from pipeline.runtime.current import write_validation
-from pipeline.runtime.manifest import read_manifest
+from pipeline.runtime.manifest import read_manifest, write_validation
 from pipeline.runtime.sealed import DamagedError, seal, unseal
 from tests.support.backend_graphs import graph, normal
 from tests.support.gpu import stand_in
@@ -29,7 +27,7 @@ def test_an_output_any_folder_of_its_models_and_a_renamed_copy_all_verify(publis
 def test_one_flipped_byte_in_any_file_is_exit_1_and_names_the_file(publish, out):
     publish(linear(1))
     release = publish(backend="tensorrt-rtx", name="engine")
-    write_validation(publish.store, Variant("engine", "t", "fp32"), release[-64:], {"validated_on": "L4"})
+    write_validation(publish.store, release[-64:], read_manifest(publish.store, release))
     publish(linear(2))
     files = [file for file in (out / "models").rglob("*") if file.is_file()]
     assert {"current.json", "manifest.json", "model.plan", "min.tensor2.bin"} < {file.name for file in files}

@@ -5,7 +5,6 @@ import itertools
 import json
 import shutil
 
-import msgspec
 import onnx
 
 from pipeline.convert.data.layout import Layout
@@ -15,9 +14,11 @@ from pipeline.convert.release.golden.golden_stage import SampledGolden
 from pipeline.convert.validate.measure import measure
 from pipeline.core.batches import Batch, write_batches
 from pipeline.core.made_up import made_up_inputs
+from pipeline.core.tasks import ONLY_GRAPH
+from pipeline.core.tolerance import Limits
 from pipeline.core.variants import Variant
 from pipeline.runtime.current import Current, promote
-from pipeline.runtime.manifest import Manifest, release_id
+from pipeline.runtime.manifest import FileDigest, GraphRecord, Manifest, Provenance, release_id
 from pipeline.runtime.runners.onnxruntime import Session
 from pipeline.runtime.runners.traits import TRAITS
 from pipeline.runtime.sealed import seal, unseal
@@ -42,19 +43,17 @@ class Publisher:
     def __call__(self, model=None, *, name="net", backend="onnxruntime", precision="fp32", **options):
         """Publishes the graph for the target `t`, and returns the release's folder within the output."""
         variant, run_id = Variant(name, "t", precision), f"{next(self._count):04}"
-        artifact, facts = self._make(model or linear(), backend, self.stages.root / run_id, **options)
-        known = {
+        artifact, record = self._make(model or linear(), backend, self.stages.root / run_id, **options)
+        manifest = Manifest(
             **variant._asdict(),
-            **facts,
-            "backend": backend,
-            "status": "built" if TRAITS[backend].builds else "validated",
-            "run_id": run_id,
-            "files": {
-                path: {"sha256": blob.sha256, "size": blob.size} for path, blob in artifact.files.items()
-            },
-            "tolerance": DEFAULT_TOLERANCES[precision],
-        }
-        manifest = Manifest(**{field.name: known.get(field.name) for field in dataclasses.fields(Manifest)})
+            backend=backend,
+            status="built" if TRAITS[backend].builds else "validated",
+            run_id=run_id,
+            files={path: FileDigest(blob.sha256, blob.size) for path, blob in artifact.files.items()},
+            source=Provenance("", {}),
+            tolerance=Limits(**DEFAULT_TOLERANCES[precision]),
+            graphs={ONLY_GRAPH: record},
+        )
         release = release_id(manifest.to_bytes())
         folder = f"{variant.folder}/{release}"
         for path in artifact.files:
@@ -92,12 +91,8 @@ class Publisher:
             probe = stages.call(Probe("tensorrt-rtx")).artifact
             result = stages.call(Build("tensorrt-rtx", lowered, described, probe, self.compute_capability))
             built, built_for = result.artifact, result.info["built_for"]
-        facts = {
-            "signature": signature.to_json(),
-            "metrics": msgspec.to_builtins(metrics),
-            "built_for": built_for,
-        }
-        return lowered | built | golden.under("golden"), facts
+        record = GraphRecord(signature=signature, metrics=metrics, built_for=built_for)
+        return lowered | built | golden.under("golden"), record
 
 
 def flip(file, position=None):

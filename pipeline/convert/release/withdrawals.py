@@ -7,11 +7,11 @@ from typing import Any
 from pipeline.core.errors import NotFoundError
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.variants import Precision, Variant
-from pipeline.runtime.current import Current
-from pipeline.runtime.manifest import Files, Manifest, read_manifests
+from pipeline.runtime.current import WITHDRAWALS_FILE, Current
+from pipeline.runtime.manifest import FileDigest, Manifest, read_manifests
 from pipeline.runtime.sealed import DamagedError, seal, unseal
 from pipeline.store import Store
-from pipeline.store.artifact import digest_of
+from pipeline.store.artifact import Blob, digest_of
 
 _BESIDE_THE_WEIGHTS = (".json", ".md", ".txt", ".yaml", ".yml", ".log", ".csv", ".py")
 
@@ -52,12 +52,12 @@ def checkpoint_of(source_files: Mapping[str, str]) -> dict[str, str]:
     return weights or dict(source_files)
 
 
-def graph_of(files: Files) -> str:
-    return digest_of({path: file["sha256"] for path, file in files.items() if path.startswith(GRAPH_FILE)})
+def graph_of(files: Mapping[str, FileDigest | Blob]) -> str:
+    return digest_of({path: file.sha256 for path, file in files.items() if path.startswith(GRAPH_FILE)})
 
 
 def withdrawals_path(model: str) -> str:
-    return f"models/{model}/withdrawn.json"
+    return f"models/{model}/{WITHDRAWALS_FILE}"
 
 
 def withdraw(
@@ -79,8 +79,7 @@ def withdraw(
 
 def checkpoint_in(manifest: Manifest) -> tuple[dict[str, str], str]:
     """Its files and its float graph. Where the manifest names none, the release's own graph stands in."""
-    source = manifest.source or {}
-    return checkpoint_of(source.get("files", {})), source.get("graph") or graph_of(manifest.files)
+    return checkpoint_of(manifest.source.files), manifest.source.graph or graph_of(manifest.files)
 
 
 def is_withdrawn(pointer: Current, manifest: Manifest, entries: Sequence[Withdrawal]) -> bool:

@@ -9,9 +9,9 @@ from google.protobuf.text_encoding import CEscape
 
 from pipeline.core.errors import FleetError
 from pipeline.core.signature import Signature, TensorSpec
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.variants import BackendName
 from pipeline.runtime.checkout import Checkout
-from pipeline.runtime.golden_cases import read_case
 from pipeline.runtime.runners.traits import GRAPH_FILE
 
 PLATFORMS: dict[BackendName, str] = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
@@ -33,9 +33,9 @@ def config_of(release: Checkout) -> str:
             {name: a.shape for name, a in case.inputs.items()},
             {name: a.shape for name, a in case.outputs.items()},
         )
-        for case in map(read_case, release.golden_cases())
+        for case in release.golden_cases(ONLY_GRAPH)
     ]
-    signature = Signature.from_json(manifest.signature)
+    signature = manifest.graphs[ONLY_GRAPH].signature
     return _config(manifest.model, manifest.backend, signature, release.path / GRAPH_FILE, examples)
 
 

@@ -7,7 +7,10 @@ import shlex
 from contextlib import suppress
 from typing import Any
 
+import msgspec
+
 from pipeline.core.errors import FleetError, NotFoundError
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.variants import Variant
 from pipeline.operations.own_files import own_manifest
 from pipeline.operations.triton.config import config_of
@@ -41,10 +44,12 @@ class TritonModel:
             for name in sorted(manifest.files, reverse=True)
             if name.startswith(TRAITS[manifest.backend].artifact)
         }
+        signature = manifest.graphs[ONLY_GRAPH].signature
+        interface = {"inputs": signature.inputs, "profiles": signature.profiles}
         self._origin = {
             "release": self.release,
             "output": os.path.realpath(output.uri()) if is_local(output.uri()) else output.uri(),
-            "content": digest_of([self._served, manifest.files[GRAPH_FILE], manifest.signature]),
+            "content": digest_of(msgspec.to_builtins([self._served, manifest.files[GRAPH_FILE], interface])),
         }
 
     def follows_this_output(self) -> bool:
@@ -89,7 +94,7 @@ class TritonModel:
         record = self._record if is_ours and not self._unrecorded else {}
         is_same = record.get("content") == self._origin["content"]
         is_whole = is_same and all(
-            self._sha256(f"{self.name}/{highest}/{name}") == file["sha256"]
+            self._sha256(f"{self.name}/{highest}/{name}") == file.sha256
             for name, file in self._served.items()
         )
         if is_whole and record["release"] != self.release and record.get("output") != self._origin["output"]:
@@ -118,7 +123,7 @@ class TritonModel:
         return True, notes
 
     def _files(self, release: Checkout, generated: str) -> dict[str, bytes | LocalFile]:
-        files = {name: LocalFile(release.path / name, file["sha256"]) for name, file in self._served.items()}
+        files = {name: LocalFile(release.path / name, file.sha256) for name, file in self._served.items()}
         return {**files, RECORD_FILE: seal(self._origin | {"config": _digest(generated)})}
 
     def _add_version(self, version: int, files: dict[str, bytes | LocalFile], config: str) -> None:
@@ -189,7 +194,7 @@ class TritonModel:
         ]
         return all(
             self._sha256(f"{self.name}/{version}/{name}")
-            in {manifest.files[name]["sha256"] for manifest in manifests if name in manifest.files}
+            in {manifest.files[name].sha256 for manifest in manifests if name in manifest.files}
             for name in self._file_names(version) - {RECORD_FILE}
         )
 
