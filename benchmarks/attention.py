@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 from onnxscript import optimizer
 
-from pipeline.convert.checkpoint.steps import prepare
 from pipeline.convert.engine.dialects import get_dialect
 from pipeline.convert.graph.passes.cleanup import clean_up
 from pipeline.core.batches import Arrays
@@ -46,7 +45,7 @@ def export(name: str, folder: Path) -> None:
     model = Model.model_validate(fields | keys | {"validation": {"samples": 1}})
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         stages = LocalStages(scratch)
-        prepared = stages.recipe(prepare, model)
+        prepared = stages.prepare(model)
         shutil.copytree(stages.folder(prepared.exported.artifact | prepared.signature), folder)
 
 

@@ -42,15 +42,15 @@ def zoo_model(name: str, samples: int) -> Model:
 
 def prepare_model(name: str, folder: Path, threads: int) -> None:
     """Writes a folder for each part, and then `logits.json` to show that it is done."""
-    from pipeline.convert.checkpoint.steps import prepare
     from pipeline.convert.data.steps import sample
+    from pipeline.core.tasks import ONLY_GRAPH
     from tests.support.stages import LocalStages
 
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         stages = LocalStages(scratch, threads)
-        prepared = stages.recipe(prepare, zoo_model(name, 64))
-        many = stages.recipe(sample, zoo_model(name, 640), prepared.described)
+        prepared = stages.prepare(zoo_model(name, 64))
+        many = stages.recipe(sample, zoo_model(name, 640), prepared.described, ONLY_GRAPH)
         parts = {
             "graph": prepared.rewritten,
             "signature": prepared.signature,
@@ -60,4 +60,4 @@ def prepare_model(name: str, folder: Path, threads: int) -> None:
         }
         for part, artifact in parts.items():
             shutil.copytree(stages.folder(artifact), folder / part, dirs_exist_ok=True)
-    (folder / "logits.json").write_text(json.dumps(prepared.reference.info["logits"]))
+    (folder / "logits.json").write_text(json.dumps(prepared.reference.info.logits))

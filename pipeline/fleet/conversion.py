@@ -3,32 +3,28 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
 
-from pipeline.convert.checkpoint.steps import prepare
-from pipeline.convert.context import Prepared
-from pipeline.convert.precision.calibrate.steps import calibrate, has_calibration_data
-from pipeline.convert.recipe import RejectedError, VariantRecipe
-from pipeline.convert.release.deployed import judge_deployed
-from pipeline.convert.release.holding import HeldBackError, WithdrawnError, require_not_withdrawn
+from pipeline.convert import recipe
+from pipeline.convert.context import StartOverError, Steps
 from pipeline.convert.release.inputs import describe_inputs
-from pipeline.convert.release.publishing import Release, ThisRun, keep
+from pipeline.convert.release.standing import Published, Standing
+from pipeline.convert.release.steps import Settled, ThisRun
+from pipeline.convert.results import Attempt, Order, PreparedModel, Stop
 from pipeline.core.errors import FleetError
 from pipeline.core.variants import Variant
 from pipeline.fleet.discretion import Discreet, FleetObserver
 from pipeline.fleet.expansion import Listed
-from pipeline.fleet.model_steps import ModelSteps, StageFailedError, StartOverError
-from pipeline.fleet.published import Published, Standing, read_published
-from pipeline.reports.rows import LayerRow, VariantRow
-from pipeline.scheduler.execution import failure_of
+from pipeline.fleet.model_steps import ModelSteps
+from pipeline.fleet.published import read_published
+from pipeline.fleet.variant_rows import layer_rows, variant_row
+from pipeline.reports.rows import VariantRow
 from pipeline.scheduler.history import History
 from pipeline.scheduler.resolver import Resolver
-from pipeline.store.artifact import Artifact, Result
-from pipeline.zoo.schema import Model
+from pipeline.zoo.schema import Model, Zoo
 
 log = logging.getLogger(__name__)
 _MAX_STARTS = 100  # the resolver bounds remakes; this only guards against a loop that it does not see
+_RESTLESS = Stop("failed", "fetch", "Its inputs kept changing or vanishing during the run. Run again.")
 
 
 def variants_of(model: Model) -> list[Variant]:
@@ -38,131 +34,79 @@ def variants_of(model: Model) -> list[Variant]:
 
 
 async def convert_all(
-    models: Sequence[Listed], resolver: Resolver, observer: FleetObserver, run: ThisRun, window: int
+    zoo: Zoo, models: Sequence[Listed], resolver: Resolver, observer: FleetObserver, run: ThisRun, window: int
 ) -> None:
     """The largest models start first, so that none is left running alone at the end."""
     queue = enumerate(sorted(models, key=lambda listed: -listed.size))
 
     async def take_turns() -> None:
         for priority, listed in queue:
-            await _ModelConversion(listed, priority, resolver, observer, run).convert()
+            await _ModelConversion(zoo, listed.model, resolver, observer, run).convert(priority, listed.error)
 
     await asyncio.gather(*(take_turns() for _ in range(window)))
 
 
 class _ModelConversion:
     def __init__(
-        self, listed: Listed, priority: int, resolver: Resolver, observer: FleetObserver, run: ThisRun
+        self, zoo: Zoo, model: Model, resolver: Resolver, observer: FleetObserver, run: ThisRun
     ) -> None:
-        self.listed = listed
-        self.priority = priority
-        self.resolver = resolver
-        self.observer = Discreet(observer, listed.model)
-        self.run = run
-        self.variants = variants_of(listed.model)
-        self._preparing: asyncio.Task[Prepared] | None = None
+        self._model, self._resolver, self._run = model, resolver, run
+        self._observer = Discreet(observer, model)
+        self._orders = [Order(variant, model, zoo.targets[variant.target]) for variant in variants_of(model)]
+        self._preparing: asyncio.Task[PreparedModel] | None = None
 
-    async def convert(self) -> None:
+    async def convert(self, priority: int, listing_error: FleetError | None) -> None:
         try:
-            if self.listed.error:
-                raise self.listed.error
-            history, published = await asyncio.to_thread(self._read_past)
+            if listing_error:
+                raise listing_error
+            history = await asyncio.to_thread(History, self._resolver.cache, self._model.name)
+            published = await self._read_published(history)
         except Exception as error:
-            cause = failure_of(error).message
-            for variant in self.variants:
-                row = VariantRow(**variant._asdict(), status="failed", failed_stage="fetch", error=cause)
-                self.observer.variant_ended(row, [])
+            for order in self._orders:
+                row = variant_row(order, Attempt(), Settled(Stop.of(error, "fetch")), {}, self._run.id)
+                self._observer.variant_ended(row, [])
             return
-        steps = ModelSteps(self.listed.model, self.priority, self.resolver, history, self.observer)
-        rows = await asyncio.gather(*(self._convert(steps, variant, published) for variant in self.variants))
+        steps = ModelSteps(self._model, self._resolver, history, self._observer, priority)
+        rows = await asyncio.gather(*(self._convert(steps, order, published) for order in self._orders))
         await steps.finish()
-        if self.resolver.executor is None:
+        if steps.is_plan:
             return
         try:
             if any(row.ok and _pointer_moved(row, published.standings.get(row.variant)) for row in rows):
-                await asyncio.to_thread(self._read_published, history)  # spares the next run
-            # Stages that are no longer asked for are not worth a write of their own.
-            if history.changed(complete=False) and history.changed(complete=all(row.ok for row in rows)):
-                await asyncio.to_thread(history.save)
+                await self._read_published(history)  # spares the next run
+            if history.has_changed:
+                await asyncio.to_thread(history.save, complete=all(row.ok for row in rows))
         except FleetError as error:
-            log.warning("The next run will look up %s more slowly: %s", self.listed.model.name, error)
+            log.warning("The next run will look up %s more slowly: %s", self._model.name, error)
 
-    def _read_past(self) -> tuple[History, Published]:
-        history = History(self.resolver.cache, self.listed.model.name)
-        return history, self._read_published(history)
+    async def _read_published(self, history: History) -> Published:
+        variants, is_run = variants_of(self._model), self._resolver.executor is not None
+        return await asyncio.to_thread(read_published, self._run.output, variants, history, may_write=is_run)
 
-    def _read_published(self, history: History) -> Published:
-        store, is_run = self.resolver.cache.store, self.resolver.executor is not None
-        return read_published(store, self.variants, history, may_write=is_run)
-
-    async def _convert(self, steps: ModelSteps, variant: Variant, published: Published) -> VariantRow:
+    async def _convert(self, steps: Steps, order: Order, published: Published) -> VariantRow:
+        attempt, settled = Attempt(), Settled(_RESTLESS)
         for _ in range(_MAX_STARTS):
-            recipe = VariantRecipe(steps, variant, self.resolver.zoo.targets[variant.target])
             try:
-                await self._attempt(recipe, published)
+                attempt, settled = await recipe.convert(
+                    steps, order, lambda: self._prepared(steps), published, self._run
+                )
             except StartOverError:
                 self._preparing = None
-                recipe.row.error = "Its inputs kept changing or vanishing during the run. Run again."
                 continue
             except Exception as error:
-                self._record(recipe, error)
+                settled = Settled(Stop.of(error, "publish"))
             break
-        layers = [LayerRow(**variant._asdict(), **layer) for layer in recipe.layers]
-        self.observer.variant_ended(recipe.row, layers)
-        return recipe.row
+        inputs = {} if order.refusal else describe_inputs(steps.reads, order)
+        row = variant_row(order, attempt, settled, inputs, self._run.id)
+        self._observer.variant_ended(row, layer_rows(order, attempt))
+        return row
 
-    async def _attempt(self, recipe: VariantRecipe, published: Published) -> None:
-        standing, prepared = published.standings.get(recipe.variant), None
-        try:
-            prepared = await self._prepare(recipe)
-            require_not_withdrawn(recipe, published.withdrawals, prepared)
-            await Release(recipe, await recipe.make(prepared), self.run).settle(standing)
-        except StartOverError:
-            raise
-        except Exception as error:
-            if isinstance(error, WithdrawnError) and standing and standing.is_whole:
-                recipe.row.warnings.append(str(error))
-                await keep(recipe, standing, self.run, "rolled back", its_figures=True)
-            else:
-                self._record(recipe, error)
-            if standing:
-                is_other_model = isinstance(error, HeldBackError) and error.may_be_other_code
-                await judge_deployed(recipe, standing, None if is_other_model else prepared)
-
-    async def _prepare(self, recipe: VariantRecipe) -> Prepared:
-        recipe.refuse_the_impossible()
-        self._preparing = self._preparing or asyncio.create_task(
-            prepare(recipe.steps, self.listed.model, partial(self._calibrate_early, recipe.steps))
-        )
-        try:
-            return await asyncio.shield(self._preparing)
-        finally:
-            recipe.row.inputs = describe_inputs(recipe)
-
-    async def _calibrate_early(
-        self, steps: ModelSteps, graph: Artifact, signature: Artifact, samples: Result
-    ) -> None:
-        """Only where a variant is sure to ask for it."""
-        narrow = (variant for variant in self.variants if variant.precision != "fp32")
-        recipes = (VariantRecipe(steps, v, self.resolver.zoo.targets[v.target]) for v in narrow)
-        is_needed = has_calibration_data(steps.model, samples) and any(not r.refusal for r in recipes)
-        if is_needed and self.resolver.executor:
-            with suppress(StageFailedError):  # it fails only the variants that go on to ask for it
-                await calibrate(steps, steps.model, graph, signature, samples)
-
-    def _record(self, recipe: VariantRecipe, error: Exception) -> None:
-        row = recipe.row
-        if isinstance(error, RejectedError):
-            row.status, row.failed_stage, row.error = "rejected", error.stage, str(error)
-            return
-        if not isinstance(error, StageFailedError):
-            if not isinstance(error, FleetError):
-                log.error("%s failed in an unforeseen way", row.variant, exc_info=error)
-            error = StageFailedError(recipe.doing, failure_of(error))
-        row.status = "unschedulable" if error.failure.kind == "unschedulable" else "failed"
-        row.failed_stage, row.error = error.stage, str(error)
-        if error.log:
-            row.error += f"\nLog: runs/{self.run.id}/{error.log}"
+    async def _prepared(self, steps: Steps) -> PreparedModel:
+        if self._preparing is None:
+            narrow = any(not (order.numerics.is_exact or order.refusal) for order in self._orders)
+            preparing = recipe.prepare(steps, self._model, will_calibrate=narrow and not steps.is_plan)
+            self._preparing = asyncio.create_task(preparing)
+        return await asyncio.shield(self._preparing)
 
 
 def _pointer_moved(row: VariantRow, before: Standing | None) -> bool:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from pipeline.core.errors import FleetError, UsageError
-from pipeline.scheduler.inputs.listing import list_matches
-from pipeline.scheduler.resolver import Resolver
+from pipeline.scheduler.inputs.listing import Listings
 from pipeline.zoo.names import MATCH, folded, name_problem
-from pipeline.zoo.schema import Model
+from pipeline.zoo.schema import Model, Zoo
 
 
 @dataclass(frozen=True)
@@ -20,9 +19,8 @@ class Listed:
     error: FleetError | None = None  # why it cannot start
 
 
-async def list_models(resolver: Resolver, only: Sequence[str]) -> list[Listed]:
-    zoo = resolver.zoo
-    groups = await asyncio.gather(*(_expand(model, resolver, only) for model in zoo.models))
+async def list_models(zoo: Zoo, listings: Listings, only: Sequence[str]) -> list[Listed]:
+    groups = await asyncio.gather(*(_expand(model, listings, only) for model in zoo.models))
     models = [listed for group in groups for listed in group]
     counts = Counter(folded(listed.model.name) for listed in models)
     models = [
@@ -40,14 +38,14 @@ def _refused_as_twin(listed: Listed) -> Listed:
     return replace(listed, error=FleetError(cause, "Rename one of the two."))
 
 
-async def _expand(model: Model, resolver: Resolver, only: Sequence[str]) -> list[Listed]:
+async def _expand(model: Model, listings: Listings, only: Sequence[str]) -> list[Listed]:
     def wanted(name: str) -> bool:
         return not only or any(fnmatchcase(name, glob) for glob in only)
 
     try:
         if "*" not in model.source:
-            return [Listed(model, (await resolver.listing(model.source)).size)] if wanted(model.name) else []
-        matches = await asyncio.to_thread(list_matches, model.source, resolver.zoo.buckets)
+            return [Listed(model, (await listings.files(model.source)).size)] if wanted(model.name) else []
+        matches = await listings.matches(model.source)
     except FleetError as error:
         if "*" not in model.source:
             return [Listed(model)]  # its fetch stage reports the error
@@ -56,7 +54,6 @@ async def _expand(model: Model, resolver: Resolver, only: Sequence[str]) -> list
     for text, listing in matches.items():
         match = model.model_copy(update={"name": model.name.replace(MATCH, text), "source": listing.location})
         if wanted(match.name):
-            resolver.know_listing(listing)
             problem = name_problem(match.name)
             models.append(
                 Listed(match, listing.size, FleetError(f"{listing.location}: {problem}") if problem else None)

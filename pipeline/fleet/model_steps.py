@@ -1,38 +1,30 @@
-"""The `Steps` of one model: each stage that its recipes ask for, with a report row for it."""
+"""The `Steps` of one model: each stage that the recipe asks for, with a report row for it."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
+from pipeline.convert.context import Reads, StageFailedError, StartOverError
 from pipeline.core.errors import FleetError
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.variants import Precision
-from pipeline.reports.rows import StageRow
+from pipeline.fleet.reasons import why_it_runs
+from pipeline.reports.rows import Outcome, StageRow
 from pipeline.scheduler.driver import completed
 from pipeline.scheduler.execution import Failure
 from pipeline.scheduler.history import History
 from pipeline.scheduler.inputs.code import Code
-from pipeline.scheduler.inputs.fetch_stage import Fetch
+from pipeline.scheduler.inputs.fetch_stage import Fetch, Fetched
 from pipeline.scheduler.jobs import Job, Pin
 from pipeline.scheduler.resolver import Resolution, Resolver
+from pipeline.scheduler.results import Eventual, Result
 from pipeline.scheduler.stage import Stage
-from pipeline.store.artifact import Artifact, Result, digest_of
+from pipeline.store.artifact import Artifact, digest_of
 from pipeline.zoo.schema import Model
 
 T = TypeVar("T")
-
-
-class StageFailedError(Exception):
-    def __init__(self, stage: str, failure: Failure, log: str | None = None) -> None:
-        super().__init__(failure.message)
-        self.stage = stage
-        self.failure = failure
-        self.log = log
-
-
-class StartOverError(Exception):
-    """An earlier stage has to run again. Going through the recipe once more repeats nothing else."""
 
 
 class Observer(Protocol):
@@ -47,12 +39,25 @@ class _Slot(NamedTuple):
     model: str
     target: str | None
     precision: Precision | None
+    graph: str | None
     stage: str
     part: str
 
     def __str__(self) -> str:
         subject = "/".join(filter(None, (self.model, self.target, self.precision)))
-        return " ".join(filter(None, (subject, self.stage, self.part)))
+        return " ".join(filter(None, (subject, self.graph, self.stage, self.part)))
+
+    def row(self, outcome: Outcome, reason: str | None = None) -> StageRow:
+        model, target, precision, graph, stage, _ = self
+        return StageRow(
+            model=model,
+            target=target,
+            precision=precision,
+            graph=graph,
+            stage=stage,
+            outcome=outcome,
+            reason=reason,
+        )
 
 
 @dataclass
@@ -61,51 +66,56 @@ class _Asked:
     row: "asyncio.Future[StageRow]" = field(init=False)
 
 
+@dataclass
 class ModelSteps:
-    def __init__(
-        self, model: Model, priority: int, resolver: Resolver, history: History, observer: Observer
-    ) -> None:
-        self.model = model
-        self.resolver = resolver
-        self.history = history
-        self.fetched: dict[str, str] = {}  # the digest of each of the user's inputs, by part
-        self.code_used: dict[str, Code] = {}
-        self.observed: dict[
-            tuple[str, str], Result
-        ] = {}  # by stage and part, where a user's code read anything
-        self._priority = priority
-        self._observer = observer
-        self._source_bytes: dict[str, int] = {}
-        self._resolutions: list[Resolution] = []  # also those since replaced
-        self._asked: dict[tuple[_Slot, str], _Asked] = {}
+    model: Model
+    resolver: Resolver
+    history: History
+    observer: Observer
+    priority: int = 0
+    graph: str | None = None
+    reads: Reads = field(default_factory=Reads)
+    _source_bytes: dict[str, int] = field(default_factory=dict)
+    _resolutions: list[Resolution] = field(default_factory=list)  # also those since replaced
+    _asked: dict[tuple[_Slot, str], _Asked] = field(default_factory=dict)
+
+    @property
+    def is_plan(self) -> bool:
+        return self.resolver.executor is None
+
+    def for_graph(self, graph: str) -> Self:
+        return self if graph == ONLY_GRAPH else replace(self, graph=graph)  # it shares all else with this one
 
     async def run(
         self,
-        stage: Stage,
+        stage: Stage[T],
         *,
         target: str | None = None,
         precision: Precision | None = None,
         part: str = "",
         pin: Pin | None = None,
-    ) -> Result:
-        slot, parts = _Slot(self.model.name, target, precision, stage.name, part), stage.key_parts()
+    ) -> Eventual[T]:
+        slot, parts = (
+            _Slot(self.model.name, target, precision, self.graph, stage.name, part),
+            stage.key_parts(),
+        )
         key = digest_of(parts)
         asked = self._asked.get((slot, key))
         if asked is None or not self.resolver.is_current(asked.resolution):
             model, size = self.model, sum(self._source_bytes.values())
-            job = Job(stage, key, self._priority, size, model.resources, model.timeout, pin)
+            job = Job(stage, key, self.priority, size, model.resources, model.timeout, pin)
             asked = self._asked[slot, key] = _Asked(self._resolve(slot, job))
             if asked.resolution.is_cached:  # nothing to wait for and no log to save, so it needs no task
                 asked.row = completed(self._note(slot, parts, asked.resolution))
-                await self._observer.stage_ended(str(slot), asked.row.result(), "")
+                await self.observer.stage_ended(str(slot), asked.row.result(), "")
             else:
                 asked.row = asyncio.create_task(self._follow(slot, parts, job, asked))
         row = await asyncio.shield(asked.row)
         resolution = asked.resolution
         result = resolution.task.result()
-        if isinstance(result, Result):
-            if result.seen:
-                self.observed[stage.name, part] = result
+        if isinstance(result, Result) and result.seen:
+            self.reads.observed[stage.name, self.graph or "", part] = result
+        if not isinstance(result, Failure):
             return result
         if self._can_recover(resolution, result):
             raise StartOverError
@@ -116,35 +126,31 @@ class ModelSteps:
     def ran_before(self, stage: Stage) -> bool:
         """With a result that may still stand."""
         record = None if self.resolver.force else self.history.find(digest_of(stage.key_parts()))
-        return record is not None and not record["result"].get("seen", {}).get("unseen")
+        return record is not None and not (record.result.seen and record.result.seen.unseen)
+
+    async def has(self, pin: Pin) -> bool:
+        return self.resolver.executor is not None and await self.resolver.executor.has(pin)
 
     async def skip(self, stage: str, reason: str, *, target: str, precision: Precision) -> None:
-        row = StageRow(
-            model=self.model.name,
-            target=target,
-            precision=precision,
-            stage=stage,
-            outcome="skipped",
-            reason=reason,
-        )
-        await self._observer.stage_ended(str(_Slot(self.model.name, target, precision, stage, "")), row, "")
+        slot = _Slot(self.model.name, target, precision, self.graph, stage, "")
+        await self.observer.stage_ended(str(slot), slot.row("skipped", reason), "")
 
-    async def fetch(self, uri: str, part: str) -> Result:
-        listing = await self._listed(self.resolver.listing(uri), part)
+    async def fetch(self, uri: str, part: str) -> Eventual[Fetched]:
+        listing = await self._listed(self.resolver.listings.files(uri), part)
         self._weigh(part, listing.size)
         result = await self.run(listing, part=part)
         self._weigh(part, result.artifact.size)  # a hub may list no sizes
-        self.fetched[part] = result.artifact.digest
+        self.reads.fetched[part] = result.artifact.digest
         return result
 
-    async def code(self, reference: str, args: dict) -> Code:
-        found = await self._listed(self.resolver.code_files(reference), "code")
+    async def code(self, reference: str, args: Mapping[str, Any]) -> Code:
+        found = await self._listed(self.resolver.listings.code(reference), "code")
         files = Artifact()
         for position, listing in enumerate(found.folders):
             part = f"code {found.entry.partition(':')[0]}" + (f" {position + 1}" if position else "")
             files = (await self.run(listing, part=part)).artifact | files
         code = Code(files, found.entry, args, found.packages, found.roots)
-        self.code_used[reference] = replace(code, args={})
+        self.reads.code[reference] = replace(code, args={})
         return code
 
     async def finish(self) -> None:
@@ -160,15 +166,13 @@ class ModelSteps:
         try:
             return await asyncio.shield(listing)
         except FleetError as error:
-            row = StageRow(model=self.model.name, stage=Fetch.name, outcome="failed", reason=str(error))
-            await self._observer.stage_ended(
-                str(_Slot(self.model.name, None, None, Fetch.name, part)), row, ""
-            )
+            slot = _Slot(self.model.name, None, None, self.graph, Fetch.name, part)
+            await self.observer.stage_ended(str(slot), slot.row("failed", str(error)), "")
             raise StageFailedError(Fetch.name, Failure("error", str(error))) from error
 
     def _resolve(self, slot: _Slot, job: Job) -> Resolution:
         label = str(slot)
-        on_start = partial(self._observer.stage_started, label)
+        on_start = partial(self.observer.stage_started, label)
         self._resolutions.append(self.resolver.resolve(job, label, self.history.find(job.key), on_start))
         return self._resolutions[-1]
 
@@ -183,26 +187,23 @@ class ModelSteps:
         row = self._note(slot, parts, resolution)
         shows_log = resolution.owner == str(slot) or isinstance(resolution.task.result(), Failure)
         log = resolution.outcome.log if resolution.outcome and shows_log else ""
-        await self._observer.stage_ended(str(slot), row, log)
+        await self.observer.stage_ended(str(slot), row, log)
         return row
 
     def _note(self, slot: _Slot, parts: dict[str, str], resolution: Resolution) -> StageRow:
         """The row of a stage that has ended, which also enters the model's history."""
         result, label = resolution.task.result(), str(slot)
-        row = StageRow(
-            model=slot.model, target=slot.target, precision=slot.precision, stage=slot.stage, outcome="ran"
-        )
+        row = slot.row("ran")
         is_owner, outcome, record = resolution.owner == label, resolution.outcome, resolution.record
         if isinstance(result, Failure):
             row.outcome = "skipped" if result.kind == "unschedulable" else "failed"
             row.reason = result.message
         elif not is_owner or (record and not outcome):
-            row.outcome, row.saved_s = "cached", record["wall_s"] if record else 0.0
+            row.outcome, row.saved_s = "cached", record.wall_s if record else 0.0
             row.reason = "unchanged" if record and not outcome else f"shared with {resolution.owner}"
         elif resolution.job.stage.cacheable:
-            row.reason = (
-                "--force" if self.resolver.force else resolution.objection or self.history.why(label, parts)
-            )
+            why = resolution.objection or why_it_runs(self.history.changed_parts(label, parts))
+            row.reason = "--force" if self.resolver.force else why
         if slot.part and row.reason:
             row.reason = f"{slot.part}: {row.reason}"
         if outcome and is_owner:
@@ -236,5 +237,5 @@ class ModelSteps:
 def _made(resolution: Resolution, digest: str) -> bool:
     if resolution.record is None:
         return False
-    artifact = Artifact.from_json(resolution.record["result"]["files"])
+    artifact = resolution.record.artifact
     return digest == artifact.digest or any(digest == blob.sha256 for blob in artifact.files.values())

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
-from pipeline.convert.release.publishing import ThisRun
+from pipeline.convert.release.steps import ThisRun
 from pipeline.fleet.conversion import convert_all
 from pipeline.fleet.expansion import list_models
 from pipeline.reports.rows import LayerRow, StageRow, VariantRow
 from pipeline.scheduler.cache import Cache
 from pipeline.scheduler.driver import drive
+from pipeline.scheduler.inputs.listing import Listings
 from pipeline.scheduler.resolver import Resolver
 from pipeline.zoo.schema import Zoo
 
@@ -72,8 +74,9 @@ def make_plan(zoo: Zoo, only: Sequence[str] = ()) -> Plan:
     collector = _PlanCollector()
 
     async def look() -> None:
-        resolver = Resolver(zoo, Cache(zoo.output, zoo.buckets), executor=None)
-        await convert_all(await list_models(resolver, only), resolver, collector, ThisRun(""), window=_WINDOW)
+        cache, listings = Cache(zoo.output, zoo.buckets), Listings(zoo.buckets, Path(zoo.path).parent)
+        models, resolver = await list_models(zoo, listings, only), Resolver(cache, listings, executor=None)
+        await convert_all(zoo, models, resolver, collector, ThisRun("", cache.store), _WINDOW)
 
     drive(look())
     collector.plan.stages.sort(key=lambda stage: stage.model or "")

@@ -7,8 +7,9 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
-from pipeline.convert.release.publishing import ThisRun
+from pipeline.convert.release.steps import ThisRun
 from pipeline.core.errors import StoreError, UsageError
 from pipeline.core.variants import Variant
 from pipeline.fleet.conversion import convert_all, variants_of
@@ -23,14 +24,13 @@ from pipeline.reports.views.progress import Progress
 from pipeline.runtime.current import new_run_id
 from pipeline.scheduler.cache import Cache
 from pipeline.scheduler.driver import drive
+from pipeline.scheduler.inputs.listing import Listings
 from pipeline.scheduler.ray.executor import RayExecutor
-from pipeline.scheduler.ray.one_core import OneCore
 from pipeline.scheduler.resolver import Resolver
 from pipeline.zoo.schema import Zoo
 
 _MODELS_PER_CPU = 4
 _MIN_WINDOW = 16
-_WORTH_ONE_CORE = 100  # models
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -66,13 +66,14 @@ class _Run:
     def __init__(
         self, zoo: Zoo, address: str | None, only: tuple[str, ...], force: bool, accept_breaking: bool
     ) -> None:
+        self._zoo = zoo
         self.cache = Cache(zoo.output, zoo.buckets)
         self.report = RunReport(new_run_id(), time.time(), time.time(), only=only, zoo=zoo.path)
         self._accept_breaking = accept_breaking
         self._marker = marker_path(self.report.run_id)
-        self._one_core = OneCore()
-        self._executor = RayExecutor(zoo, self.cache, address, self._marker, self._one_core.close)
-        self._resolver = Resolver(zoo, self.cache, self._executor, force=force)
+        self._executor = RayExecutor(zoo, self.cache, address, self._marker)
+        listings = Listings(zoo.buckets, Path(zoo.path).parent)
+        self._resolver = Resolver(self.cache, listings, self._executor, force=force)
         self._variants: list[Variant] = []
 
     async def carry_out(self) -> None:
@@ -104,24 +105,24 @@ class _Run:
             self.report.interrupted = True
 
     async def _convert(self) -> None:
-        models = await list_models(self._resolver, self.report.only)
+        models = await list_models(self._zoo, self._resolver.listings, self.report.only)
         self._variants = [variant for listed in models for variant in variants_of(listed.model)]
         run_id = self.report.run_id
         overlaps = await asyncio.to_thread(overlaps_an_earlier_run, self.cache.store, run_id)
-        zoo = self._resolver.zoo
+        zoo = self._zoo
         self.report.warnings = await asyncio.to_thread(
             vanished_matches, self.cache.store, zoo, models, self.report.only
         )
         cpus = await self._executor.start()
-        with Progress(len(self._variants)) as progress, self._one_core:
+        with Progress(len(self._variants)) as progress:
             for warning in (*zoo.warnings, *self.report.warnings):
                 progress.note(f"warning: {warning}")
             recorder = Recorder(self.report, self.cache.store, progress)
-            if len(models) >= _WORTH_ONE_CORE:
-                self._one_core.hold()
             window = max(_MIN_WINDOW, _MODELS_PER_CPU * cpus)
-            this_run = ThisRun(run_id, overlaps, self._accept_breaking)
-            await convert_all(models, self._resolver, recorder, this_run, window)
+            this_run = ThisRun(
+                run_id, self.cache.store, self._resolver.force, self._accept_breaking, overlaps
+            )
+            await convert_all(zoo, models, self._resolver, recorder, this_run, window)
 
     async def _keep_marked(self) -> None:
         while True:

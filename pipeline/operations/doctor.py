@@ -7,13 +7,14 @@ from contextlib import closing
 from typing import Literal, NamedTuple
 
 from pipeline.convert.engine.probe_stage import Probe
+from pipeline.convert.engine.steps import pin_of
 from pipeline.convert.release.inputs import library_versions
+from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError
 from pipeline.core.installed import installed_version
 from pipeline.core.variants import BackendName
 from pipeline.fleet.safe_output import require_safe_output
 from pipeline.runtime.runners.registry import load_refusal
-from pipeline.runtime.runners.traits import TRAITS
 from pipeline.scheduler.inputs.listing import list_matches, list_source
 from pipeline.scheduler.jobs import Pin
 from pipeline.scheduler.ray.connection import Connection
@@ -92,7 +93,7 @@ def _on_this_machine(target: Target) -> Verdict:
         probed = Probe(target.backend, pinned_version=target.version).ask()
     except FleetError as error:
         return "problem", str(error)
-    pin = Pin.of(target)
+    pin = pin_of(target)
     if pin and not has_locally(pin):
         return _without_hardware(target, pin, "This machine")
     if pin is None and (refusal := load_refusal(target.backend, probed)):
@@ -101,7 +102,7 @@ def _on_this_machine(target: Target) -> Verdict:
 
 
 def _on(target: Target, nodes: list[Node]) -> Verdict:
-    pin = Pin.of(target)
+    pin = pin_of(target)
     matching = [node for node in nodes if Need(1, 0, pin).allows(node)]
     if pin and not matching:
         return _without_hardware(target, pin, "The cluster")

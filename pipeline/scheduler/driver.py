@@ -26,14 +26,9 @@ def completed(value: T) -> "asyncio.Future[T]":
     return future
 
 
-def renew_threads(loop: asyncio.AbstractEventLoop) -> None:
-    """For `asyncio.to_thread`. The earlier ones end once they are idle."""
-    loop.set_default_executor(ThreadPoolExecutor(_STORE_THREADS))
-
-
 def _on_a_new_loop(work: Coroutine[Any, Any, T]) -> T:
     loop = asyncio.new_event_loop()
-    renew_threads(loop)
+    loop.set_default_executor(ThreadPoolExecutor(_STORE_THREADS))  # for `asyncio.to_thread`
     try:
         return loop.run_until_complete(work)
     finally:

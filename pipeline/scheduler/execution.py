@@ -1,21 +1,22 @@
 """Running one stage to an outcome. Whatever the stage raises becomes data."""
 
 import errno
-import json
 import time
 import traceback
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import msgspec
+
 from pipeline.core.errors import FleetError, StaleInputError, UnschedulableError
 from pipeline.scheduler.cache import Cache, result_path
 from pipeline.scheduler.inputs.code import code_roots
 from pipeline.scheduler.node_cache import NodeCache
+from pipeline.scheduler.results import Record, Result
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.usercode.beside import Ask
 from pipeline.scheduler.workspace import Workspace
-from pipeline.store.artifact import Result
 from pipeline.store.base import ChangedError
 
 _MAX_MESSAGE_CHARACTERS = 4000
@@ -53,21 +54,25 @@ def execute(
     stage: Stage, key: str, cache: Cache, node_cache: NodeCache, threads: int, ask: Ask | None = None
 ) -> Result | Failure:
     """Blobs first and the record last, so that a record implies whole blobs whenever this is killed."""
-    started = time.monotonic()
     with closing(Workspace(cache, node_cache, threads, ask)) as workspace:
         try:
-            info = json.loads(json.dumps(stage.run(workspace)))
-            seen = workspace.watch.seen(code_roots(stage), on_cluster=ask is not None)
-            result = Result(workspace.commit(), info, seen.to_json() if seen else None)
+            record = run_stage(stage, workspace, on_cluster=ask is not None)
+            result = record.result_as(stage.info_type)  # just as it will come from the cache
             if stage.cacheable:
-                record = {"result": result.to_json(), "wall_s": time.monotonic() - started}
-                cache.write_record(result_path(key), record)
+                cache.write_record(result_path(key), msgspec.to_builtins(record))
         except (Exception, SystemExit) as error:
             if error.__cause__ or not isinstance(error, FleetError):
                 traceback.print_exc()
             failure = failure_of(error)
             return replace(failure, message=workspace.in_users_terms(failure.message))
     return result
+
+
+def run_stage(stage: Stage, workspace: Workspace, *, on_cluster: bool = False) -> Record:
+    started = time.monotonic()
+    info = stage.run(workspace)
+    seen = workspace.watch.seen(code_roots(stage), on_cluster=on_cluster)
+    return Record.of(Result(workspace.commit(), info, seen or None), time.monotonic() - started)
 
 
 def failure_of(error: BaseException) -> Failure:

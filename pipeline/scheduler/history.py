@@ -3,50 +3,65 @@
 It answers all of an unchanged model's cache look-ups with one request, and tells a plan what has changed.
 """
 
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from pipeline.scheduler.cache import HISTORIES, Cache
+from pipeline.scheduler.results import Record
 
-Record = dict[str, Any]  # a stage's `result` and `wall_s`
+T = TypeVar("T")
 _SHORT_DIGEST = 12
+
+
+class _Entry(msgspec.Struct, frozen=True):
+    key: str
+    parts: dict[str, str]
+    record: Record
+
+
+class _Stored(msgspec.Struct, frozen=True):
+    stages: dict[str, _Entry] = {}
+    releases: Any = None
+
+
+def typed(stored: object, kind: type[T]) -> T | None:
+    """None for what another version wrote in another form, which only costs the work again."""
+    try:
+        return msgspec.convert(stored, kind)
+    except msgspec.ValidationError:
+        return None
 
 
 class History:
     def __init__(self, cache: Cache, model: str) -> None:
         self._cache = cache
         self._path = f"{HISTORIES}/{model}.json"
-        self._stored = cache.read_record(self._path) or {"stages": {}, "releases": {}}
-        self._stages: dict[str, dict[str, Any]] = dict(self._stored["stages"])
-        self._by_key = {entry["key"]: entry["record"] for entry in self._stages.values()}
+        self._stored = typed(cache.read_record(self._path), _Stored) or _Stored()
+        self._stages = dict(self._stored.stages)
+        self._by_key = {entry.key: entry.record for entry in self._stages.values()}
         self._seen: set[str] = set()
-        self.releases: dict[str, Any] = dict(self._stored["releases"])
+        self.releases = self._stored.releases  # JSON: whatever spares the next run from reading them
 
     def find(self, key: str) -> Record | None:
         return self._by_key.get(key)
 
-    def why(self, slot: str, parts: dict[str, str]) -> str:
-        """Why the stage in this slot has to run."""
-        before = self._stored["stages"].get(slot)
-        if before is None:
-            return "new"
-        changed = [
-            name for name, digest in parts.items() if before["parts"].get(name) != digest[:_SHORT_DIGEST]
-        ]
-        return f"{', '.join(changed)} changed" if changed else "its cached result is missing or corrupt"
+    def changed_parts(self, slot: str, parts: dict[str, str]) -> list[str] | None:
+        """How the key of the stage in this slot differs from last time. None if the slot is new."""
+        if before := self._stored.stages.get(slot):
+            return [name for name, part in parts.items() if before.parts.get(name) != part[:_SHORT_DIGEST]]
+        return None
 
     def remember(self, slot: str, key: str, parts: dict[str, str], record: Record) -> None:
-        short = {name: digest[:_SHORT_DIGEST] for name, digest in parts.items()}
-        self._stages[slot] = {"key": key, "parts": short, "record": record}
+        self._stages[slot] = _Entry(key, {name: part[:_SHORT_DIGEST] for name, part in parts.items()}, record)
         self._seen.add(slot)
 
-    def changed(self, *, complete: bool) -> bool:
+    @property
+    def has_changed(self) -> bool:
+        """Stages that are no longer asked for are not worth a write of their own."""
+        return _Stored(self._stages, self.releases) != self._stored
+
+    def save(self, *, complete: bool) -> None:
         """A `complete` pass forgets the stages that it did not ask for, so that `gc` can drop them."""
-        if complete:
-            self._stages = {slot: entry for slot, entry in self._stages.items() if slot in self._seen}
-        return self._value() != self._stored
-
-    def save(self) -> None:
-        self._cache.write_record(self._path, self._value())
-
-    def _value(self) -> dict[str, Any]:
-        return {"stages": self._stages, "releases": self.releases}
+        kept = {slot: entry for slot, entry in self._stages.items() if slot in self._seen or not complete}
+        self._cache.write_record(self._path, msgspec.to_builtins(_Stored(kept, self.releases)))

@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import Protocol
 
 from pipeline.core import hardware
-from pipeline.runtime.runners.traits import TRAITS
 from pipeline.scheduler.execution import Execution
 from pipeline.scheduler.inputs.code import code_roots
 from pipeline.scheduler.stage import Stage
-from pipeline.zoo.schema import Resources, Target
+from pipeline.zoo.schema import Resources
 
 
 @dataclass(frozen=True)
@@ -21,15 +20,6 @@ class Pin:
     gpu: str | None
     labels: tuple[tuple[str, str], ...]
     wait: float
-
-    @classmethod
-    def of(cls, target: Target) -> "Pin | None":
-        uses_gpu = TRAITS[target.backend].gpu != "none"
-        if not uses_gpu and not target.labels:
-            return None
-        return cls(
-            uses_gpu, target.gpu if uses_gpu else None, tuple(sorted(target.labels.items())), target.wait
-        )
 
     @property
     def selectors(self) -> list[hardware.Selector]:

@@ -5,21 +5,17 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 from pipeline.scheduler.cache import Cache, result_path
 from pipeline.scheduler.driver import completed
 from pipeline.scheduler.execution import Execution, Failure
-from pipeline.scheduler.history import Record
-from pipeline.scheduler.inputs.code_files import CodeFiles, find_code
-from pipeline.scheduler.inputs.fetch_stage import Fetch
-from pipeline.scheduler.inputs.listing import list_source
+from pipeline.scheduler.history import typed
+from pipeline.scheduler.inputs.listing import Listings
 from pipeline.scheduler.inputs.rechecking import Rechecker
 from pipeline.scheduler.jobs import Executor, Job
-from pipeline.scheduler.usercode.seen import Seen
-from pipeline.store.artifact import Artifact, Result
-from pipeline.zoo.schema import Zoo
+from pipeline.scheduler.results import Pending, Record, Result
+from pipeline.store.artifact import Artifact
 
 _MAX_REMAKES = 2  # of one stage in one run
 
@@ -30,7 +26,7 @@ class Resolution:
 
     job: Job
     owner: str  # the first to ask, whose row shows the work
-    task: "asyncio.Future[Result | Failure]" = field(init=False)
+    task: "asyncio.Future[Result | Pending | Failure]" = field(init=False)
     asked_at: float = field(default_factory=time.monotonic)
     made_at: float = 0.0  # zero if it came from the cache
     record: Record | None = None
@@ -45,9 +41,11 @@ class Resolution:
 class Resolver:
     """With no executor it only looks: what is not cached stays pending, and nothing is written."""
 
-    def __init__(self, zoo: Zoo, cache: Cache, executor: Executor | None, *, force: bool = False) -> None:
-        self.zoo = zoo
+    def __init__(
+        self, cache: Cache, listings: Listings, executor: Executor | None, *, force: bool = False
+    ) -> None:
         self.cache = cache
+        self.listings = listings
         self.executor = executor
         self.force = force
         self._resolutions: WeakValueDictionary[str, Resolution] = WeakValueDictionary()
@@ -56,31 +54,15 @@ class Resolver:
         self._rechecker = Rechecker(executor)
         self._distrusted: set[str] = set()
         self._remakes: Counter[str] = Counter()
-        self._listings: dict[str, asyncio.Future[Fetch]] = {}
-        self._code: dict[str, asyncio.Future[CodeFiles]] = {}
-
-    def listing(self, uri: str) -> "asyncio.Future[Fetch]":
-        if uri not in self._listings:
-            self._listings[uri] = asyncio.ensure_future(asyncio.to_thread(list_source, uri, self.zoo.buckets))
-        return self._listings[uri]
-
-    def know_listing(self, listing: Fetch) -> None:
-        self._listings[listing.location] = completed(listing)
-
-    def code_files(self, reference: str) -> "asyncio.Future[CodeFiles]":
-        if reference not in self._code:
-            found = asyncio.to_thread(find_code, reference, Path(self.zoo.path).parent)
-            self._code[reference] = asyncio.ensure_future(found)
-        return self._code[reference]
 
     def resolve(self, job: Job, owner: str, known: Record | None, on_start: Callable[[], None]) -> Resolution:
         resolution = self._resolutions.get(job.identity)
         if resolution is not None:
             return resolution
         resolution = Resolution(job, owner)
-        is_settled = known and "seen" not in known["result"] and job.identity not in self._made
+        is_settled = known and not known.result.seen and job.identity not in self._made
         if known and is_settled and self._may_reuse(job):
-            resolution.record, resolution.task = known, completed(Result.from_json(known["result"]))
+            resolution.record, resolution.task = known, completed(known.result_as(job.stage.info_type))
         else:
             resolution.task = asyncio.create_task(self._find_or_make(resolution, known, on_start))
         self._resolutions[job.identity] = resolution
@@ -96,7 +78,7 @@ class Resolver:
     def remake(self, resolution: Resolution) -> bool:
         """Have the stage run again when next asked for. False if that has been tried enough."""
         stage = resolution.job.stage
-        subject = stage.location if isinstance(stage, Fetch) else resolution.job.identity
+        subject = stage.subject or resolution.job.identity
         if not self.is_current(resolution):
             return True
         if self._remakes[subject] >= _MAX_REMAKES:
@@ -104,11 +86,7 @@ class Resolver:
         self._remakes[subject] += 1
         self._distrusted.add(resolution.job.identity)
         self.forget(resolution)
-        if isinstance(stage, Fetch):
-            self._code.clear()
-            for uri, listing in list(self._listings.items()):
-                if listing.done() and not listing.exception() and listing.result() == stage:
-                    del self._listings[uri]
+        self.listings.forget(stage)
         return True
 
     def _may_reuse(self, job: Job) -> bool:
@@ -117,21 +95,21 @@ class Resolver:
 
     async def _find_or_make(
         self, resolution: Resolution, known: Record | None, on_start: Callable[[], None]
-    ) -> Result | Failure:
+    ) -> Result | Pending | Failure:
         job = resolution.job
         if self._may_reuse(job):
             resolution.record = await self._standing(resolution, known)
             if resolution.record:
-                return Result.from_json(resolution.record["result"])
+                return resolution.record.result_as(job.stage.info_type)
         if self.executor is None:
-            return await self._foresee(job)
+            return await asyncio.to_thread(job.stage.foresee) or Pending(Artifact(pending=job.key))
         if job.identity in self._distrusted and (damaged := known or await self._stored(job.key)):
             # A blob that is there is not stored again, and any of this result's may be corrupt.
-            await asyncio.to_thread(self.cache.drop_damaged, Result.from_json(damaged["result"]).artifact)
+            await asyncio.to_thread(self.cache.drop_damaged, damaged.artifact)
         outcome = resolution.outcome = await self.executor.execute(job, on_start)
         resolution.made_at = time.monotonic()
         if isinstance(outcome.result, Result):
-            resolution.record = {"result": outcome.result.to_json(), "wall_s": outcome.wall_s}
+            resolution.record = Record.of(outcome.result, outcome.wall_s)
             self._made.add(job.identity)
             if job.code_roots or outcome.result.seen:
                 self._made_by_users_code[job.identity] = resolution.record
@@ -149,20 +127,10 @@ class Resolver:
         return stored if stored and await self._stands(resolution, stored) else None
 
     async def _stands(self, resolution: Resolution, record: Record) -> bool:
-        seen = record["result"].get("seen")
-        objection = seen and await self._rechecker.objection(resolution.job, Seen.from_json(seen))
+        seen = record.result.seen
+        objection = await self._rechecker.objection(resolution.job, seen) if seen else None
         resolution.objection = resolution.objection or objection
         return not objection
 
     async def _stored(self, key: str) -> Record | None:
-        return await asyncio.to_thread(self.cache.read_record, result_path(key))
-
-    async def _foresee(self, job: Job) -> Result:
-        stage = job.stage
-        if not (isinstance(stage, Fetch) and stage.is_local):
-            return Result(Artifact(pending=job.key))
-        # Reading local files writes nothing, and shows whether they were changed or only touched.
-        blobs = {
-            stage.name_of(entry): await asyncio.to_thread(stage.local_blob, entry) for entry in stage.files
-        }
-        return Result(Artifact(blobs), {"commit": None})
+        return typed(await asyncio.to_thread(self.cache.read_record, result_path(key)), Record)

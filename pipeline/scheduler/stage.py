@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Mapping
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, get_args
 
 from pydantic import BaseModel
 
 from pipeline.core.installed import installed_version
 from pipeline.scheduler.implementation import implementation_digest
+from pipeline.scheduler.results import Info, Result
 from pipeline.store.artifact import Artifact, digest_of
 
 if TYPE_CHECKING:
@@ -21,16 +22,35 @@ _SCALARS = frozenset({str, int, bool, type(None)})
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
+class Stage(Generic[Info]):
     """A pure function of its fields. Subclasses are frozen dataclasses of artifacts and options."""
 
     name: ClassVar[str]
     libraries: ClassVar[tuple[str, ...]] = ()  # distributions whose version can change the result
     cacheable: ClassVar[bool] = True  # false for a stage whose point is its effect on the output
+    info_type: ClassVar[Any] = None  # the X of `Stage[X]`, by which a stored result is read
 
-    def run(self, workspace: "Workspace") -> dict[str, Any]:
-        """Write files to `workspace.out`, and return facts about them as JSON values."""
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for base in vars(cls).get("__orig_bases__", ()):
+            [cls.info_type] = get_args(base)
+
+    def run(self, workspace: "Workspace") -> Info:
+        """Write files to `workspace.out`, and return facts about them: a dataclass, or None."""
         raise NotImplementedError
+
+    def for_the_driver(self, *, workers_share_its_machine: bool) -> Self | None:
+        """The stage as the driver should run it itself, or None if it is a worker's."""
+        return None
+
+    def foresee(self) -> Result[Info] | None:
+        """What running it would give, where a plan can tell without writing anything."""
+        return None
+
+    @property
+    def subject(self) -> str | None:
+        """What it keeps being about when its key changes within a run, by which its retries are counted."""
+        return None
 
     def library_versions(self) -> dict[str, str | None]:
         return {name: installed_version(name) for name in self.libraries}

@@ -48,9 +48,11 @@ class Artifact:
         return sum(blob.size for blob in self.files.values())
 
     def subfolder(self, name: str) -> "Artifact":
-        """The files under `name/`, so that a stage's key holds only what the stage reads."""
+        """The files under `name/`, so that a stage's key holds only what the stage reads. "" is the whole."""
+        if not name:
+            return self
         if name not in self._subfolders:
-            prefix = f"{name}/"
+            prefix = f"{name.rstrip('/')}/"
             files = {p[len(prefix) :]: blob for p, blob in self.files.items() if p.startswith(prefix)}
             self._subfolders[name] = Artifact(files, self.pending and f"{self.pending}/{name}")
         return self._subfolders[name]
@@ -66,37 +68,3 @@ class Artifact:
     def __or__(self, other: "Artifact") -> "Artifact":
         pending = f"{self.digest}+{other.digest}" if self.pending or other.pending else None
         return Artifact({**self.files, **other.files}, pending)
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            path: {name: value for name, value in vars(blob).items() if name != "version" or value}
-            for path, blob in self.files.items()
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Artifact":
-        return cls({path: Blob(**blob) for path, blob in data.items()})
-
-
-@dataclass(frozen=True)
-class Result:
-    """What a stage left behind: its files, and a few facts small enough for the driver to hold."""
-
-    artifact: Artifact
-    info: Mapping[str, Any] = field(default_factory=dict)
-    seen: Mapping[str, Any] | None = None  # what a user's code read to make it, as a `Seen`'s JSON
-
-    @property
-    def pending(self) -> bool:
-        return self.artifact.pending is not None
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "files": self.artifact.to_json(),
-            "info": self.info,
-            **({"seen": self.seen} if self.seen else {}),
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Result":
-        return cls(Artifact.from_json(data["files"]), data["info"], data.get("seen"))

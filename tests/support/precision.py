@@ -2,23 +2,22 @@
 
 import itertools
 
-import msgspec
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from pipeline.convert.checkpoint.steps import prepare
 from pipeline.convert.graph.names import MODULE_KEY
-from pipeline.convert.graph.storage import GRAPH_FILE, load_graph
-from pipeline.convert.precision.steps import diagnose, lower
-from pipeline.convert.validate.check_stage import Check, Evidence
+from pipeline.convert.precision.steps import lower
+from pipeline.convert.results import Order
+from pipeline.convert.validate.check_stage import Check
+from pipeline.convert.validate.steps import diagnose, gather_evidence
 from pipeline.core.signature import Signature
-from pipeline.runtime.judging.figures import Metrics
+from pipeline.core.variants import Variant
+from pipeline.runtime.graph.storage import GRAPH_FILE, load_graph
 from pipeline.runtime.judging.verdict import judge
 from pipeline.runtime.runners.protocol import BuildRequest
 from pipeline.runtime.runners.registry import get_backend
-from pipeline.store.artifact import Artifact
-from pipeline.zoo.schema import DEFAULT_TOLERANCES, Model
+from pipeline.zoo.schema import DEFAULT_TOLERANCES, Model, Target
 
 _numbers = itertools.count()
 
@@ -132,7 +131,7 @@ class Subject:
             calibration=options.pop("settings", {}),
             **options,
         )
-        self.prepared = stages.recipe(prepare, self.model)
+        self.prepared = stages.prepare(self.model)
 
     def lower(self, precision, dialect="tensorrt"):
         return self.stages.recipe(lower, self.model, self.prepared, dialect, precision)
@@ -140,24 +139,20 @@ class Subject:
     def graph(self, lowered):
         return load_graph(self.stages.folder(lowered)).graph
 
+    def order(self, precision):
+        return Order(Variant(self.model.name, "any", precision), self.model, Target(backend="tensorrt"))
+
     def evidence(self):
-        inputs = Artifact()
-        for part in ("validation", "shapes"):
-            inputs |= self.prepared.samples.artifact.subfolder(part).under(part)
-        return Evidence(inputs, self.prepared.reference.artifact, tuple(self.model.logits))
+        return self.stages.recipe(gather_evidence, self.order("fp32"), self.prepared)
 
     def metrics(self, lowered):
-        return msgspec.convert(
-            self.stages.call(Check(lowered.artifact, self.evidence())).info["metrics"], Metrics
-        )
+        return self.stages.call(Check(lowered.artifact, self.evidence())).info.metrics
 
     def missed(self, lowered, precision):
         return judge(self.metrics(lowered), self.model.tolerance[precision].limits)
 
     def diagnose(self, lowered, precision):
-        return self.stages.recipe(
-            diagnose, self.model, self.prepared, lowered, "tensorrt", precision, self.evidence()
-        )
+        return self.stages.recipe(diagnose, self.order(precision), self.prepared, lowered.artifact)
 
     def build(self, lowered):
         """The size of the engine that the real builder makes of the graph."""
@@ -176,7 +171,7 @@ def node(graph, op, path):
 
 
 def rows(lowered):
-    return {row["layer"]: row for row in lowered.info["layers"]}
+    return {row.layer: vars(row) for row in lowered.info.layers}
 
 
 def is_dequantized(value: ir.Value):

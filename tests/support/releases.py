@@ -12,15 +12,15 @@ from pipeline.convert.engine.build_stage import Build
 from pipeline.convert.engine.probe_stage import Probe
 from pipeline.convert.release.golden.golden_stage import SampledGolden
 from pipeline.convert.validate.measure import measure
+from pipeline.core.backends import TRAITS
 from pipeline.core.batches import Batch, write_batches
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.tolerance import Limits
 from pipeline.core.variants import Variant
 from pipeline.runtime.current import Current, promote
-from pipeline.runtime.manifest import FileDigest, GraphRecord, Manifest, Provenance, release_id
+from pipeline.runtime.manifest import FileDigest, Manifest, Provenance, release_id
 from pipeline.runtime.runners.onnxruntime import Session
-from pipeline.runtime.runners.traits import TRAITS
 from pipeline.runtime.sealed import seal, unseal
 from pipeline.store import open_store
 from pipeline.store.artifact import Artifact, file_sha256
@@ -90,9 +90,9 @@ class Publisher:
         if TRAITS[backend].builds:  # TensorRT proper cannot build without a GPU, so its file is RTX's too
             probe = stages.call(Probe("tensorrt-rtx")).artifact
             result = stages.call(Build("tensorrt-rtx", lowered, described, probe, self.compute_capability))
-            built, built_for = result.artifact, result.info["built_for"]
-        record = GraphRecord(signature=signature, metrics=metrics, built_for=built_for)
-        return lowered | built | golden.under("golden"), record
+            built, built_for = result.artifact, result.info.built_for
+        facts = {"signature": signature.to_json(), "metrics": metrics, "built_for": built_for}
+        return lowered | built | golden.under("golden"), facts
 
 
 def flip(file, position=None):

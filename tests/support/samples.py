@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.convert.data.steps import sample
 from pipeline.core.batches import read_batches
 from pipeline.core.signature import DimRange, Signature, TensorSpec
-from pipeline.store.artifact import Result
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.zoo.schema import Model
 from tests.support.stages import LocalStages
 
@@ -44,7 +44,7 @@ class Sampled:
         data = {key: str(entry) if isinstance(entry, Path) else entry for key, entry in data.items()}
         model = Model(name="m", source="/m.pt", targets=("cpu",), tolerance={}, data=data, **model_keys)
         stages = LocalStages(root)
-        self.result = stages.recipe(sample, model, Result(stages.add(described)))
+        self.result = stages.recipe(sample, model, stages.add(described), ONLY_GRAPH)
         self.info = self.result.info
         self._folder = stages.folder(self.result)
 

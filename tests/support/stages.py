@@ -1,20 +1,27 @@
 import asyncio
-import json
+from contextlib import closing
 from pathlib import Path
+from unittest.mock import AsyncMock
 
+from pipeline.convert.recipe import prepare
+from pipeline.fleet.model_steps import ModelSteps
 from pipeline.scheduler.cache import Cache
-from pipeline.scheduler.inputs.code import Code
-from pipeline.scheduler.inputs.code_files import find_code
-from pipeline.scheduler.inputs.listing import list_source
+from pipeline.scheduler.execution import Execution, run_stage
+from pipeline.scheduler.history import History
+from pipeline.scheduler.inputs.listing import Listings
 from pipeline.scheduler.node_cache import NodeCache
+from pipeline.scheduler.resolver import Resolver
 from pipeline.scheduler.workspace import Workspace
-from pipeline.store.artifact import Artifact, Result, digest_of
+from pipeline.store.artifact import digest_of
+from pipeline.zoo.schema import Model
+
+_ANY_MODEL = Model(name="model", source="/model.pt", targets=("any",), tolerance={})
 
 
 class LocalStages:
-    """Runs stages in this process on a folder cache. It is also the `Steps` that a recipe takes.
+    """The product's own steps, with an executor that runs stages here and lets their errors through.
 
-    `call(stage)` runs one stage, `recipe(prepare, model)` a recipe; a stage's errors are raised as they are.
+    `call(stage)` runs one stage, and `recipe(lower, model, ...)` one step of the recipe.
     """
 
     def __init__(self, folder, threads=1):
@@ -28,17 +35,20 @@ class LocalStages:
     def call(self, stage):
         key = digest_of(stage.key_parts())
         if key not in self._results:
-            workspace = Workspace(self.cache, self.node_cache, self.threads)
-            try:
-                info = json.loads(json.dumps(stage.run(workspace)))
-                self._results[key] = Result(workspace.commit(), info)
-            finally:
-                workspace.close()
+            with closing(Workspace(self.cache, self.node_cache, self.threads)) as workspace:
+                self._results[key] = run_stage(stage, workspace).result_as(stage.info_type)
             self.ran.append(stage)
         return self._results[key]
 
     def recipe(self, function, *arguments):
-        return asyncio.run(function(self, *arguments))
+        resolver = Resolver(self.cache, Listings({}, self.root), executor=self)
+        steps = ModelSteps(_ANY_MODEL, resolver, History(self.cache, _ANY_MODEL.name), observer=AsyncMock())
+        return asyncio.run(function(steps, *arguments))
+
+    def prepare(self, model):
+        """The one graph of the model."""
+        [graph] = self.recipe(prepare, model).graphs.values()
+        return graph
 
     def add(self, folder):
         """The folder's files as an artifact."""
@@ -54,15 +64,8 @@ class LocalStages:
                 self.cache.download(blob, folder / path)
         return folder
 
-    async def run(self, stage, **labels):
-        return self.call(stage)
+    async def execute(self, job, on_start):
+        return Execution(self.call(job.stage))
 
-    async def fetch(self, uri, part):
-        return self.call(list_source(uri, {}))
-
-    async def code(self, reference, args):
-        found = find_code(reference, self.root)
-        files = Artifact()
-        for listing in reversed(found.folders):
-            files |= self.call(listing).artifact
-        return Code(files, found.entry, args, found.packages, found.roots)
+    async def has(self, pin):
+        return False

@@ -2,16 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pipeline.convert.checkpoint.model_stage import ModelStage
+from pipeline.core.signature import Signature
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Dim, Input, Preprocess
 
 
+@dataclass(frozen=True)
+class Described:
+    signatures: dict[str, Signature]  # of each graph, whose files are under `folder_of(graph)`
+
+
 @dataclass(frozen=True, kw_only=True)
-class Describe(ModelStage):
+class Describe(ModelStage[Described]):
     """Writes `signature/`, `assets/`, and a folder's `architecture/`. The zoo overrides what the source says.
 
     It reads no weights, so `source` may leave them out, and fine-tunes then share one result.
@@ -26,7 +33,7 @@ class Describe(ModelStage):
     preprocess: Preprocess | None = None  # its `tokenizer` is not read: the files are below
     tokenizer: Artifact | None = None
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Described:
         from pipeline.convert.checkpoint.describing import describe
         from pipeline.convert.checkpoint.description import Overrides
         from pipeline.convert.checkpoint.formats.architecture import write_architecture
@@ -42,4 +49,4 @@ class Describe(ModelStage):
                 write_architecture(source, workspace.out / "architecture")
         (workspace.out / "signature").mkdir()
         signature.save(workspace.out / "signature")
-        return {"signature": signature.to_json()}
+        return Described({ONLY_GRAPH: signature})

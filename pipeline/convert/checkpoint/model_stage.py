@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 from pipeline.convert.checkpoint.source import Loading, Source
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.scheduler.inputs.code import Code
+from pipeline.scheduler.results import Info
 from pipeline.scheduler.stage import NOT_IN_KEY, Stage
 from pipeline.scheduler.usercode import importing
 from pipeline.scheduler.workspace import Workspace
@@ -19,12 +21,13 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelStage(Stage):
+class ModelStage(Stage[Info]):
     libraries: ClassVar[tuple[str, ...]] = ("torch", "transformers", "timm")
 
     source: Artifact
     code: Code | None = None  # the architecture's factory
     loading: Loading = field(default_factory=Loading)
+    graph: str = ONLY_GRAPH  # which of the model's graphs the stage is about
     location: str = field(default="", metadata=NOT_IN_KEY)  # where the user keeps `source`
 
     @contextmanager
@@ -35,12 +38,14 @@ class ModelStage(Stage):
                 stack.enter_context(workspace.watch.over())
                 stack.enter_context(importing.noticing_patches([], self.location))
             factory = stack.enter_context(self.code.load(workspace)) if self.code else None
-            yield Source(workspace.open(self.source, shown_as=self.location), factory, self.loading)
+            yield Source(
+                workspace.open(self.source, shown_as=self.location), factory, self.loading, self.graph
+            )
 
 
 def open_graph(model: "ir.Model", workspace: Workspace) -> "Session":
     """The graph as a function, with its nodes run just as they are written."""
-    from pipeline.convert.graph.storage import save_graph
+    from pipeline.runtime.graph.storage import save_graph
     from pipeline.runtime.runners.onnxruntime import Session
 
     save_graph(model, workspace.scratch / "graph")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from pipeline.core.tasks import ONLY_GRAPH
+
 CONFIG_FILE = "config.json"
 INDEX_SUFFIX = ".index.json"
 # The names that timm and transformers load, in their order of preference.
@@ -29,6 +31,7 @@ class Source:
     folder: Path
     factory: Callable[[], Any] | None = None
     loading: Loading = Loading()
+    graph: str = ONLY_GRAPH
 
 
 def holds_weights(path: str) -> bool:

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pipeline.convert.checkpoint.formats import archives
 from pipeline.convert.checkpoint.locating import FileFormat, format_of, shard_names
+from pipeline.scheduler.results import Info
 from pipeline.scheduler.stage import NOT_IN_KEY, Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 
 
 @dataclass(frozen=True)
-class _OneFileStage(Stage):
+class _OneFileStage(Stage[Info]):
     source: Artifact
     location: str = field(default="", metadata=NOT_IN_KEY)
 
@@ -22,27 +23,27 @@ class _OneFileStage(Stage):
 
 
 @dataclass(frozen=True)
-class Unpack(_OneFileStage):
-    """Writes the files of a tar archive. Info has `is_archive`: not every file named .tar is one."""
+class Unpack(_OneFileStage[bool]):
+    """Writes the files of a tar archive. Returns whether it is one: not every file named .tar is."""
 
     name: ClassVar[str] = "unpack"
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> bool:
         file = self.file(workspace)
         if is_archive := archives.is_tar(file):
             archives.unpack(file, workspace.out)
-        return {"is_archive": is_archive}
+        return is_archive
 
 
 @dataclass(frozen=True)
-class ListParts(_OneFileStage):
-    """Info has `parts`: the shards of an index, or the external data of an ONNX file, relative to it."""
+class ListParts(_OneFileStage[list[str]]):
+    """Returns the shards of an index, or the external data of an ONNX file, relative to it."""
 
     name: ClassVar[str] = "list-parts"
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> list[str]:
         from pipeline.convert.checkpoint.formats.onnx_file import external_files
 
         file = self.file(workspace)
         is_index = format_of(file) is FileFormat.SHARD_INDEX
-        return {"parts": shard_names(file) if is_index else sorted(external_files(file))}
+        return shard_names(file) if is_index else sorted(external_files(file))

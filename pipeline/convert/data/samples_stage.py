@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pipeline.core.installed import installed_version
 from pipeline.core.signature import Signature
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.stage import NOT_IN_KEY, Stage
 from pipeline.scheduler.workspace import Workspace
@@ -27,7 +28,17 @@ class DataEntry:
 
 
 @dataclass(frozen=True)
-class Samples(Stage):
+class Sampled:
+    calibration_samples: int
+    validation_samples: int
+    validation_data: str  # "validation", "held-out calibration" or "random"
+    undescribed_inputs: list[str]  # without data: those whose made-up values are plain noise
+    overlap: int  # samples that were in both sets
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Samples(Stage[Sampled]):
     """Writes the batch folders `validation/` and `calibration/`, and the profiles' corners made from each.
 
     Those are `shapes/` and `calibration-shapes/`. Without calibration samples, their two folders are absent.
@@ -43,12 +54,13 @@ class Samples(Stage):
     calibration_samples: int = 512
     validation_samples: int = 256
     columns: tuple[str, ...] = ()
+    graph: str = ONLY_GRAPH
 
     def library_versions(self) -> dict[str, str | None]:
         names = self.libraries + (_PREPROCESSING_LIBRARIES if self.preprocess.files else ())
         return {name: installed_version(name) for name in names}
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Sampled:
         from pipeline.convert.data.batches.sets import write_sets
         from pipeline.convert.data.batches.spool import Spool
         from pipeline.convert.data.encoder import Encoder
@@ -68,7 +80,7 @@ class Samples(Stage):
             calibration = read(self.calibration, self.calibration_samples + to_hold_out)
             validation = read(self.validation, self.validation_samples)
             limits = (self.calibration_samples, self.validation_samples)
-            return write_sets(workspace.out, encoder, calibration, validation, limits)
+            return Sampled(**write_sets(workspace.out, encoder, calibration, validation, limits))
 
 
 @contextmanager

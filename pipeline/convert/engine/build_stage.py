@@ -19,8 +19,13 @@ from pipeline.zoo.schema import Builder
 
 
 @dataclass(frozen=True)
-class Build(Stage):
-    """Writes the backend's artifact file, and `plugins/`. Info has `built_for`, for the manifest."""
+class Built:
+    built_for: dict[str, Any]  # what decides whether a machine can load the artifact
+
+
+@dataclass(frozen=True)
+class Build(Stage[Built]):
+    """Writes the backend's artifact file, and `plugins/`."""
 
     name = "build"
 
@@ -36,7 +41,7 @@ class Build(Stage):
         # The libraries' content is in the key; their paths must not be.
         object.__setattr__(self, "builder", self.builder.model_copy(update={"plugins": ()}))
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Built:
         from pipeline.runtime.runners.protocol import PLUGINS_FOLDER, BuilderOptions, BuildRequest
         from pipeline.runtime.runners.registry import get_backend
 
@@ -60,7 +65,7 @@ class Build(Stage):
             shared=workspace.cache,
             module_paths=partial(module_paths, graph),
         )
-        return {"built_for": backend.build(request)}
+        return Built(backend.build(request))
 
 
 def _describe(probe: dict[str, Any]) -> str:
@@ -69,6 +74,6 @@ def _describe(probe: dict[str, Any]) -> str:
 
 def module_paths(folder: Path) -> dict[str, str]:
     from pipeline.convert.graph.names import module_path
-    from pipeline.convert.graph.storage import load_graph
+    from pipeline.runtime.graph.storage import load_graph
 
     return {node.name: module_path(node) for node in load_graph(folder).graph.all_nodes() if node.name}

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError
 from pipeline.core.variants import BackendName
-from pipeline.runtime.runners.traits import TRAITS
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import canonical_json
@@ -15,7 +15,7 @@ PROBE_FILE = "probe.json"
 
 
 @dataclass(frozen=True)
-class Probe(Stage):
+class Probe(Stage[dict[str, Any]]):
     """Builds are keyed by its output, so a plan that finds it on record has no need to wake a GPU."""
 
     name = "probe"

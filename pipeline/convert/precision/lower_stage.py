@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from pipeline.convert.engine.build_stage import module_paths
 from pipeline.convert.precision.search.rehearse_stage import Audition
 from pipeline.core.variants import Dialect, Precision
@@ -19,7 +21,33 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Lower(Stage):
+class LayerAccount:
+    """A row of layers.arrow."""
+
+    layer: str
+    op: str
+    dtype: str
+    range: float | None
+    error: float | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Lowered:
+    quantized_share: float | None
+    narrow_share: float | None
+    passes: dict[str, int]
+    layers: list[LayerAccount]
+    lint: list[tuple[str, str]]  # the builders that each finding holds for, and its text
+    warnings: list[str]
+    rejection: str | None = None  # why the graph must not be published
+    # These two are known to the recipe, and not to the stage.
+    calibration_samples: int = 0
+    style: str = ""
+
+
+@dataclass(frozen=True)
+class Lower(Stage[Lowered]):
     name = "lower"
     libraries = ("onnx", "onnx-ir", "onnxscript", "onnxruntime")
 
@@ -32,14 +60,13 @@ class Lower(Stage):
     skip_passes: tuple[str, ...] = ()
     audition: Audition | None = None
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Lowered:
         from pipeline.convert.precision.lowering import AS_ASKED
 
         info = self._settled(workspace, self.audition) if self.audition else self._write(workspace, AS_ASKED)
-        del info["narrowed"]  # every node's name: too much for a record
         if self.dialect == "vulkan":
             info["lint"] = [("all", part) for part in _without_vulkan_kernel(workspace.out)]
-        return info
+        return msgspec.convert(info, Lowered)
 
     def _settled(self, workspace: Workspace, audition: Audition) -> dict[str, Any]:
         from pipeline.convert.precision.calibrate.statistics import Ranges
@@ -54,10 +81,10 @@ class Lower(Stage):
             return settling.settle(self.precision, scheme)
 
     def _write(self, workspace: Workspace, form: "Form") -> dict[str, Any]:
-        from pipeline.convert.graph.storage import load_graph, save_graph
         from pipeline.convert.precision.calibrate.statistics import Ranges
         from pipeline.convert.precision.lowering import lower_model
         from pipeline.convert.precision.quantize.scheme import Scheme
+        from pipeline.runtime.graph.storage import load_graph, save_graph
 
         model = load_graph(workspace.open(self.graph))
         ranges = Ranges.load(workspace.open(self.ranges)) if self.ranges else Ranges()

@@ -2,154 +2,158 @@
 
 import math
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import TypeVar
 
-import msgspec
-
-from pipeline.convert.context import Prepared
-from pipeline.convert.recipe import VariantRecipe
+from pipeline.convert.context import StageFailedError, Steps
 from pipeline.convert.release.compatibility import input_breaks
-from pipeline.convert.release.publish_stage import Publish
+from pipeline.convert.release.standing import Standing
+from pipeline.convert.results import Attempt, Made, Order, Prepared
 from pipeline.convert.validate.check_stage import Check
 from pipeline.convert.validate.remeasure_stage import Remeasure
+from pipeline.convert.validate.steps import MISSES_SHOWN, gather_evidence
 from pipeline.convert.validate.validate_stage import Validate
+from pipeline.core.backends import TRAITS
 from pipeline.core.filenames import GRAPH_FILE
-from pipeline.core.signature import Signature
-from pipeline.core.variants import Precision
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.wording import first_line, some_of
-from pipeline.fleet.model_steps import StageFailedError
-from pipeline.fleet.published import Standing, has_signal
-from pipeline.runtime.judging.figures import Metrics, output_called
+from pipeline.runtime.judging.figures import Metrics, finite, output_called
 from pipeline.runtime.judging.verdict import judge
-from pipeline.runtime.runners.traits import TRAITS
 from pipeline.scheduler.stage import Stage
-from pipeline.store.artifact import Artifact, Result
-from pipeline.zoo.schema import Tolerance
+from pipeline.store.artifact import Artifact
 
-_STILL_DEPLOYED = "The current release no longer passes, and is still deployed."
-_MISSES_SHOWN = 3
+T = TypeVar("T")
 _FEWEST_SAMPLES = 8
 
 
-async def judge_deployed(recipe: VariantRecipe, standing: Standing, prepared: Prepared | None) -> None:
-    """Leaves the verdict in the recipe's row, which already says what became of the candidate."""
-    row = recipe.row
-    if standing.shows_samples and recipe.steps.model.golden != "validation":
-        row.warnings.append(
-            "The current release stays, and its golden cases hold samples of the model's data."
-        )
-    if standing.shows_args:
-        row.warnings.append("The current release stays, and its manifest holds the `args` of a metric.")
-    fault = await _fault(recipe, standing, prepared)
-    if fault is None:
-        return
-    row.deployed_error = f"Release {standing.current.release[:12]} {fault}"
-    row.error = " ".join(filter(None, (_STILL_DEPLOYED, row.error)))
-    if row.ok:
-        row.status, row.failed_stage, row.release = "rejected", Publish.name, None
-
-
-async def _fault(recipe: VariantRecipe, standing: Standing, prepared: Prepared | None) -> str | None:
-    row = recipe.row
+async def judge_deployed(
+    steps: Steps, order: Order, standing: Standing, attempt: Attempt
+) -> tuple[str | None, list[str]]:
+    """Why it no longer passes, if it does not, and the warnings about it."""
+    warnings = []
+    if standing.shows_samples and order.model.golden != "validation":
+        warnings.append("The current release stays, and its golden cases hold samples of the model's data.")
+    if standing.manifest.shows_args:
+        warnings.append("The current release stays, and its manifest holds the `args` of a metric.")
     if not standing.is_whole:
-        return "has lost a file, or one was overwritten."
-    if (
-        row.status == "rejected"
-        and row.failed_stage in (Check.name, Validate.name)
-        and _holds(standing, recipe)
-    ):
-        return f"has the very files that were rejected. {first_line(row.error or '')}"
-    undescribed = _undescribed_inputs(recipe, prepared)
-    if prepared and not undescribed and _is_evidence_for(standing, prepared):
-        try:
-            return _worded(await _measured_misses(recipe, standing, prepared), "on today's data")
-        except StageFailedError as error:
-            row.warnings.append(f"The current release could not be measured again: {first_line(str(error))}")
-    if _was_run_blind(standing, recipe.variant.precision, undescribed):
-        return f"was only ever run on made-up inputs, which prove nothing of {recipe.variant.precision}."
-    limits = _as_far_as_measured(recipe.tolerance, standing.metrics).limits
-    if missed := judge(msgspec.convert(standing.metrics, Metrics), limits):
-        return _worded(missed, "by the figures in its manifest")
-    if has_signal(standing.metrics):
+        return "has lost a file, or one was overwritten.", warnings
+    for name in standing.manifest.graphs:
+        if fault := await _Graph(steps.for_graph(name), order, standing, name, warnings).fault(attempt):
+            return (fault if name == ONLY_GRAPH else f"has a {name} graph that {fault}"), warnings
+    together = standing.manifest.task_metrics
+    return _misses_on_record(together, order) if together else None, warnings
+
+
+class _Graph:
+    """One graph of the current release."""
+
+    def __init__(
+        self, steps: Steps, order: Order, standing: Standing, name: str, warnings: list[str]
+    ) -> None:
+        self._steps, self._order, self._standing, self._name = steps, order, standing, name
+        self._record = standing.manifest.graphs[name]
+        self._warnings = warnings
+
+    async def fault(self, attempt: Attempt) -> str | None:
+        made, precision = attempt.graphs.get(self._name), self._order.variant.precision
+        if made and made.stop and self._was_rejected_as(made):
+            return f"has the very files that were rejected. {first_line(made.stop.message)}"
+        model = attempt.prepared
+        prepared = model.graphs.get(self._name) if model else None
+        is_same_source = model and model.source.artifact.digest == self._standing.manifest.source.digest
+        # Made-up values of these inputs say nothing of what a narrow precision loses.
+        sampled = prepared.samples.info if prepared and not self._order.numerics.is_exact else None
+        undescribed = sampled.undescribed_inputs if sampled else []
+        if prepared and is_same_source and not undescribed and self._is_measured_by(prepared):
+            try:
+                return _worded(await self._measured_misses(prepared), "on today's data")
+            except StageFailedError as error:
+                cause = first_line(str(error))
+                self._warnings.append(f"The current release could not be measured again: {cause}")
+        if self._was_run_blind(undescribed):
+            return f"was only ever run on made-up inputs, which prove nothing of {precision}."
+        missed = _misses_on_record(self._record.metrics, self._order)
+        return missed if missed or self._record.metrics.has_signal else await self._lost_signal()
+
+    def _was_rejected_as(self, made: Made) -> bool:
+        if (
+            not made.stop
+            or made.stop.status != "rejected"
+            or made.stop.stage not in (Check.name, Validate.name)
+        ):
+            return False
+        published = self._standing.artifact(self._name, "").files
+        judged = (result.artifact.files for result in (made.lowered, made.built) if result)
+        return all(
+            path in published and published[path].sha256 == blob.sha256
+            for files in judged
+            for path, blob in files.items()
+        )
+
+    def _is_measured_by(self, prepared: Prepared) -> bool:
+        """Whether today's samples and true outputs fit it."""
+        today, truth = prepared.takes, prepared.reference.info
+        if not today or not truth or set(truth.outputs) != self._record.metrics.outputs.keys():
+            return False
+        return not input_breaks(today, self._record.signature)
+
+    async def _measured_misses(self, prepared: Prepared) -> list[str]:
+        """Of its graph, on a CPU, as a candidate's is measured."""
+        order, backend = self._order, self._standing.manifest.backend
+        graph = self._standing.artifact(self._name, GRAPH_FILE)
+        evidence = await gather_evidence(self._steps, order, prepared)
+        measured = await self._run(
+            Check(graph, evidence)
+            if TRAITS[backend].is_emulated(order.variant.precision)
+            else Validate(backend, Artifact(), graph, prepared.signature, evidence)
+        )
+        return judge(measured.metrics, order.tolerance.limits) if measured else []
+
+    def _was_run_blind(self, undescribed: list[str]) -> bool:
+        """Before the signal was measured, a release got plain noise for each float input with no range."""
+        if self._order.numerics.is_exact or self._standing.manifest.validation_data != "random":
+            return False
+        return any(
+            spec.name in undescribed or ("float" in spec.dtype and not self._record.metrics.has_signal)
+            for spec in self._record.signature.inputs
+            if not spec.value_range
+        )
+
+    async def _lost_signal(self) -> str | None:
+        """One batch cannot prove a release, but it does show a signal that is gone."""
+        limit = self._order.tolerance.max_signal_error
+        graph, golden = (self._standing.artifact(self._name, prefix) for prefix in (GRAPH_FILE, "golden/"))
+        with suppress(StageFailedError):
+            missed = [
+                f"{output_called(name)} has signal error {error:.3g}, above max_signal_error {limit:g}"
+                for name, figures in (
+                    await self._run(Remeasure(graph, golden.subfolder("golden"))) or {}
+                ).items()
+                if limit is not None and (samples := figures.samples or 0) >= _FEWEST_SAMPLES
+                if (error := finite(figures.signal_error) or 0) > limit * (1 + 2 / math.sqrt(samples))
+            ]
+            if missed:
+                return _worded(missed, "on its own golden samples")
+        self._warnings.append(
+            "The current release stays, but its error against the signal was never measured on a validation "
+            "set, and today's reference outputs are not its own."
+        )
         return None
-    with suppress(StageFailedError):
-        if missed := await _golden_misses(recipe, standing):
-            return _worded(missed, "on its own golden samples")
-    row.warnings.append(
-        "The current release stays, but its error against the signal was never measured on a validation set, "
-        "and today's reference outputs are not its own."
-    )
-    return None
+
+    async def _run(self, stage: Stage[T]) -> T | None:
+        _, target, precision = self._order.variant
+        return (await self._steps.run(stage, target=target, precision=precision, part="current release")).info
 
 
-def _holds(standing: Standing, recipe: VariantRecipe) -> bool:
-    files = recipe.judged.files
-    return all(standing.files.get(path, {}).get("sha256") == blob.sha256 for path, blob in files.items())
-
-
-def _undescribed_inputs(recipe: VariantRecipe, prepared: Prepared | None) -> list[str]:
-    """Those whose made-up values say nothing of what this precision loses."""
-    if prepared is None or recipe.variant.precision == "fp32":
-        return []
-    return prepared.samples.info.get("undescribed_inputs") or []
-
-
-def _was_run_blind(standing: Standing, precision: Precision, undescribed: list[str]) -> bool:
-    """A release from before the signal was measured got plain noise for each float input with no range."""
-    if precision == "fp32" or standing.facts["validation_data"] != "random":
-        return False
-    return any(
-        spec.name in undescribed or ("float" in spec.dtype and not has_signal(standing.metrics))
-        for spec in Signature.from_json(standing.signature).inputs
-        if not spec.value_range
-    )
-
-
-def _is_evidence_for(standing: Standing, prepared: Prepared) -> bool:
-    """Whether today's samples and true outputs are those of the model that the release was made from."""
-    if prepared.reference.pending or prepared.source.artifact.digest != standing.source_digest:
-        return False
-    today, then = map(Signature.from_json, (prepared.described.info["signature"], standing.signature))
-    same_outputs = set(prepared.reference.info["outputs"]) == standing.metrics["outputs"].keys()
-    return same_outputs and not input_breaks(today, then)
-
-
-async def _measured_misses(recipe: VariantRecipe, standing: Standing, prepared: Prepared) -> list[str]:
-    """Of its graph, on a CPU, as a candidate's is measured."""
-    graph, evidence = standing.artifact(GRAPH_FILE), await recipe.gather_evidence(prepared)
-    stage: Check | Validate = Check(graph, evidence)
-    if not TRAITS[standing.backend].builds and recipe.variant.precision not in ("fp16", "bf16"):
-        stage = Validate(standing.backend, Artifact(), graph, prepared.signature, evidence)
-    measured = await _run(recipe, stage)
-    if measured.pending:
-        return []
-    return judge(msgspec.convert(measured.info["metrics"], Metrics), recipe.tolerance.limits)
-
-
-async def _golden_misses(recipe: VariantRecipe, standing: Standing) -> list[str]:
-    """One batch cannot prove a release, but it does show a signal that is gone."""
-    limit = recipe.tolerance.max_signal_error
-    stage = Remeasure(standing.artifact(GRAPH_FILE), standing.artifact("golden/").subfolder("golden"))
-    return [
-        f"{output_called(name)} has signal error {error:.3g}, above max_signal_error {limit:g}"
-        for name, figures in (await _run(recipe, stage)).info.get("outputs", {}).items()
-        if limit is not None and figures.get("samples", 0) >= _FEWEST_SAMPLES
-        if (error := figures.get("signal_error") or 0) > limit * (1 + 2 / math.sqrt(figures["samples"]))
-    ]
-
-
-async def _run(recipe: VariantRecipe, stage: Stage) -> Result:
-    variant = recipe.variant
-    return await recipe.steps.run(
-        stage, target=variant.target, precision=variant.precision, part="current release"
-    )
-
-
-def _as_far_as_measured(tolerance: Tolerance, metrics: dict[str, Any]) -> Tolerance:
+def _misses_on_record(metrics: Metrics, order: Order) -> str | None:
     """A limit on a figure that the release was published without says nothing about it."""
-    known = {"max_signal_error": has_signal(metrics), "metric": "metric" in metrics}
-    return tolerance.model_copy(update={limit: None for limit, is_known in known.items() if not is_known})
+    limits = order.tolerance.limits
+    if not metrics.has_signal:
+        limits = replace(limits, max_signal_error=None)
+    if metrics.metric is None:
+        limits = replace(limits, metric=None)
+    return _worded(judge(metrics, limits), "by the figures in its manifest")
 
 
 def _worded(missed: list[str], evidence: str) -> str | None:
-    return f"misses the tolerance {evidence}: {some_of(missed, _MISSES_SHOWN, '; ')}." if missed else None
+    return f"misses the tolerance {evidence}: {some_of(missed, MISSES_SHOWN, '; ')}." if missed else None

@@ -5,15 +5,17 @@ from pathlib import PurePath
 from typing import Any
 
 from pipeline.convert.checkpoint.describe_stage import Describe
+from pipeline.convert.context import Reads
 from pipeline.convert.data.samples_stage import Samples
 from pipeline.convert.graph.export.export_stage import Bind, Export
-from pipeline.convert.recipe import VariantRecipe
+from pipeline.convert.results import Order
 from pipeline.convert.validate.reference_stage import Reference
 from pipeline.core.installed import installed_version
+from pipeline.scheduler.results import Result
 from pipeline.scheduler.stage import plain
 from pipeline.scheduler.usercode.facts import ABSENT, FOLDER
 from pipeline.scheduler.usercode.seen import Seen
-from pipeline.store.artifact import Result, digest_of
+from pipeline.store.artifact import digest_of
 
 _LIBRARIES = (
     "convert-fleet",
@@ -35,37 +37,37 @@ def library_versions() -> dict[str, str | None]:
     return {name: version for name in _LIBRARIES if (version := installed_version(name))}
 
 
-def describe_inputs(recipe: VariantRecipe) -> dict[str, str]:
+def describe_inputs(reads: Reads, order: Order) -> dict[str, str]:
     """A digest for each kind of thing that a variant is made from."""
-    steps, model = recipe.steps, recipe.steps.model
+    model = order.model
     data = {
-        part: digest for part, digest in steps.fetched.items() if not part.startswith(("source", "plugin"))
+        part: digest for part, digest in reads.fetched.items() if not part.startswith(("source", "plugin"))
     }
     factories = {name: getattr(entry, "args", None) for name, entry in model.data}
     options = model.model_dump(mode="json", exclude={*_NOT_OPTIONS, "data"})
-    target = recipe.target.model_dump(mode="json", exclude={"wait", "require"})
+    target = order.target.model_dump(mode="json", exclude={"wait", "require"})
     named = (model.architecture, model.data.calibration, model.data.validation)
-    code = [steps.code_used.get(getattr(entry, "factory", "")) for entry in named]
-    read = _what_was_read(steps.observed)
+    code = [reads.code.get(getattr(entry, "factory", "")) for entry in named]
+    read = _what_was_read(reads.observed)
     digests = {
         "source": digest_of(
-            {part: digest for part, digest in steps.fetched.items() if part.startswith("source")}
+            {part: digest for part, digest in reads.fetched.items() if part.startswith("source")}
         ),
         "code": digest_of([entry and [entry.entry, entry.files.digest] for entry in code]),
         "data": digest_of([data, plain(factories)]),
-        "options": digest_of(without_locations([options, target, recipe.tolerance.model_dump(mode="json")])),
-        "versions": digest_of([library_versions(), recipe.traits.installed_version()]),
+        "options": digest_of(without_locations([options, target, order.tolerance.model_dump(mode="json")])),
+        "versions": digest_of([library_versions(), order.traits.installed_version()]),
     }
     return digests | {kind: digest_of([digests[kind], sorted(found)]) for kind, found in read.items()}
 
 
-def _what_was_read(observed: dict[tuple[str, str], Result]) -> dict[str, set[str]]:
+def _what_was_read(observed: dict[tuple[str, ...], Result]) -> dict[str, set[str]]:
     """By content, for each kind of input. A result stands in for what could not be seen."""
     read = defaultdict(set)
-    for (stage, _), result in observed.items():
+    for (stage, *_), result in observed.items():
         if stage not in _MAKING_THE_MODEL:  # a metric decides nothing of what a release holds
             continue
-        kind, seen = "data" if stage == Samples.name else "code", Seen.from_json(result.seen or {})
+        kind, seen = "data" if stage == Samples.name else "code", result.seen or Seen()
         if seen.unseen and stage != Reference.name:  # whose result also changes with the data
             read[kind].add(result.artifact.digest)
         for fact in (*seen.facts, *seen.beside):

@@ -9,8 +9,8 @@ from pipeline.store.artifact import Artifact
 
 
 @dataclass(frozen=True)
-class Interface(Stage):
-    """Info has each output's `dtype` and `shape`, with null for what the graph does not declare.
+class Interface(Stage[dict[str, Any]]):
+    """Returns each output's `dtype` and `shape`, with null for what the graph does not declare.
 
     An axis is a size, or `x[0]` where it has the size of that axis of an input.
     """
@@ -38,4 +38,4 @@ class Interface(Stage):
                 "dtype": onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name,
                 "shape": shape if tensor.HasField("shape") else None,
             }
-        return {"outputs": outputs}
+        return outputs

@@ -1,7 +1,6 @@
 """Copy a release's files from the cache into its folder."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.scheduler.cache import CHEAPER_TO_SEND, blob_path
@@ -10,13 +9,8 @@ from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 
 
-def _is_made_here(path: str) -> bool:
-    """The graph and the engine are at a release's top. Assets and plugins, in folders, are a user's files."""
-    return "/" not in path
-
-
 @dataclass(frozen=True)
-class Publish(Stage):
+class Publish(Stage[None]):
     """The manifest goes last, so that a folder that has one is whole."""
 
     name = "publish"
@@ -26,7 +20,7 @@ class Publish(Stage):
     parts: tuple[tuple[str, Artifact], ...]  # each under a prefix; apart, since the node has them so
     manifest: str
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> None:
         store = workspace.cache.store
         for prefix, artifact in self.parts:
             folder, to_send = f"{self.folder}/{prefix}", {}
@@ -36,7 +30,6 @@ class Publish(Stage):
                     to_send[path] = blob
             local = workspace.open(Artifact(to_send))
             for path, blob in to_send.items():
-                workspace.require_intact(local / path, blob, may_be_users=not _is_made_here(prefix + path))
+                workspace.require_intact(local / path, blob)
                 store.upload(local / path, folder + path, blob.sha256)
         store.write(f"{self.folder}/{MANIFEST_FILE}", self.manifest.encode())
-        return {}

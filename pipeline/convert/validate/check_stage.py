@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import msgspec
-
+from pipeline.runtime.judging.figures import Metrics
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
@@ -24,17 +23,29 @@ class Evidence:
     reference: Artifact  # the outputs for those batches
     logits: tuple[str, ...] = ()
     metric: Code | None = None
+    keeps_answers: bool = False  # the stage then writes its outputs on the validation set, for the task
 
-    def measure(self, workspace: Workspace, run: "Callable[[Arrays], Arrays]") -> dict[str, Any]:
+    def measure(self, workspace: Workspace, run: "Callable[[Arrays], Arrays]") -> Metrics:
         from pipeline.convert.validate.measure import measure
+        from pipeline.core.batches import keeping_answers
 
         inputs, reference = workspace.open(self.inputs), workspace.open(self.reference)
+        if self.keeps_answers:
+            run = keeping_answers(run, inputs / "validation", workspace.out)
         with self.metric.load(workspace) if self.metric else nullcontext() as metric:
-            return msgspec.to_builtins(measure(run, inputs, reference, self.logits, metric))
+            return measure(run, inputs, reference, self.logits, metric)
 
 
 @dataclass(frozen=True)
-class Check(Stage):
+class Measured:
+    metrics: Metrics
+    # Where the artifact itself ran:
+    validated_on: str | None = None
+    latency_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Check(Stage[Measured]):
     """Runs a lowered graph on the CPU, rounding wherever the graph says so."""
 
     name = "check"
@@ -43,9 +54,9 @@ class Check(Stage):
     graph: Artifact
     evidence: Evidence
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Measured:
         from pipeline.core.batches import remembering_first
         from pipeline.runtime.runners.emulation import faithful_session
 
         session = faithful_session(workspace.open(self.graph), workspace.scratch, workspace.threads)
-        return {"metrics": self.evidence.measure(workspace, remembering_first(session))}
+        return Measured(self.evidence.measure(workspace, remembering_first(session)))

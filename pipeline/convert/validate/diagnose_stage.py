@@ -2,19 +2,18 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from pipeline.convert.validate.check_stage import Evidence
+from pipeline.core.tolerance import Limits
 from pipeline.core.variants import Dialect, Precision
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
-from pipeline.zoo.schema import Tolerance
 
 
 @dataclass(frozen=True)
-class Diagnose(Stage):
-    """Info has `diagnosis`, a sentence or two for the variant's error."""
+class Diagnose(Stage[str]):
+    """Returns a sentence or two for the variant's error."""
 
     name = "diagnose"
     libraries = ("onnxruntime", "onnxscript")
@@ -25,11 +24,11 @@ class Diagnose(Stage):
     evidence: Evidence
     dialect: Dialect
     precision: Precision
-    tolerance: Tolerance
+    tolerance: Limits
     remedy: str  # for an error that the precision causes
     skip_passes: tuple[str, ...] = ()
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> str:
         from pipeline.convert.graph.passes.specialize import replay
         from pipeline.convert.validate.diagnosis import Diagnosis, Graphs
         from pipeline.core.batches import read_batches
@@ -46,5 +45,5 @@ class Diagnose(Stage):
             for part in ("validation", "shapes")
             for pair in zip(read_batches(inputs / part), read_batches(reference / part), strict=True)
         )
-        diagnosis = Diagnosis(graphs, self.tolerance.limits, workspace.scratch, workspace.threads)
-        return {"diagnosis": diagnosis.explain(pairs, self.remedy)}
+        diagnosis = Diagnosis(graphs, self.tolerance, workspace.scratch, workspace.threads)
+        return diagnosis.explain(pairs, self.remedy)

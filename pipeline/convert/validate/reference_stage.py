@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from pipeline.convert.checkpoint.model_stage import ModelStage, open_graph
 from pipeline.core.errors import ModelError
@@ -17,8 +17,14 @@ if TYPE_CHECKING:
 BATCH_FOLDERS = ("validation", "shapes")
 
 
+@dataclass(frozen=True)
+class Referenced:
+    outputs: list[str]
+    logits: list[str]  # the outputs that hold class scores
+
+
 @dataclass(frozen=True, kw_only=True)
-class Reference(ModelStage):
+class Reference(ModelStage[Referenced]):
     """Writes a batch of outputs for each batch of `samples`: eager PyTorch's in fp32, or an ONNX source's."""
 
     name: ClassVar[str] = "reference"
@@ -29,7 +35,7 @@ class Reference(ModelStage):
     outputs: tuple[str | int, ...] = ()
     logits: tuple[str, ...] = ()
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Referenced:
         import numpy as np
 
         from pipeline.core.batches import read_batches, remembering_first, write_batches
@@ -56,7 +62,7 @@ class Reference(ModelStage):
         # One value a sample is a score: there is no top class to agree on.
         classes = [name for name, array in outputs.items() if array.ndim > 1 and array.shape[-1] > 1]
         own = [name for name in classes if own_logits and name.endswith("logits")]
-        return {"outputs": list(outputs), "logits": list(self.logits) or own}
+        return Referenced(list(outputs), list(self.logits) or own)
 
     @contextmanager
     def _model(self, workspace: Workspace) -> Iterator[tuple[Callable[["Arrays"], "Arrays"], bool]]:

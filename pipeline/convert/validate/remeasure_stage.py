@@ -1,18 +1,16 @@
 """Measuring a release whose source is gone, on the samples that it carries."""
 
 from dataclasses import dataclass
-from typing import Any
 
-import msgspec
-
+from pipeline.runtime.judging.figures import Figures
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 
 
 @dataclass(frozen=True)
-class Remeasure(Stage):
-    """Info has the graph's `outputs` figures on the largest golden case of real samples, if there is one."""
+class Remeasure(Stage[dict[str, Figures]]):
+    """Returns each output's figures on the largest golden case of real samples, if there is one."""
 
     name = "remeasure"
     libraries = ("onnxruntime",)
@@ -20,7 +18,7 @@ class Remeasure(Stage):
     graph: Artifact
     golden: Artifact
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> dict[str, Figures]:
         from pipeline.runtime.golden_cases import read_case
         from pipeline.runtime.judging.replay import figures_on
         from pipeline.runtime.runners.emulation import faithful_session
@@ -30,4 +28,4 @@ class Remeasure(Stage):
         if case is None:
             return {}
         run = faithful_session(workspace.open(self.graph), workspace.scratch, workspace.threads)
-        return {"outputs": msgspec.to_builtins(figures_on([case], [run(case.inputs)]))}
+        return figures_on([case], [run(case.inputs)])

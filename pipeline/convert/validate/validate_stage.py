@@ -3,18 +3,17 @@
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
 
-from pipeline.convert.validate.check_stage import Evidence
+from pipeline.convert.validate.check_stage import Evidence, Measured
+from pipeline.core.backends import TRAITS
 from pipeline.core.variants import BackendName
-from pipeline.runtime.runners.traits import TRAITS
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 
 
 @dataclass(frozen=True)
-class Validate(Stage):
+class Validate(Stage[Measured]):
     """Measures and does not judge, so that a changed tolerance runs nothing again."""
 
     name = "validate"
@@ -32,7 +31,7 @@ class Validate(Stage):
         traits = TRAITS[self.backend]
         return {traits.module: traits.installed_version()} if traits.gpu == "none" else {}
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Measured:
         from pipeline.convert.validate.latency import measure_latency_ms
         from pipeline.core.batches import read_batches
         from pipeline.runtime.runners.registry import get_backend
@@ -42,4 +41,4 @@ class Validate(Stage):
             metrics = self.evidence.measure(workspace, runner)
             optimum = next(read_batches(workspace.open(self.evidence.inputs) / "shapes"))
             latency_ms = measure_latency_ms(runner, optimum.arrays)
-        return {"metrics": metrics, "latency_ms": latency_ms, "validated_on": runner.runs_on}
+        return Measured(metrics, runner.runs_on, latency_ms)

@@ -1,21 +1,27 @@
 """Give a user's files their digests."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, ClassVar
+from typing import ClassVar, Self
 
+from pipeline.scheduler.results import Result
 from pipeline.scheduler.stage import NOT_IN_KEY, Stage
 from pipeline.scheduler.usercode.facts import SETTLED_S
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store import Entry, is_local, open_source
-from pipeline.store.artifact import Blob, file_sha256
+from pipeline.store.artifact import Artifact, Blob, file_sha256
 from pipeline.store.base import ChangedError
 from pipeline.store.folder import explained, version_of
 
 
 @dataclass(frozen=True)
-class Fetch(Stage):
+class Fetched:
+    commit: str | None = None  # of a hub repository
+
+
+@dataclass(frozen=True)
+class Fetch(Stage[Fetched]):
     """The one stage keyed by change markers instead of content: an unchanged file is never read again."""
 
     name: ClassVar[str] = "fetch"
@@ -43,7 +49,7 @@ class Fetch(Stage):
             has_settled = time.time() - file.stat().st_ctime > SETTLED_S
             return Blob(file_sha256(file), entry.size, str(file), entry.version if has_settled else None)
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Fetched:
         source = open_source(self.location, workspace.cache.buckets)
         for entry in self.files:
             if self.is_local:
@@ -53,7 +59,24 @@ class Fetch(Stage):
                 sha256 = source.download(entry.path, file, entry.version)
                 blob = Blob(sha256, file.stat().st_size, source.uri(entry.path))
             workspace.include(self.name_of(entry), blob)
-        return {"commit": self.commit}
+        return Fetched(self.commit)
+
+    def for_the_driver(self, *, workers_share_its_machine: bool) -> Self | None:
+        """Only the driver is sure to see local files."""
+        copy = self.copy_local_files or not workers_share_its_machine
+        return replace(self, copy_local_files=copy) if self.is_local else None
+
+    def foresee(self) -> Result[Fetched] | None:
+        """Reading local files shows whether they were changed or only touched."""
+        if not self.is_local:
+            return None
+        return Result(
+            Artifact({self.name_of(entry): self.local_blob(entry) for entry in self.files}), Fetched()
+        )
+
+    @property
+    def subject(self) -> str:
+        return self.location
 
     def _read_local(self, entry: Entry, workspace: Workspace) -> Blob:
         file = Path(self.location, entry.path)

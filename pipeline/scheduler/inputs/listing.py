@@ -1,13 +1,52 @@
 """What is at the locations that a zoo names. Only listings: nothing is downloaded here."""
 
+import asyncio
 import re
 from collections import defaultdict
+from pathlib import Path
 
 from pipeline.core.errors import NotFoundError, StoreError
+from pipeline.scheduler.driver import completed
+from pipeline.scheduler.inputs.code_files import CodeFiles, find_code
 from pipeline.scheduler.inputs.fetch_stage import Fetch
+from pipeline.scheduler.stage import Stage
 from pipeline.store import Buckets, Entry, Readable, open_source
 
 MAX_FILES = 1_000_000
+
+
+class Listings:
+    """Each location and each piece of code is listed once in a run, however many models name it."""
+
+    def __init__(self, buckets: Buckets, zoo_folder: Path) -> None:
+        self._buckets = buckets
+        self._zoo_folder = zoo_folder
+        self._files: dict[str, asyncio.Future[Fetch]] = {}
+        self._code: dict[str, asyncio.Future[CodeFiles]] = {}
+
+    def files(self, uri: str) -> "asyncio.Future[Fetch]":
+        if uri not in self._files:
+            self._files[uri] = asyncio.ensure_future(asyncio.to_thread(list_source, uri, self._buckets))
+        return self._files[uri]
+
+    async def matches(self, pattern: str) -> dict[str, Fetch]:
+        found = await asyncio.to_thread(list_matches, pattern, self._buckets)
+        self._files |= {listing.location: completed(listing) for listing in found.values()}
+        return found
+
+    def code(self, reference: str) -> "asyncio.Future[CodeFiles]":
+        if reference not in self._code:
+            found = asyncio.to_thread(find_code, reference, self._zoo_folder)
+            self._code[reference] = asyncio.ensure_future(found)
+        return self._code[reference]
+
+    def forget(self, stage: Stage) -> None:
+        """If the stage fetches files, they have changed, and are listed again when next asked for."""
+        if isinstance(stage, Fetch):
+            self._code.clear()
+            for uri, listing in list(self._files.items()):
+                if listing.done() and not listing.exception() and listing.result() == stage:
+                    del self._files[uri]
 
 
 def list_source(uri: str, buckets: Buckets) -> Fetch:

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from pipeline.scheduler.inputs.recheck_stage import Recheck
 from pipeline.scheduler.jobs import Executor, Job, Pin
+from pipeline.scheduler.results import Result
 from pipeline.scheduler.usercode.facts import Fact, holds
 from pipeline.scheduler.usercode.seen import Seen
-from pipeline.store.artifact import Result, digest_of
+from pipeline.store.artifact import digest_of
 from pipeline.zoo.schema import Resources
 
 _CHANGES_SHOWN = 3
@@ -60,7 +61,7 @@ class Rechecker:
         result = (await self._executor.execute(replace(small, resources=Resources()), lambda: None)).result
         if not isinstance(result, Result):
             return None
-        return {fact for fact, is_so in zip(facts, result.info["holds"], strict=True) if not is_so}
+        return {fact for fact, is_so in zip(facts, result.info, strict=True) if not is_so}
 
 
 def _changed(facts: list[Fact]) -> set[Fact]:

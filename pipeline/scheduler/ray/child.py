@@ -18,10 +18,11 @@ from pipeline.scheduler.cache import Cache
 from pipeline.scheduler.execution import Failure, execute
 from pipeline.scheduler.inputs.code import codes_in
 from pipeline.scheduler.node_cache import NodeCache
+from pipeline.scheduler.results import Result
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.usercode import facts, importing
 from pipeline.scheduler.usercode.beside import Answer, Ask, Question
-from pipeline.store.artifact import Result, digest_of
+from pipeline.store.artifact import digest_of
 from pipeline.zoo.schema import Bucket
 
 STACK_SIGNAL = signal.SIGUSR1

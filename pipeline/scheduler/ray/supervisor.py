@@ -18,9 +18,9 @@ from pipeline.scheduler.execution import Execution, Failure
 from pipeline.scheduler.ray.child import STACK_SIGNAL, Request
 from pipeline.scheduler.ray.fork_server import ForkedChild
 from pipeline.scheduler.ray.launching import FORK_SERVER_VARIABLE, command_for, stage_settings
+from pipeline.scheduler.results import Result
 from pipeline.scheduler.usercode.beside import Ask, Question
 from pipeline.scheduler.usercode.secrets import UNMISTAKABLE, Masks
-from pipeline.store.artifact import Result
 
 _POLL_S = 0.1
 _MAX_LOG_BYTES = 256 << 10

@@ -1,9 +1,8 @@
 """All that a user's code read in one stage, as it is stored with the stage's result."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from pipeline.scheduler.usercode.facts import Fact
 
@@ -30,16 +29,3 @@ class Seen:
         if list(map(moved, self.roots)) != list(roots):
             return None
         return [fact._replace(subject=moved(fact.subject)) for fact in self.beside]
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            **{name: [list(fact) for fact in getattr(self, name)] for name in ("facts", "beside")},
-            "unseen": list(self.unseen),
-            "roots": list(self.roots),
-            "on_cluster": self.on_cluster,
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Seen":
-        facts, beside = (tuple(Fact(*fact) for fact in data[name]) for name in ("facts", "beside"))
-        return cls(facts, beside, tuple(data["unseen"]), tuple(data["roots"]), data["on_cluster"])

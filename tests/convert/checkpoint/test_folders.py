@@ -15,7 +15,6 @@ from pipeline.convert.checkpoint.description import Overrides
 from pipeline.convert.checkpoint.kinds import Kind, kind_of
 from pipeline.convert.checkpoint.loading import load_network
 from pipeline.convert.checkpoint.source import Loading, Source
-from pipeline.convert.checkpoint.steps import prepare
 from pipeline.core.batches import read_batches
 from pipeline.core.errors import ModelError
 from pipeline.core.made_up import made_up_inputs
@@ -97,9 +96,9 @@ def test_images_are_prepared_as_timm_prepares_them(tmp_path, crop_mode, size, cr
 
 def test_fine_tunes_of_a_sharded_classifier_share_one_export(stages, tmp_path):
     save_bert(tmp_path / "one", shard="1KB", id2label={0: "bad", 1: "good"})
-    prepared = stages.recipe(prepare, zoo_model(tmp_path / "one", dims=SMALL_DIMS))
+    prepared = stages.prepare(zoo_model(tmp_path / "one", dims=SMALL_DIMS))
     assert_prepared_graph_matches(stages, prepared)
-    assert prepared.reference.info["logits"] == ["logits"]
+    assert prepared.reference.info.logits == ["logits"]
     assets = stages.folder(prepared.described) / "assets"
     assert json.loads((assets / "labels.json").read_text()) == ["bad", "good"]
     assert tf.AutoTokenizer.from_pretrained(assets / "preprocess")("a cat")["input_ids"] == [2, 5, 6, 3]
@@ -108,7 +107,7 @@ def test_fine_tunes_of_a_sharded_classifier_share_one_export(stages, tmp_path):
     stages.ran.clear()
     save_bert(tmp_path / "two", id2label={0: "spam", 1: "ham"})
     edit_config(tmp_path / "two", _name_or_path="runs/7", transformers_version="4.40.0")
-    other = stages.recipe(prepare, zoo_model(tmp_path / "two", dims=SMALL_DIMS))
+    other = stages.prepare(zoo_model(tmp_path / "two", dims=SMALL_DIMS))
     assert [stage.name for stage in stages.ran] == ["fetch", "describe", "bind", "rewrite", "reference"]
     assert other.rewritten.artifact.digest != prepared.rewritten.artifact.digest
     assert_prepared_graph_matches(stages, other)
@@ -175,8 +174,8 @@ def test_a_missing_pooler_matters_only_to_the_output_that_needs_it(stages, tmp_p
     state = load_file(tmp_path / "m/model.safetensors")
     save_file({k: v.clone() for k, v in state.items() if "pooler" not in k}, tmp_path / "m/model.safetensors")
     with pytest.raises(ModelError, match=r"depend on pooler\.dense\.bias, pooler\.dense\.weight"):
-        stages.recipe(prepare, zoo_model(tmp_path / "m", dims=SMALL_DIMS))
-    prepared = stages.recipe(prepare, zoo_model(tmp_path / "m", dims=SMALL_DIMS, outputs=[0]))
+        stages.prepare(zoo_model(tmp_path / "m", dims=SMALL_DIMS))
+    prepared = stages.prepare(zoo_model(tmp_path / "m", dims=SMALL_DIMS, outputs=[0]))
     assert_prepared_graph_matches(stages, prepared)
 
 
@@ -240,7 +239,7 @@ def test_a_default_prompt_goes_before_each_text(stages, tmp_path, include_prompt
     write_json(tmp_path / "m/config_sentence_transformers.json", prompts)
     (tmp_path / "d.txt").write_text("cat")
     data = {"validation": str(tmp_path / "d.txt")}
-    prepared = stages.recipe(prepare, zoo_model(tmp_path / "m", dims=SMALL_DIMS, data=data))
+    prepared = stages.prepare(zoo_model(tmp_path / "m", dims=SMALL_DIMS, data=data))
     assert_prepared_graph_matches(stages, prepared)
     settings = stages.folder(prepared.described) / "assets/preprocess/preprocess.json"
     assert json.loads(settings.read_text())["prompt"] == "a a "
@@ -265,11 +264,11 @@ def test_a_decoder_needs_the_encoders_output(stages, tmp_path):
     tf.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "m")
     inputs = {"input_ids": {"dtype": "int64", "shape": [1, 3]}}
     with pytest.raises(ModelError, match=r"nothing reaches decoder\.block\.0\.layer\.1\.EncDecAttention"):
-        stages.recipe(prepare, zoo_model(tmp_path / "m", submodule="decoder", inputs=inputs))
+        stages.prepare(zoo_model(tmp_path / "m", submodule="decoder", inputs=inputs))
     inputs["encoder_hidden_states"] = {"shape": [1, 5, 8]}
-    prepared = stages.recipe(prepare, zoo_model(tmp_path / "m", submodule="decoder", inputs=inputs))
+    prepared = stages.prepare(zoo_model(tmp_path / "m", submodule="decoder", inputs=inputs))
     assert_prepared_graph_matches(stages, prepared)
-    assert prepared.exported.info["warnings"] == []
+    assert prepared.exported.info.warnings == []
     both = dict.fromkeys(("input_ids", "decoder_input_ids"), Input(**inputs["input_ids"]))
     whole = describe(Source(tmp_path / "m"), Overrides(both), tmp_path / "assets")
     assert [spec.value_range for spec in whole.inputs] == [(0, 8), (0, 8)]

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from pipeline.convert.checkpoint.formats import archives
-from pipeline.convert.checkpoint.steps import prepare
+from pipeline.convert.checkpoint.steps import open_checkpoint
+from pipeline.convert.graph.export.export_stage import Exported
 from pipeline.core.batches import read_batches
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, Signature
@@ -57,9 +58,9 @@ def test_a_factory_and_a_sagemaker_archive(stages, tmp_path):
         outputs=["score"],
         logits=["score"],
     )
-    prepared = stages.recipe(prepare, model)
-    assert prepared.reference.info["logits"] == ["score"]
-    assert prepared.exported.info == {"outputs": ["score"], "quantized": False, "warnings": []}
+    prepared = stages.prepare(model)
+    assert prepared.reference.info.logits == ["score"]
+    assert prepared.exported.info == Exported(outputs=["score"])
     inputs, outputs = (
         read_batches(stages.folder(r) / "validation") for r in (prepared.samples, prepared.reference)
     )
@@ -73,7 +74,7 @@ def test_a_factory_and_a_sagemaker_archive(stages, tmp_path):
     stages.ran.clear()
     write_code(tmp_path / "layers.py", "WIDTH = 5")
     with pytest.raises(ModelError, match=r"\[3, 4\] in the checkpoint and \[3, 5\] in the model"):
-        stages.recipe(prepare, model)
+        stages.prepare(model)
     assert "unpack" not in [stage.name for stage in stages.ran]
 
 
@@ -133,10 +134,9 @@ def write_onnx(file, batch="N", **options):
 def test_an_onnx_file_brings_its_external_data_along(stages, tmp_path):
     (tmp_path / "weights").mkdir()
     file = write_onnx(tmp_path / "net.onnx", save_as_external_data=True, location="weights/net.data")
-    prepared = stages.recipe(
-        prepare, zoo_model(file, outputs=["z"], dims={"batch": {"min": 1, "opt": 2, "max": 3}})
-    )
-    assert set(prepared.source.artifact.files) == {"net.onnx", "weights/net.data"}
+    model = zoo_model(file, outputs=["z"], dims={"batch": {"min": 1, "opt": 2, "max": 3}})
+    prepared, opened = stages.prepare(model), stages.recipe(open_checkpoint, model)
+    assert set(opened.fetched.artifact.files) == {"net.onnx", "weights/net.data"}
     signature = Signature.load(stages.folder(prepared.signature))
     assert (signature.inputs[0].shape, signature.profiles) == (("batch", 64), ({"batch": DimRange(1, 2, 3)},))
     given, got = (
@@ -158,7 +158,7 @@ def test_an_onnx_file_brings_its_external_data_along(stages, tmp_path):
 )
 def test_a_zoo_that_contradicts_an_onnx_file_is_refused(stages, tmp_path, batch, keys, message):
     with pytest.raises(ModelError, match=message):
-        stages.recipe(prepare, zoo_model(write_onnx(tmp_path / "net.onnx", batch), **keys))
+        stages.prepare(zoo_model(write_onnx(tmp_path / "net.onnx", batch), **keys))
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_a_broken_onnx_source_is_called_that(stages, tmp_path, name, damage, mes
     file = write_onnx(tmp_path / "net.onnx", save_as_external_data=True, location="net.data")
     (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
     with pytest.raises(ModelError, match=f"{name}.*{message}"):
-        stages.recipe(prepare, zoo_model(file))
+        stages.prepare(zoo_model(file))
 
 
 def test_an_index_as_the_source_brings_its_shards_along(stages, tmp_path):
@@ -186,7 +186,7 @@ def test_an_index_as_the_source_brings_its_shards_along(stages, tmp_path):
         inputs={"x": {"shape": [1]}},
     )
     with pytest.raises(ModelError, match=r"not in the model: a \[1\]"):
-        stages.recipe(prepare, model)
+        stages.prepare(model)
 
 
 def test_a_reference_of_nothing_but_nan_is_refused(stages, tmp_path):
@@ -194,4 +194,4 @@ def test_a_reference_of_nothing_but_nan_is_refused(stages, tmp_path):
     onnx.save(onnx.parser.parse_model(text), tmp_path / "net.onnx")
     model = zoo_model(tmp_path / "net.onnx", inputs={"x": {"shape": ["batch", 2], "range": [-2, -1]}})
     with pytest.raises(ModelError, match="only NaN for y"):
-        stages.recipe(prepare, model)
+        stages.prepare(model)

@@ -98,7 +98,7 @@ def test_npy_files_that_may_be_labels_are_not_read_in_silence(tmp_path):
     (tmp_path / "d").mkdir()
     np.save(tmp_path / "d/features.npy", features(5))
     np.save(tmp_path / "d/targets.npy", features(5, seed=1))
-    (warning,) = Sampled(tmp_path, state, tmp_path / "d").info["warnings"]
+    (warning,) = Sampled(tmp_path, state, tmp_path / "d").info.warnings
     assert warning.endswith("name it state.npy.")
     (tmp_path / "d/features.npy").rename(tmp_path / "d/state.npy")
     np.testing.assert_array_equal(Sampled(tmp_path, state, tmp_path / "d").rows("state"), features(5))
@@ -146,7 +146,7 @@ def test_a_cast_that_would_change_a_value_is_refused(tmp_path, dtype, value):
 
 def test_rounding_and_unused_arrays_are_reported(tmp_path):
     np.savez(tmp_path / "d.npz", x=np.full((2, 3), 0.1), labels=np.zeros(2))
-    unused, rounded = Sampled(tmp_path, FEATURES, tmp_path / "d.npz").info["warnings"]
+    unused, rounded = Sampled(tmp_path, FEATURES, tmp_path / "d.npz").info.warnings
     assert "labels went unused" in unused
     assert "rounded from float64 to float32" in rounded
 
@@ -194,7 +194,7 @@ def test_a_large_file_is_streamed(tmp_path):
     sampled = Sampled(tmp_path, wide, tmp_path / "d.npz", validation={"samples": 400})
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert sampled.info["validation_samples"] == 400
+    assert sampled.info.validation_samples == 400
     assert peak < 400 * 16384 * 4 / 4
 
 

@@ -19,8 +19,8 @@ def _as_set(rows):
 
 def test_with_no_data_validation_is_random_and_nothing_is_calibrated_on(tmp_path):
     sampled = Sampled(tmp_path, FEATURES, {})
-    assert (sampled.info["validation_data"], sampled.info["calibration_samples"]) == ("random", 0)
-    assert len(_as_set(sampled.rows("x"))) == sampled.info["validation_samples"] == 32
+    assert (sampled.info.validation_data, sampled.info.calibration_samples) == ("random", 0)
+    assert len(_as_set(sampled.rows("x"))) == sampled.info.validation_samples == 32
     assert not sampled.result.artifact.subfolder("calibration").files
     assert {b.name: b.arrays["x"].shape[0] for b in sampled.batches("shapes")} == {
         "opt": 4,
@@ -36,8 +36,8 @@ def test_with_no_data_validation_is_random_and_nothing_is_calibrated_on(tmp_path
 def test_calibration_samples_are_held_out_for_validation(tmp_path, count, expected):
     data = {"calibration": _saved(tmp_path / "d.npz", x=features(count))}
     sampled = Sampled(tmp_path, FEATURES, data, calibration={"samples": 20}, validation={"samples": 10})
-    assert sampled.info["validation_data"] == "held-out calibration"
-    assert (sampled.info["calibration_samples"], sampled.info["validation_samples"]) == expected
+    assert sampled.info.validation_data == "held-out calibration"
+    assert (sampled.info.calibration_samples, sampled.info.validation_samples) == expected
     if count > 1:
         assert not _as_set(sampled.rows("x")) & _as_set(sampled.rows("x", "calibration"))
 
@@ -46,7 +46,7 @@ def test_no_copy_of_a_held_out_sample_is_calibrated_on(tmp_path):
     sampled = Sampled(
         tmp_path, FEATURES, {"calibration": _saved(tmp_path / "d.npz", x=np.tile(features(4), (3, 1)))}
     )
-    assert (sampled.info["overlap"], sampled.info["calibration_samples"]) == (0, 9)
+    assert (sampled.info.overlap, sampled.info.calibration_samples) == (0, 9)
 
 
 def test_overlap_is_reported(tmp_path):
@@ -55,7 +55,7 @@ def test_overlap_is_reported(tmp_path):
         "calibration": _saved(tmp_path / "c.npz", x=x[:8]),
         "validation": _saved(tmp_path / "v.npz", x=x[5:]),
     }
-    (warning,) = Sampled(tmp_path, FEATURES, data).info["warnings"]
+    (warning,) = Sampled(tmp_path, FEATURES, data).info.warnings
     assert "overlap: 3 of 7 validation samples" in warning
 
 

@@ -83,7 +83,7 @@ def test_a_sorted_factory_is_sampled_all_over_and_alike_each_time(tmp_path, body
     )
     assert_representative(first.rows("x"))
     assert first.result.artifact == second.result.artifact
-    assert first.info["warnings"] == []
+    assert first.info.warnings == []
 
 
 @pytest.mark.parametrize("returned", ["Huge()", "DataLoader(Huge(), 32)"])
@@ -123,7 +123,7 @@ def test_a_stream_is_followed_further_while_it_seems_sorted(tmp_path, monkeypatc
         return Sampled(tmp_path, NUMBERED, {"validation": factory(tmp_path, body)})
 
     assert_representative(sampled("range(10_000)").rows("x"), 10_000)
-    (warning,) = sampled("(n % 7 for n in count())").info["warnings"]
+    (warning,) = sampled("(n % 7 for n in count())").info.warnings
     assert "may be endless, so only its first 1,024 samples" in warning
     with pytest.raises(ModelError, match="seems sorted, and has not ended after 16,384 samples"):
         sampled("count()")

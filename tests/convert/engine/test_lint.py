@@ -3,13 +3,12 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from pipeline.convert.engine.steps import builder_refusal
 from pipeline.convert.engine.tensorrt.lint import lint
-from pipeline.convert.precision.steps import builder_refusal
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature, TensorSpec
 from pipeline.runtime.runners.protocol import BuildRequest
 from pipeline.runtime.runners.registry import get_backend
-from pipeline.store.artifact import Artifact, Result
 from pipeline.zoo.schema import Target
 from tests.support.precision import normal, parse
 
@@ -41,7 +40,7 @@ def build(proto, folder, compute_capability=89):
 
 
 def refusal(proto, backend="tensorrt-rtx", compute_capability=89, **target):
-    lowered = Result(Artifact(), {"lint": lint(ir.from_proto(proto))})
+    lowered = lint(ir.from_proto(proto))
     return builder_refusal(lowered, Target(backend=backend, **target), compute_capability)
 
 

@@ -4,7 +4,6 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import pytest
 
@@ -14,7 +13,6 @@ from pipeline.convert.validate.check_stage import Evidence
 from pipeline.convert.validate.validate_stage import Validate
 from pipeline.core.batches import Batch, write_batches
 from pipeline.core.errors import FleetError, ModelError, StaleInputError
-from pipeline.runtime.judging.figures import Metrics
 from pipeline.runtime.judging.verdict import headline
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Builder
@@ -61,20 +59,20 @@ def test_an_engine_is_built_and_then_run_where_there_is_a_gpu(stages, build_of, 
     build = build_of(dense())
     built = stages.call(build)
     assert list(built.artifact.files) == ["model.plan"]
-    assert built.info["built_for"]["compute_capability"] == 89
+    assert built.info.built_for["compute_capability"] == 89
 
     stand_in(monkeypatch)
     info = stages.call(Validate("tensorrt-rtx", built.artifact, build.graph, build.signature, evidence)).info
-    assert info["validated_on"].endswith("on NVIDIA L4 (stand-in)")
-    assert headline(msgspec.convert(info["metrics"], Metrics)).relative_error < 1e-5
-    assert info["latency_ms"] > 0
+    assert info.validated_on.endswith("on NVIDIA L4 (stand-in)")
+    assert headline(info.metrics)["relative_error"] < 1e-5
+    assert info.latency_ms > 0
 
 
 def test_onnxruntime_validates_the_graph_itself_and_again_after_an_upgrade(stages, build_of, evidence):
     build = build_of(dense())
     validate = Validate("onnxruntime", Artifact(), build.graph, build.signature, evidence)
     version = validate.library_versions()["onnxruntime"]
-    assert stages.call(validate).info["validated_on"] == f"onnxruntime {version} on CPU"
+    assert stages.call(validate).info.validated_on == f"onnxruntime {version} on CPU"
 
 
 def test_a_worker_that_differs_from_the_probe_builds_nothing(stages, build_of, tmp_path):

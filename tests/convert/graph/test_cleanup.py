@@ -65,7 +65,7 @@ def test_rewrite_keeps_the_numbers_and_leaves_plain_named_layers(stages, tmp_pat
     assert all(constant(node.inputs[1]) is not None for node in layers)
     assert not {"BatchNormalization", "Constant"} & ops(model).keys()
     assert all(value.dtype and value.shape is not None for node in model.graph for value in node.outputs)
-    assert result.info["passes"]["fold_batch_norm"] == 1
+    assert result.info.passes["fold_batch_norm"] == 1
 
 
 def test_where_the_code_lay_leaves_no_trace_in_the_result(stages, tmp_path, exported):

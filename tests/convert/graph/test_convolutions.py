@@ -134,7 +134,7 @@ def test_every_kind_of_convolution_builds_an_engine(every_kind, precision):
 
     assert every_kind.misses(lowered, precision) == []
     assert len(every_kind.engine(lowered)) > 1000
-    dtypes = {row["layer"]: row["dtype"] for row in lowered.info["layers"]}
+    dtypes = {row.layer: row.dtype for row in lowered.info.layers}
     constant = [f"{index}.conv" for index, config in enumerate(EVERY_KIND) if config.weight == "constant"]
     assert {dtypes[name] for name in constant} == {precision}
     for node in load_graph(every_kind.stages.folder(lowered)).graph:
@@ -152,7 +152,7 @@ def test_a_weight_that_is_cut_from_a_dynamic_axis_builds_an_engine(tmp_path):
     conversion = Conversion(tmp_path, f"source: {GRAPH_FILE}", "dims: {length: {min: 6, opt: 8, max: 9}}")
     lowered = conversion.lower("tensorrt", "fp32")
 
-    assert lowered.info["passes"]["pin_kernel_shapes"] == 1
+    assert lowered.info.passes["pin_kernel_shapes"] == 1
     assert conversion.misses(lowered, "fp32") == []
     assert len(conversion.engine(lowered)) > 1000
 

@@ -84,7 +84,7 @@ def test_an_onnx_file_with_its_own_scales_builds_an_engine(tmp_path):
     for dialect in ("onnxruntime", "tensorrt"):
         lowered = conversion.lower(dialect, "int8")
         assert conversion.misses(lowered, "int8") == []
-        assert lowered.info["quantized_share"] == 1
+        assert lowered.info.quantized_share == 1
     assert len(conversion.engine(lowered)) > 1000
 
 

@@ -60,9 +60,9 @@ def test_a_quantized_model_needs_no_calibration_and_builds_an_engine(tmp_path, l
     for dialect in ("onnxruntime", "tensorrt"):
         lowered = conversion.lower(dialect, "int8")
         assert conversion.misses(lowered, "int8") == []
-        assert lowered.info["passes"].get("make_weights_unsigned", 4) == 4
-        assert (lowered.info["quantized_share"], lowered.info["calibration_samples"]) == (1, 0)
-        assert [row["layer"] for row in lowered.info["layers"]] == ["stem.0", "branch.0", "head.1", "head.3"]
+        assert lowered.info.passes.get("make_weights_unsigned", 4) == 4
+        assert (lowered.info.quantized_share, lowered.info.calibration_samples) == (1, 0)
+        assert [row.layer for row in lowered.info.layers] == ["stem.0", "branch.0", "head.1", "head.3"]
     model = load_graph(stages.folder(lowered))
     assert [ops(model)[op] for op in ("BatchNormalization", "Unsqueeze", "Squeeze")] == [0, 1, 1]
     for node in model.graph:

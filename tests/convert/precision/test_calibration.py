@@ -83,7 +83,7 @@ def test_a_large_set_is_split_and_merges_to_the_same_graph(stages, monkeypatch):
     split = subject.lower("int8")
     assert [stage.shards for stage in stages.ran if stage.name == "calibrate"] == [1, 4, 4, 4, 4]
     assert split.artifact.digest == whole.artifact.digest
-    assert split.info["calibration_samples"] == 100
+    assert split.info.calibration_samples == 100
 
 
 def test_one_pass_serves_every_method_precision_and_target(stages):

@@ -167,7 +167,7 @@ def test_keep_float_names_modules_that_stay_in_fp32(stages):
         table = rows(subject.lower(precision))
         assert [row["dtype"] for row in table.values()] == ["fp32", "fp32", precision]
         assert "keep_float" in table["fc0"]["reason"]
-        unmatched, *others = subject.lower(precision).info["warnings"]
+        unmatched, *others = subject.lower(precision).info.warnings
         assert unmatched.startswith("keep_float: head matches")
         assert [text[:22] for text in others] == ["Only 33.3% of the work"]
 

@@ -87,7 +87,7 @@ def test_every_layer_in_every_style_passes_the_lint_and_computes_what_was_simula
     save_graph(model, folder)
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
     assert info["lint"] == []
-    assert info["quantized_share"] == 1
+    assert info.quantized_share == 1
     exact, written = (
         Session(proto.SerializeToString())({"x": x})["y"],
         faithful_session(folder, folder)({"x": x})["y"],
@@ -143,7 +143,7 @@ def test_an_all_zero_filter_and_an_all_zero_layer_are_safe(stages, dialect):
     dead[5] = 0
     subject = Subject(stages, mlp(w0=np.zeros((32, 32), np.float32), w1=dead), {"h0": normal(40, 32)})
     lowered = subject.lower("int8", dialect)
-    assert (lowered.info["quantized_share"], lowered.info["lint"]) == (1, [])
+    assert (lowered.info.quantized_share, lowered.info.lint) == (1, [])
     assert not subject.missed(lowered, "int8")
 
 
@@ -159,7 +159,7 @@ def test_shared_weights_serve_both_axes_and_a_table(stages):
     )
     subject = Subject(stages, proto, {"ids": np.random.default_rng(0).integers(0, 48, (60, 4))})
     lowered = subject.lower("int8")
-    assert [row["dtype"] for row in lowered.info["layers"]] == ["int8"] * 4
+    assert [row.dtype for row in lowered.info.layers] == ["int8"] * 4
     assert not subject.missed(lowered, "int8")
     assert subject.build(lowered)
 
@@ -171,9 +171,9 @@ def test_narrow_layers_stay_in_float_only_while_they_are_a_small_part(stages):
     )
     lowered = wide.lower("int8")
     assert "under 16" in rows(lowered)["y"]["reason"]
-    assert lowered.info["quantized_share"] == pytest.approx(64 / 66)
+    assert lowered.info.quantized_share == pytest.approx(64 / 66)
     small = Subject(stages, parse(text.format(8), w=weights(8, 8), v=weights(8, 2)), {"x": normal(40, 4, 8)})
-    assert small.lower("int8").info["quantized_share"] == 1
+    assert small.lower("int8").info.quantized_share == 1
 
 
 def test_work_that_cannot_be_quantized_counts_against_the_share(stages):
@@ -186,7 +186,7 @@ def test_work_that_cannot_be_quantized_counts_against_the_share(stages):
         v=weights(16, 16),
     )
     lowered = Subject(stages, proto, {"x": normal(40, 5, 16)}).lower("int8")
-    assert lowered.info["quantized_share"] == pytest.approx(1 / 7)
+    assert lowered.info.quantized_share == pytest.approx(1 / 7)
     assert rows(lowered)["states"]["reason"] == "GRU has no quantized form"
 
 
@@ -209,7 +209,7 @@ def test_a_quantized_source_keeps_its_scales_and_needs_no_calibration(stages):
         if "Linear" in n.op_type
     }
     assert sorted(scales) == pytest.approx([0.0123, 0.0321])
-    assert (lowered.info["quantized_share"], lowered.info["calibration_samples"]) == (1, 0)
+    assert (lowered.info.quantized_share, lowered.info.calibration_samples) == (1, 0)
     with pytest.raises(ModelError, match="already quantized"):
         subject.lower("fp32")
 
@@ -224,9 +224,9 @@ def test_a_mostly_float_graph_says_so(stages, equation):
         v=weights(16, 16),
     )
     lowered = Subject(stages, proto, {"x": normal(40, 4, 48)}).lower("int8")
-    assert lowered.info["quantized_share"] == pytest.approx(1 / 4)
+    assert lowered.info.quantized_share == pytest.approx(1 / 4)
     assert rows(lowered)["mixed"]["reason"] == "Einsum has no quantized form"
-    assert "Only 25.0% of the work is in int8" in lowered.info["warnings"][0]
+    assert "Only 25.0% of the work is in int8" in lowered.info.warnings[0]
 
 
 def test_no_share_is_claimed_where_a_branch_holds_layers(stages):
@@ -241,5 +241,5 @@ def test_no_share_is_claimed_where_a_branch_holds_layers(stages):
         zero=-100.0,
     )
     info = Subject(stages, proto, {"x": normal(40, 32)}).lower("int8", "onnxruntime").info
-    assert info["quantized_share"] is None
-    assert "an If or a Loop holds 1 of the layers" in info["warnings"][0]
+    assert info.quantized_share is None
+    assert "an If or a Loop holds 1 of the layers" in info.warnings[0]

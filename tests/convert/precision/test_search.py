@@ -55,8 +55,8 @@ def fragile(width=16):
 def test_smoothing_saves_a_layer_with_outlier_channels(stages, dialect):
     subject = Subject(stages, *outlier_channels())
     lowered = subject.lower("int8", dialect)
-    assert "smoothing" in lowered.info["quantization"]["style"]
-    assert lowered.info["quantized_share"] == 1
+    assert "smoothing" in lowered.info.style
+    assert lowered.info.quantized_share == 1
     assert not subject.missed(lowered, "int8")
 
 
@@ -74,8 +74,8 @@ def test_bias_correction_is_kept_where_it_lowers_the_error(stages):
     arguments = (mlp(depth=1, w0=w), *data)
     plain = Subject(stages, *arguments, {"search": False}, settings={"method": "max"})
     tuned = Subject(stages, *arguments)
-    errors = [s.metrics(s.lower("int8")).outputs["h1"].relative_error for s in (plain, tuned)]
-    assert "bias correction" in tuned.lower("int8").info["quantization"]["style"]
+    errors = [s.metrics(s.lower("int8"))["outputs"]["h1"]["relative_error"] for s in (plain, tuned)]
+    assert "bias correction" in tuned.lower("int8").info.style
     assert errors[1] < errors[0] / 2
 
 
@@ -86,12 +86,12 @@ def test_only_the_layer_that_breaks_the_tolerance_returns_to_float(stages):
     assert [row["dtype"] for row in table.values()] == ["fp16", "int8", "int8"]
     assert "of the error" in table["fragile"]["reason"]
     assert table["fragile"]["error"] > 10 * table["wide"]["error"] > 0
-    assert lowered.info["quantized_share"] == pytest.approx(0.8)
+    assert lowered.info.quantized_share == pytest.approx(0.8)
     assert not subject.missed(lowered, "int8")
 
 
 def test_too_small_a_share_is_rejected_with_an_account(stages):
-    rejection = Subject(stages, *fragile(width=128)).lower("int8").info["rejection"]
+    rejection = Subject(stages, *fragile(width=128)).lower("int8").info.rejection
     assert re.search(r"only 33% of the work.*min_quantized_share is 0.5.*cosine.*fragile \(100%\)", rejection)
 
 
@@ -100,14 +100,14 @@ def test_too_small_a_share_is_rejected_with_an_account(stages):
 )
 def test_a_float_model_is_never_passed_off_as_int8(stages, options):
     lowered = Subject(stages, mlp(), {"h0": normal(50, 32)}, **options).lower("int8")
-    assert lowered.info["quantized_share"] == 0
-    assert lowered.info["rejection"]
+    assert lowered.info.quantized_share == 0
+    assert lowered.info.rejection
 
 
 def test_without_the_search_everything_is_quantized_and_the_layer_is_named(stages):
     subject = Subject(stages, *fragile(), {"search": False})
     lowered = subject.lower("int8")
-    assert lowered.info["quantized_share"] == 1
+    assert lowered.info.quantized_share == 1
     assert subject.missed(lowered, "int8")
     assert re.search(r"lower stage, in fragile \(error \+[\d.]+\)\.", subject.diagnose(lowered, "int8"))
 
@@ -127,7 +127,7 @@ def test_the_search_holds_a_users_metric(stages, tmp_path):
     shares = []
     for limit in (1.0, 0.002):
         metric = {"function": f"{tmp_path}/gate.py:worst", "max": limit}
-        shares.append(Subject(stages, *arguments, {"metric": metric}).lower("int8").info["quantized_share"])
+        shares.append(Subject(stages, *arguments, {"metric": metric}).lower("int8").info.quantized_share)
     assert shares[0] == 1 > shares[1]
 
 
@@ -188,8 +188,8 @@ def test_the_cpu_form_does_not_round_an_output_that_the_scheme_had_to_spare(stag
     )
     subject = Subject(stages, proto, {"x": normal(60, 16, 4, 4)})
     lowered = subject.lower("int8", "onnxruntime")
-    assert lowered.info["quantized_share"] == 1
-    assert "run in float" in lowered.info["warnings"][0]
+    assert lowered.info.quantized_share == 1
+    assert "run in float" in lowered.info.warnings[0]
     assert not subject.missed(lowered, "int8")
 
 
@@ -200,7 +200,7 @@ def test_between_convolutions_smoothing_folds_into_the_weights(stages, dialect, 
     subject = Subject(stages, residual_net(loudness), {"x": normal(40, 16, 8, 8)}, keep_float=keep_float)
     lowered = subject.lower("int8", dialect)
     graph = subject.graph(lowered)
-    assert "smoothing" in lowered.info["quantization"]["style"]
+    assert "smoothing" in lowered.info.style
     assert [n.op_type for n in graph].count("Mul") == multiplications
     assert is_dequantized(node(graph, "Add", "join").inputs[1])
     assert [name for name, row in rows(lowered).items() if row["dtype"] != "int8"] == list(keep_float)
@@ -223,8 +223,8 @@ def test_smoothing_on_few_samples_leaves_room_for_unseen_ones(stages):
     proto = mlp(depth=1, w0=weights(32, 32) / loudness)
     subject = Subject(stages, proto, *data, {"max_relative_error": 0.02})
     lowered = subject.lower("int8")
-    assert "smoothing" in lowered.info["quantization"]["style"]
-    assert lowered.info["quantized_share"] == 1
+    assert "smoothing" in lowered.info.style
+    assert lowered.info.quantized_share == 1
     assert not subject.missed(lowered, "int8")
 
 

@@ -54,7 +54,7 @@ def test_only_the_nodes_that_carry_an_offset_return_to_fp32(stages, precision, d
     lowered = subject.lower(precision, dialect)
     types = {node.op_type: node.outputs[0].dtype.name for node in subject.graph(lowered)}
 
-    assert "rejection" not in lowered.info
+    assert not lowered.info.rejection
     assert [row["dtype"] for row in rows(lowered).values()] == [precision, precision]
     assert (types["Add"], types["Neg"]) == ("FLOAT", "FLOAT") and types["Tanh"] != "FLOAT"
     assert not subject.missed(lowered, precision)
@@ -79,7 +79,7 @@ def test_scores_beside_boxes_keep_their_signal(stages, precision, dialect):
     lowered = subject.lower(precision, dialect)
     run = Session(stages.folder(lowered)) if dialect == "onnxruntime" else None
 
-    assert "rejection" not in lowered.info
+    assert not lowered.info.rejection
     assert [row["dtype"] for row in rows(lowered).values()] == ["fp32", precision, precision]
     assert "error" in rows(lowered)["fine"]["reason"]
     assert not subject.missed(lowered, precision)
@@ -88,7 +88,7 @@ def test_scores_beside_boxes_keep_their_signal(stages, precision, dialect):
 
 def test_a_graph_that_is_mostly_fp32_is_not_passed_off_as_fp16(stages):
     proto, calibration, validation, _ = contrast(4)
-    rejection = Subject(stages, proto, calibration, validation).lower("fp16").info["rejection"]
+    rejection = Subject(stages, proto, calibration, validation).lower("fp16").info.rejection
     assert "signal error" in rejection and "min_quantized_share is 0.5" in rejection
 
 
@@ -108,7 +108,7 @@ def test_a_sum_that_only_the_largest_shape_takes_out_of_range_is_left_wide(stage
     subject = Subject(stages, proto, {"x": normal(100, 4, 32)}, dims=(dims,))
     lowered = subject.lower(precision, dialect)
 
-    assert "rejection" not in lowered.info
+    assert not lowered.info.rejection
     assert [row["dtype"] for row in rows(lowered).values()] == [precision, "fp32"]
     assert not subject.missed(lowered, precision)
 
@@ -137,7 +137,7 @@ def test_a_recommender_with_unscaled_features_keeps_its_ranking(stages, precisio
     expected, actual = (Session(graph)(unseen)["y"][:, 0] for graph in graphs)
     clicks = np.random.default_rng(0).random(len(expected)) < expected
 
-    assert "rejection" not in lowered.info and not subject.missed(lowered, precision)
+    assert not lowered.info.rejection and not subject.missed(lowered, precision)
     assert roc_auc_score(clicks, actual) > roc_auc_score(clicks, expected) - 0.003 > 0.58
 
 
@@ -146,7 +146,7 @@ def test_a_bias_too_large_for_int32_is_right_on_the_cpus_own_kernels(stages):
     dead[5] = 0
     subject = Subject(stages, mlp(depth=1, w0=dead, b0=np.ones(32, np.float32)), {"h0": normal(40, 32)})
     lowered = subject.lower("int8", "onnxruntime")
-    assert lowered.info["quantized_share"] == 1
+    assert lowered.info.quantized_share == 1
     assert Session(stages.folder(lowered))({"h0": normal(4, 32)})["h1"][:, 5] == pytest.approx(1)
 
 

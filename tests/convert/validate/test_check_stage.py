@@ -1,11 +1,9 @@
-import msgspec
 import pytest
 
-from pipeline.convert.graph.storage import save_graph
 from pipeline.convert.validate.check_stage import Check, Evidence
 from pipeline.core.batches import Batch, write_batches
 from pipeline.core.tolerance import Limits
-from pipeline.runtime.judging.figures import Metrics
+from pipeline.runtime.graph.storage import save_graph
 from pipeline.runtime.judging.verdict import judge
 from pipeline.zoo.schema import DEFAULT_TOLERANCES
 from tests.support.graphs import floats, parse
@@ -21,9 +19,7 @@ def test_check_measures_the_graph_against_the_reference(stages, tmp_path, weight
     save_graph(parse(text, w=floats(8, 20, seed=weight_seed)), tmp_path / "graph")
     evidence = Evidence(stages.add(tmp_path / "in"), stages.add(tmp_path / "ref"), logits=("y",))
 
-    metrics = msgspec.convert(
-        stages.call(Check(stages.add(tmp_path / "graph"), evidence)).info["metrics"], Metrics
-    )
+    metrics = stages.call(Check(stages.add(tmp_path / "graph"), evidence)).info.metrics
 
     assert metrics.samples == 5
     assert (judge(metrics, Limits(**DEFAULT_TOLERANCES["fp32"])) == []) == passes

@@ -1,8 +1,8 @@
 """The stages that turn a model into an ONNX graph: by a template that fine-tunes share, or by itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from pipeline.convert.checkpoint.model_stage import ModelStage, open_graph
 from pipeline.convert.checkpoint.source import Source
@@ -17,28 +17,36 @@ if TYPE_CHECKING:
 CHECKPOINT_FOLDER = "checkpoint"  # in an exported graph: the source's files that it reads its weights from
 
 
+@dataclass(frozen=True)
+class Exported:
+    outputs: list[str] = field(default_factory=list)
+    quantized: bool = False
+    warnings: list[str] = field(default_factory=list)
+    declined: bool = False  # no template will do, so each checkpoint needs an `Export`
+
+
 @dataclass(frozen=True, kw_only=True)
-class _GraphStage(ModelStage):
+class _GraphStage(ModelStage[Exported]):
     libraries: ClassVar[tuple[str, ...]] = (*ModelStage.libraries, "onnx", "onnx-ir", "onnxscript")
 
     signature: Artifact
     outputs: tuple[str | int, ...] = ()
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Exported:
         signature = Signature.load(workspace.open(self.signature))
         with self.open_source(workspace) as source:
             return self.write(source, signature, workspace)
 
-    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> Exported:
         raise NotImplementedError
 
     def save(
         self, model: "ir.Model", unused: dict[str, int], source: Source, workspace: Workspace
-    ) -> dict[str, Any]:
+    ) -> Exported:
         """`unused` has the size of each weight that the graph leaves out."""
         from pipeline.convert.checkpoint.locating import first_few
         from pipeline.convert.graph.export.weight_places import find_weights
-        from pipeline.convert.graph.storage import save_graph
+        from pipeline.runtime.graph.storage import save_graph
 
         places = find_weights(model, source.folder)
         for file in sorted({place.file.as_posix() for place in places.values()}):
@@ -48,11 +56,11 @@ class _GraphStage(ModelStage):
         }
         save_graph(model, workspace.out, elsewhere=elsewhere)
         left_out = f"{len(unused)} of the model's weights ({sum(unused.values()):,} values)"
-        return {
-            "warnings": [f"The graph does not use {left_out}: {first_few(unused)}."] if unused else [],
-            "outputs": [value.name for value in model.graph.outputs],
-            "quantized": any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()),
-        }
+        return Exported(
+            outputs=[value.name or "" for value in model.graph.outputs],
+            quantized=any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()),
+            warnings=[f"The graph does not use {left_out}: {first_few(unused)}."] if unused else [],
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +69,7 @@ class Export(_GraphStage):
 
     name: ClassVar[str] = "export"
 
-    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> Exported:
         from pipeline.convert.checkpoint.formats import onnx_file
         from pipeline.convert.checkpoint.kinds import Kind, kind_of
 
@@ -82,16 +90,13 @@ class Export(_GraphStage):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportTemplate(_GraphStage):
-    """Exports an architecture without weights. `source` has only its configuration, if it has any.
-
-    Info has `declined` where each checkpoint needs an `Export`.
-    """
+    """Exports an architecture without weights. `source` has only its configuration, if it has any."""
 
     name: ClassVar[str] = "export"
 
     is_template: bool = True  # keeps its key apart from an Export's
 
-    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> Exported:
         from pipeline.convert.checkpoint.loading import build_network, torch_threads
         from pipeline.convert.graph.export.templates import NoTemplateError, write_template
 
@@ -100,18 +105,18 @@ class ExportTemplate(_GraphStage):
                 write_template(build_network(source, signature, self.outputs), signature, workspace.out)
         except (NoTemplateError, ModelError) as reason:
             return _declined(reason)
-        return {}
+        return Exported()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bind(_GraphStage):
-    """Writes what `Export` would, without running the exporter, or else info has `declined`."""
+    """Writes what `Export` would, without running the exporter, or else declines."""
 
     name: ClassVar[str] = "bind"
 
     template: Artifact
 
-    def write(self, source: Source, signature: Signature, workspace: Workspace) -> dict[str, Any]:
+    def write(self, source: Source, signature: Signature, workspace: Workspace) -> Exported:
         from pipeline.convert.checkpoint.loading import load_network, torch_threads
         from pipeline.convert.graph.export.templates import NoTemplateError, bind
         from pipeline.convert.graph.export.unused_weights import unused_weights
@@ -127,7 +132,7 @@ class Bind(_GraphStage):
         return self.save(model, unused, source, workspace)
 
 
-def _declined(reason: Exception) -> dict[str, Any]:
+def _declined(reason: Exception) -> Exported:
     """Errors too are left to `Export`, which has both the code and the weights to explain them by."""
     print(f"This model needs an export of its own: {reason}")
-    return {"declined": True}
+    return Exported(declined=True)

@@ -1,7 +1,6 @@
 """Running samples through the float graph, for the statistics that every precision and target uses."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
@@ -9,7 +8,12 @@ from pipeline.store.artifact import Artifact
 
 
 @dataclass(frozen=True)
-class Calibrate(Stage):
+class Calibrated:
+    samples: int
+
+
+@dataclass(frozen=True)
+class Calibrate(Stage[Calibrated]):
     """One of `shards` passes, which share the batches between them."""
 
     name = "calibrate"
@@ -21,18 +25,18 @@ class Calibrate(Stage):
     shard: int = 0
     shards: int = 1
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
-        from pipeline.convert.graph.storage import load_graph
+    def run(self, workspace: Workspace) -> Calibrated:
         from pipeline.convert.precision.calibrate.calibration import calibrate
         from pipeline.convert.precision.rebatch import Rebatcher
         from pipeline.core.batches import read_batches
         from pipeline.core.signature import Signature
+        from pipeline.runtime.graph.storage import load_graph
 
         batches = read_batches(workspace.open(self.samples), slice(self.shard, None, self.shards))
         rebatcher = Rebatcher(Signature.load(workspace.open(self.signature)))
         statistics = calibrate(load_graph(workspace.open(self.graph)), batches, rebatcher, workspace.threads)
         statistics.save(workspace.out)
-        return {"samples": statistics.ranges.samples}
+        return Calibrated(statistics.ranges.samples)
 
 
 @dataclass(frozen=True)
@@ -43,16 +47,16 @@ class MeasureRanges(Calibrate):
 
 
 @dataclass(frozen=True)
-class MergeStatistics(Stage):
+class MergeStatistics(Stage[Calibrated]):
     name = "merge"
 
     shards: tuple[Artifact, ...]
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Calibrated:
         from pipeline.convert.precision.calibrate.statistics import Statistics
 
         statistics = Statistics()
         for shard in self.shards:
             statistics.merge(Statistics.load(workspace.open(shard)))
         statistics.save(workspace.out)
-        return {"samples": statistics.ranges.samples}
+        return Calibrated(statistics.ranges.samples)

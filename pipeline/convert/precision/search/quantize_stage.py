@@ -1,7 +1,6 @@
 """Choosing the layers to quantize and their scales, once for all the targets."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from pipeline.convert.precision.search.rehearse_stage import Audition
 from pipeline.core.variants import Precision
@@ -11,7 +10,14 @@ from pipeline.store.artifact import Artifact
 
 
 @dataclass(frozen=True)
-class Quantize(Stage):
+class Chosen:
+    style: str = ""  # how the scales were found
+    samples_run: int = 0
+    rejection: str | None = None  # why the scheme must not be published
+
+
+@dataclass(frozen=True)
+class Quantize(Stage[Chosen]):
     name = "quantize"
     libraries = ("onnxruntime",)
 
@@ -23,11 +29,11 @@ class Quantize(Stage):
     percentile: float
     keep_float: tuple[str, ...] = ()
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
-        from pipeline.convert.graph.storage import load_graph
+    def run(self, workspace: Workspace) -> Chosen:
         from pipeline.convert.precision.calibrate.statistics import Statistics
         from pipeline.convert.precision.quantize.formats import FORMATS
         from pipeline.convert.precision.search.choosing import Options, choose_scheme
+        from pipeline.runtime.graph.storage import load_graph
 
         model, statistics = (
             load_graph(workspace.open(self.graph)),
@@ -37,4 +43,4 @@ class Quantize(Stage):
             options = Options(FORMATS[self.precision], self.method, self.percentile, self.keep_float, goal)
             scheme, info = choose_scheme(model, statistics, rehearsal, options, workspace.threads)
         scheme.save(workspace.out)
-        return info
+        return Chosen(**info.get("quantization", {}), rejection=info.get("rejection"))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.stage import Stage
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Rehearse(Stage):
+class Rehearse(Stage[None]):
     name = "rehearse"
     libraries = ("onnxruntime",)
 
@@ -27,7 +27,7 @@ class Rehearse(Stage):
     samples: Artifact
     corners: Artifact | None = None  # without them nothing will be tried, and the first batch will do
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> None:
         from pipeline.convert.precision.calibrate.statistics import Ranges
         from pipeline.convert.precision.rebatch import Rebatcher
         from pipeline.convert.precision.search.rehearsal import rehearse
@@ -43,7 +43,6 @@ class Rehearse(Stage):
             Ranges.load(workspace.open(self.ranges)),
         )
         rehearsal.save(workspace.out)
-        return {"samples": rehearsal.samples}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pipeline.core.signature import Signature
 from pipeline.scheduler.stage import Stage
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class OutlineSamples(Stage):
+class OutlineSamples(Stage[None]):
     """Writes the coarse figures that are all that made-up cases know of the user's data."""
 
     name = "outline"
@@ -27,7 +27,7 @@ class OutlineSamples(Stage):
     signature: Artifact
     samples: Artifact  # calibration/, validation/ and shapes/
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> None:
         from pipeline.convert.data.layout import Layout
         from pipeline.convert.release.golden.outlines import outline, save_outlines
         from pipeline.core.batches import count_samples, read_batches
@@ -39,11 +39,15 @@ class OutlineSamples(Stage):
         save_outlines(
             workspace.out, {s.name: outline(s, layout, read_batches(larger), corners) for s in inputs}
         )
-        return {}
 
 
 @dataclass(frozen=True)
-class MadeUpGolden(Stage):
+class Cases:
+    can_prove: bool  # whether any output varies over them
+
+
+@dataclass(frozen=True)
+class MadeUpGolden(Stage[Cases]):
     """Writes cases of made-up inputs. It is not given the user's samples, so it cannot pass one on."""
 
     name = "golden"
@@ -57,7 +61,7 @@ class MadeUpGolden(Stage):
     variant: Artifact | None = None
     chosen: Artifact | None = None
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Cases:
         from pipeline.convert.data.layout import Layout
         from pipeline.convert.release.golden.lookalikes import lookalikes
         from pipeline.convert.release.golden.made_up_cases import made_up_cases
@@ -77,7 +81,7 @@ class MadeUpGolden(Stage):
 
 
 @dataclass(frozen=True)
-class SampledGolden(Stage):
+class SampledGolden(Stage[Cases]):
     """Writes cases of validation samples. Their errors one by one are in the manifest already."""
 
     name = "golden"
@@ -87,7 +91,7 @@ class SampledGolden(Stage):
     reference: Artifact  # the outputs for those batches
     graph: Artifact
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> Cases:
         from pipeline.runtime.judging.replay import FEWEST_SAMPLES, figures_on
 
         sides, run = (
@@ -122,9 +126,9 @@ def _session(workspace: Workspace, graph: Artifact) -> "Run":
     return faithful_session(workspace.open(graph), scratch, workspace.threads)
 
 
-def _write(folder: Path, cases: list["GoldenCase"]) -> dict[str, Any]:
+def _write(folder: Path, cases: list["GoldenCase"]) -> Cases:
     from pipeline.runtime.golden_cases import write_case
 
     for case in cases:
         write_case(folder, case)
-    return {"cases": [case.name for case in cases], "telling": any(case.signal_errors for case in cases)}
+    return Cases(any(case.signal_errors for case in cases))

@@ -4,7 +4,6 @@ from torch import nn
 
 from pipeline.convert.checkpoint.loading import build_network
 from pipeline.convert.checkpoint.source import Source
-from pipeline.convert.checkpoint.steps import prepare
 from pipeline.convert.graph.export.templates import NoTemplateError, bind, write_template
 from pipeline.core.errors import ModelError
 from pipeline.scheduler.usercode.importing import imported
@@ -138,6 +137,6 @@ def test_a_module_that_reads_its_checkpoint_gets_an_export_of_its_own(stages, tm
         model = zoo_model(
             tmp_path / f"{scale}.pt", architecture=architecture, inputs={"x": {"shape": ["batch", 2]}}
         )
-        assert_prepared_graph_matches(stages, stages.recipe(prepare, model))
+        assert_prepared_graph_matches(stages, stages.prepare(model))
     kinds = [type(stage).__name__ for stage in stages.ran if stage.name in ("export", "bind")]
     assert kinds == ["ExportTemplate", "Export", "Export"]

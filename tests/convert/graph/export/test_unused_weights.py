@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn
 
-from pipeline.convert.checkpoint.steps import prepare
 from pipeline.convert.graph.export.unused_weights import unused_weights
 from pipeline.core.errors import ModelError
 from tests.support.models import NET_SIGNATURE, loaded, traced, write_code, zoo_model
@@ -32,8 +31,8 @@ def test_only_the_weights_that_nothing_reads_are_reported(stages, tmp_path, scri
     else:
         torch.save(module.state_dict(), tmp_path / "m.pt")
         keys["architecture"] = {"factory": f"{code}:Net"}
-    prepared = stages.recipe(prepare, zoo_model(tmp_path / "m.pt", **keys))
-    assert prepared.exported.info["warnings"] == [
+    prepared = stages.prepare(zoo_model(tmp_path / "m.pt", **keys))
+    assert prepared.exported.info.warnings == [
         f"The graph does not use 4 of the model's weights (18 values): {SPARE}."
     ]
 

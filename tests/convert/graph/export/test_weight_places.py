@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pipeline.convert.checkpoint.steps import prepare
 from tests.support.models import assert_prepared_graph_matches, write_code, zoo_model
 from tests.support.precision import mlp
 
@@ -38,7 +37,7 @@ def test_only_weights_that_loading_changed_are_stored_again(stages, tmp_path):
     torch.save({"state_dict": near_twins(), "epoch": 3}, tmp_path / "model.pt")
     torch.save(near_twins(torch.float16), tmp_path / "half.pt")
     for name, weights_stored in (("model.safetensors", 0), ("model.pt", 0), ("half.pt", 2)):
-        prepared = stages.recipe(prepare, model_of(tmp_path, tmp_path / name))
+        prepared = stages.prepare(model_of(tmp_path, tmp_path / name))
         assert stored_bytes(prepared.exported) // WEIGHT_BYTES == weights_stored
         assert_prepared_graph_matches(stages, prepared)
 
@@ -47,12 +46,12 @@ def test_a_cached_graph_does_not_need_the_copy_that_it_was_made_from(stages, tmp
     for folder in ("staging", "released"):
         (tmp_path / folder).mkdir()
         save_file(near_twins(), tmp_path / folder / "model.safetensors")
-    stages.recipe(prepare, model_of(tmp_path, tmp_path / "staging/model.safetensors"))
+    stages.prepare(model_of(tmp_path, tmp_path / "staging/model.safetensors"))
     shutil.rmtree(tmp_path / "staging")
     shutil.rmtree(stages.root / "node/artifacts")
     (stages.root / "node/artifacts").mkdir()
     moved = model_of(tmp_path, tmp_path / "released/model.safetensors", skip_passes=["merge_duplicates"])
-    assert_prepared_graph_matches(stages, stages.recipe(prepare, moved))
+    assert_prepared_graph_matches(stages, stages.prepare(moved))
     assert [stage.name for stage in stages.ran].count("bind") == 1
 
 
@@ -60,6 +59,6 @@ def test_a_cached_graph_does_not_need_the_copy_that_it_was_made_from(stages, tmp
 def test_an_onnx_sources_weights_stay_in_its_files(stages, tmp_path, external):
     (tmp_path / "source").mkdir()
     onnx.save(mlp(64), tmp_path / "source/net.onnx", save_as_external_data=external, location="net.data")
-    prepared = stages.recipe(prepare, zoo_model(tmp_path / "source/net.onnx"))
+    prepared = stages.prepare(zoo_model(tmp_path / "source/net.onnx"))
     assert stored_bytes(prepared.exported) < WEIGHT_BYTES
     assert_prepared_graph_matches(stages, prepared)

@@ -1,0 +1,105 @@
+"""Building a target's artifact, on the hardware that it asks for."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from pipeline.convert.context import RejectedError, StageFailedError, Steps
+from pipeline.convert.engine.build_stage import Build, Built
+from pipeline.convert.engine.probe_stage import Probe
+from pipeline.convert.precision.lower_stage import Lower, Lowered
+from pipeline.convert.results import Order
+from pipeline.core.backends import TRAITS
+from pipeline.scheduler.execution import Failure
+from pipeline.scheduler.jobs import Pin
+from pipeline.scheduler.results import Eventual, Result
+from pipeline.scheduler.stage import Stage
+from pipeline.store.artifact import Artifact
+from pipeline.zoo.schema import Target
+
+T = TypeVar("T")
+
+
+def pin_of(target: Target) -> Pin | None:
+    uses_gpu = TRAITS[target.backend].gpu != "none"
+    if not uses_gpu and not target.labels:
+        return None
+    return Pin(uses_gpu, target.gpu if uses_gpu else None, tuple(sorted(target.labels.items())), target.wait)
+
+
+class Hardware:
+    """Runs a variant's stages on its target's nodes."""
+
+    def __init__(self, steps: Steps, order: Order) -> None:
+        self.pin = pin_of(order.target)
+        self.warnings: list[str] = []
+        self._steps, self._variant = steps, order.variant
+        self._is_needed = order.traits.gpu != "optional" or order.target.require == "validated"
+
+    async def run(self, stage: Stage[T]) -> Eventual[T] | None:
+        """None if the target can do without its hardware, and there is none."""
+        if self._is_needed or self.pin is None:
+            return await self._run(stage, self.pin)
+        if not await self._steps.has(self.pin):
+            return await self._run(stage, None) if self._steps.ran_before(stage) else None
+        try:
+            return await self._run(stage, replace(self.pin, wait=0))
+        except StageFailedError as error:
+            if error.failure.kind != "unschedulable":
+                raise
+            self.warnings.append(str(error))
+            return None
+
+    async def run_here_or_elsewhere(self, stage: Stage[T]) -> Eventual[T]:
+        return await self.run(stage) or await self._run(stage, None)
+
+    async def _run(self, stage: Stage[T], pin: Pin | None) -> Eventual[T]:
+        precision = None if isinstance(stage, Probe) else self._variant.precision
+        return await self._steps.run(stage, target=self._variant.target, precision=precision, pin=pin)
+
+
+def require_possible(order: Order) -> None:
+    """Before any export, which would be wasted."""
+    if refusal := order.refusal:
+        raise StageFailedError(Lower.name, Failure("error", refusal))
+
+
+def require_buildable(order: Order, lowered: Eventual[Lowered]) -> None:
+    if not lowered.info:
+        return
+    if lowered.info.rejection:
+        raise RejectedError(Lower.name, lowered.info.rejection)
+    if refusal := builder_refusal(lowered.info.lint, order.target, order.compute_capability):
+        raise StageFailedError(Lower.name, Failure("error", refusal))
+
+
+def builder_refusal(
+    lint: list[tuple[str, str]], target: Target, compute_capability: int | None
+) -> str | None:
+    """Why the target's builder would not take the graph, as far as the lint knows."""
+    is_rtx = target.backend == "tensorrt-rtx"
+    applies = {
+        "all": True,
+        "rtx": is_rtx,
+        "rtx-sm75": is_rtx and compute_capability == 75,
+        "no-plugins": not target.builder.plugins,
+    }
+    findings = [text for scope, text in lint if applies[scope]]
+    if not findings:
+        return None
+    remedy = "Change the model, the precision or the target."
+    return f"{target.backend} cannot build this graph: {'; '.join(findings)}. {remedy}"
+
+
+async def build(
+    steps: Steps, order: Order, hardware: Hardware, graph: Artifact, signature: Artifact
+) -> Eventual[Built]:
+    if not order.traits.builds:
+        return Result(Artifact(), Built({}))
+    target, plugins = order.target, Artifact()
+    for position, uri in enumerate(target.builder.plugins):
+        plugins |= (await steps.fetch(uri, f"plugin {order.variant.target} {position + 1}")).artifact
+    probe = Probe(target.backend, target.gpu, target.labels, target.version, order.traits.installed_version())
+    builder = (await hardware.run_here_or_elsewhere(probe)).artifact
+    return await hardware.run_here_or_elsewhere(
+        Build(target.backend, graph, signature, builder, order.compute_capability, target.builder, plugins)
+    )

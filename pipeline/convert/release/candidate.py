@@ -1,0 +1,70 @@
+"""A variant that has passed, as the release that it would be."""
+
+from pipeline.convert.release.holding import float_graph
+from pipeline.convert.release.inputs import library_versions
+from pipeline.convert.results import Attempt, Made, Order
+from pipeline.core.tasks import folder_of
+from pipeline.runtime.manifest import FileDigest, GraphRecord, Hardware, Manifest, Provenance
+from pipeline.store.artifact import Artifact
+
+
+def parts_of(attempt: Attempt) -> tuple[tuple[str, Artifact], ...]:
+    """The release's files, each lot under its prefix."""
+    return tuple(
+        (folder_of(name) + prefix, files)
+        for name, made in attempt.graphs.items()
+        for prefix, files in made.parts
+    )
+
+
+def draft_manifest(order: Order, attempt: Attempt, run_id: str) -> Manifest | None:
+    """None in a plan, while any stage that it rests on has yet to run."""
+    prepared, parts = attempt.prepared, parts_of(attempt)
+    graphs = {name: record for name, made in attempt.graphs.items() if (record := _record(made))}
+    together = attempt.task and attempt.task.info
+    if not (prepared and prepared.task and prepared.source.info) or (attempt.task and not together):
+        return None
+    if len(graphs) < len(attempt.graphs) or any(files.pending for _, files in parts):
+        return None
+    source = prepared.source.artifact
+    return Manifest(
+        **order.variant._asdict(),
+        backend=order.target.backend,
+        status="validated" if attempt.validated_on else "built",
+        run_id=run_id,
+        files={
+            prefix + path: FileDigest(blob.sha256, blob.size)
+            for prefix, artifact in parts
+            for path, blob in artifact.files.items()
+        },
+        source=Provenance(
+            source.digest,
+            {path: blob.sha256 for path, blob in source.files.items()},
+            prepared.source.info.commit,
+            float_graph(prepared),
+        ),
+        versions=library_versions(),
+        hardware=Hardware(order.target.gpu, order.compute_capability),
+        tolerance=order.tolerance.limits,
+        validation_data=attempt.validation_data,
+        validated_on=attempt.validated_on,
+        task=prepared.task,
+        graphs=graphs,
+        task_metrics=together.metrics if together else None,
+    )
+
+
+def _record(made: Made) -> GraphRecord | None:
+    signature, rewritten, measured = made.prepared.takes, made.prepared.rewritten.info, made.measured
+    lowered, built = made.lowered and made.lowered.info, made.built and made.built.info
+    if not (signature and rewritten and measured and lowered and built):
+        return None
+    return GraphRecord(
+        built_for=built.built_for,
+        signature=signature,
+        passes=rewritten.passes | lowered.passes,
+        metrics=measured.metrics,
+        latency_ms=measured.latency_ms,
+        quantized_share=lowered.quantized_share,
+        calibration_samples=lowered.calibration_samples,
+    )

@@ -1,0 +1,41 @@
+"""What a candidate that has passed means for a variant's current release. Nothing here reads or writes."""
+
+from enum import Enum, auto
+
+from pipeline.convert.release.standing import Standing
+from pipeline.core.backends import TRAITS
+from pipeline.core.tasks import folder_of
+from pipeline.runtime.manifest import Manifest
+
+
+class Decision(Enum):
+    PUBLISH = auto()  # as a new release
+    KEEP = auto()  # the current release is just as good
+    RENEW = (
+        auto()
+    )  # the same files under other inputs, or newly run on their hardware: only the pointer changes
+    REFUSE = auto()  # it was only built, and the current release was validated
+
+
+def decide(candidate: Manifest, inputs: str, standing: Standing | None, *, force: bool = False) -> Decision:
+    """`inputs` is the digest of the source, code, data and options that the candidate was made from."""
+    if standing is None or not standing.is_whole:
+        return Decision.PUBLISH
+    current, published = standing.current, standing.manifest
+    may_stay = not force and not published.shows_args
+    is_as_proven = current.status in (candidate.status, "validated")
+    if may_stay and is_as_proven and current.inputs == inputs and _is_built_alike(candidate, published):
+        return Decision.KEEP
+    if (current.status, candidate.status) == ("validated", "built"):
+        return Decision.REFUSE
+    if may_stay and (published.source.digest, published.files) == (candidate.source.digest, candidate.files):
+        return Decision.RENEW
+    return Decision.PUBLISH
+
+
+def _is_built_alike(one: Manifest, other: Manifest) -> bool:
+    """Two builds of one graph may differ in their bytes, and that is no reason for a new release."""
+    traits = TRAITS[one.backend]
+    engines = dict.fromkeys(folder_of(name) + traits.artifact for name in one.graphs if traits.builds)
+    built_for = [{name: graph.built_for for name, graph in side.graphs.items()} for side in (one, other)]
+    return built_for[0] == built_for[1] and {**one.files, **engines} == {**other.files, **engines}

@@ -1,0 +1,128 @@
+"""Carrying out the decision on a variant: publishing it, or leaving its current release in place."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pipeline.convert.context import StageFailedError, Steps
+from pipeline.convert.release.callers import require_compatible
+from pipeline.convert.release.candidate import draft_manifest, parts_of
+from pipeline.convert.release.decide import Decision, decide
+from pipeline.convert.release.deployed import judge_deployed
+from pipeline.convert.release.holding import HeldBackError, WithdrawnError
+from pipeline.convert.release.inputs import describe_inputs, inputs_digest
+from pipeline.convert.release.publish_stage import Publish
+from pipeline.convert.release.standing import Standing
+from pipeline.convert.results import Attempt, Order, Stop
+from pipeline.convert.validate.validate_stage import Validate
+from pipeline.runtime.current import Current, promote
+from pipeline.runtime.manifest import Manifest, release_id, write_validation
+from pipeline.scheduler.execution import Failure
+from pipeline.store import Store
+
+_NOT_OVER_VALIDATED = Failure(
+    "unschedulable",
+    "The current release was validated, and no matching GPU was there to run the new engine, so the "
+    "current one stays. Run on a cluster that has the GPU, or delete the variant's current.json to "
+    "accept an engine that is only built.",
+)
+
+
+class ThisRun(NamedTuple):
+    id: str
+    output: Store
+    force: bool = False
+    accept_breaking: bool = False
+    overlaps: bool = False  # whether an earlier run is still under way
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What became of a variant. In a plan that would publish it, there is neither a stop nor a release."""
+
+    stop: Stop | None = None
+    release: str | None = None  # the one that is this run's result
+    manifest: Manifest | None = None  # of that release
+    is_measured_now: bool = True  # or else this run's figures are not those of that release
+    deployed_error: str | None = None  # why the release that stays current no longer passes
+    warnings: tuple[str, ...] = ()
+
+
+class Releaser:
+    def __init__(self, steps: Steps, order: Order, standing: Standing | None, run: ThisRun) -> None:
+        self._steps, self._order, self._standing, self._run = steps, order, standing, run
+        self._variant = order.variant
+
+    async def release(self, attempt: Attempt) -> Settled:
+        standing, run = self._standing, self._run
+        if standing and not run.accept_breaking:
+            await require_compatible(self._steps, self._order, standing, attempt)
+        candidate = draft_manifest(self._order, attempt, run.id)
+        inputs = inputs_digest(describe_inputs(self._steps.reads, self._order))
+        decision = decide(candidate, inputs, standing, force=run.force) if candidate else Decision.PUBLISH
+        if standing and candidate and decision is Decision.KEEP:
+            kept = await self._keep(standing, "already current")
+            return replace(kept, is_measured_now=standing.current.status == candidate.status)
+        if self._steps.is_plan or not candidate:
+            if standing and decision is Decision.RENEW:
+                return await self._keep(standing, "judged again: the current release still passes")
+            await self._copy(Publish(self._variant.folder, parts_of(attempt), ""))
+            return Settled()
+        if decision is Decision.REFUSE:
+            raise StageFailedError(Validate.name, _NOT_OVER_VALIDATED)
+        if standing and decision is Decision.RENEW:
+            return await self._renew(standing.current.release, candidate, inputs)
+        text = candidate.to_bytes()
+        release = release_id(text)
+        await self._copy(Publish(f"{self._variant.folder}/{release}", parts_of(attempt), text.decode()))
+        return await self._promote(release, candidate, inputs)
+
+    async def leave_current(self, attempt: Attempt, why: Stop | Exception) -> Settled:
+        """Nothing replaces the current release, so that is judged again."""
+        standing = self._standing
+        if isinstance(why, WithdrawnError) and standing and standing.is_whole:
+            settled = replace(await self._keep(standing, "rolled back"), warnings=(str(why),))
+        else:
+            doing = Publish.name if attempt.graphs else "fetch"
+            settled = Settled(why if isinstance(why, Stop) else Stop.of(why, doing))
+        if standing is None:
+            return settled
+        if isinstance(why, HeldBackError) and why.may_be_other_code:
+            attempt = Attempt()
+        fault, warnings = await judge_deployed(self._steps, self._order, standing, attempt)
+        error = fault and f"Release {standing.current.release[:12]} {fault}"
+        return replace(settled, deployed_error=error, warnings=(*settled.warnings, *warnings))
+
+    async def _keep(self, standing: Standing, reason: str) -> Settled:
+        run, current = self._run, standing.current
+        # Signing the pointer anew keeps an earlier run from replacing it, and mends one that was edited.
+        if not self._steps.is_plan and (run.overlaps or not standing.pointer_is_whole):
+            await asyncio.to_thread(promote, run.output, self._variant, replace(current, run_id=run.id))
+        await self._skip(reason)
+        manifest = replace(standing.manifest, status=current.status)
+        return Settled(release=current.release, manifest=manifest, is_measured_now=False)
+
+    async def _renew(self, release: str, candidate: Manifest, inputs: str) -> Settled:
+        if candidate.status == "validated":
+            await asyncio.to_thread(write_validation, self._run.output, release, candidate)
+        settled = await self._promote(release, candidate, inputs)
+        await self._skip("the current release has the same files")
+        return settled
+
+    async def _promote(self, release: str, manifest: Manifest, inputs: str) -> Settled:
+        run = self._run
+        wanted = Current(release, manifest.status, inputs, run.id)
+        current = await asyncio.to_thread(promote, run.output, self._variant, wanted)
+        if current.run_id < run.id:
+            raise StageFailedError(Validate.name, _NOT_OVER_VALIDATED)
+        later = f"A later run, {current.run_id}, has published this variant: its release is current."
+        return Settled(
+            release=release, manifest=manifest, warnings=(later,) if current.run_id > run.id else ()
+        )
+
+    async def _copy(self, stage: Publish) -> None:
+        await self._steps.run(stage, target=self._variant.target, precision=self._variant.precision)
+
+    async def _skip(self, reason: str) -> None:
+        _, target, precision = self._variant
+        await self._steps.skip(Publish.name, reason, target=target, precision=precision)

@@ -1,0 +1,167 @@
+"""What the recipe is asked for, and what it returns."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from pipeline.convert.context import RejectedError, StageFailedError
+from pipeline.convert.data.samples_stage import Sampled
+from pipeline.convert.engine.build_stage import Built
+from pipeline.convert.graph.export.export_stage import Exported
+from pipeline.convert.graph.rewrite_stage import Rewritten
+from pipeline.convert.precision.lower_stage import Lowered
+from pipeline.convert.release.golden.golden_stage import Cases
+from pipeline.convert.validate.check_stage import Measured
+from pipeline.convert.validate.reference_stage import Referenced
+from pipeline.core import hardware
+from pipeline.core.backends import TRAITS, Traits
+from pipeline.core.errors import FleetError
+from pipeline.core.precisions import PRECISIONS, Numerics
+from pipeline.core.signature import Signature
+from pipeline.core.tasks import ONLY_GRAPH, Task
+from pipeline.core.variants import Status, Variant
+from pipeline.scheduler.execution import failure_of
+from pipeline.scheduler.inputs.fetch_stage import Fetched
+from pipeline.scheduler.results import Eventual
+from pipeline.store.artifact import Artifact
+from pipeline.zoo.schema import Model, Target, Tolerance
+
+log = logging.getLogger(__name__)
+_WEAKEST_FIRST = ("random", "held-out calibration", "validation")
+
+
+@dataclass(frozen=True)
+class Order:
+    """One variant, as the zoo asks for it."""
+
+    variant: Variant
+    model: Model
+    target: Target
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.target.backend]
+
+    @property
+    def numerics(self) -> Numerics:
+        return PRECISIONS[self.variant.precision]
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return self.model.tolerance[self.variant.precision]
+
+    @property
+    def compute_capability(self) -> int | None:
+        return hardware.compute_capability(self.target.gpu) if self.target.gpu else None
+
+    @property
+    def refusal(self) -> str | None:
+        """Why no model at all can be built like this."""
+        return self.traits.refusal(self.variant.precision, self.compute_capability)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One graph of a model, with all that its variants share."""
+
+    described: Artifact  # signature/ and assets/
+    takes: Signature | None  # None until `describe` has run
+    samples: Eventual[Sampled]  # calibration/, validation/, shapes/
+    exported: Eventual[Exported]
+    rewritten: Eventual[Rewritten]  # the float graph that every precision starts from
+    reference: Eventual[Referenced]  # validation/, shapes/
+
+    @property
+    def signature(self) -> Artifact:
+        return self.described.subfolder("signature")
+
+    @property
+    def came_quantized(self) -> bool:
+        return bool(self.exported.info and self.exported.info.quantized)
+
+    @property
+    def logits(self) -> tuple[str, ...]:
+        return tuple(self.reference.info.logits) if self.reference.info else ()
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    source: Eventual[Fetched]
+    graphs: dict[str, Prepared]  # in a plan, one until `describe` has run
+    task: Task | None  # None until it is known
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why a variant is not published."""
+
+    status: Status
+    stage: str
+    message: str
+    log: str | None = None  # relative to the run's folder
+
+    @classmethod
+    def of(cls, error: Exception, doing: str) -> Self:
+        """`doing` is the stage to blame for an error that no stage raised."""
+        if isinstance(error, RejectedError):
+            return cls("rejected", error.stage, str(error))
+        if not isinstance(error, StageFailedError):
+            if not isinstance(error, FleetError):
+                log.error("%s failed in an unforeseen way", doing, exc_info=error)
+            error = StageFailedError(doing, failure_of(error))
+        status: Status = "unschedulable" if error.failure.kind == "unschedulable" else "failed"
+        return cls(status, error.stage, str(error), error.log)
+
+    def in_graph(self, graph: str) -> Self:
+        return self if graph == ONLY_GRAPH else replace(self, message=f"The {graph} graph: {self.message}")
+
+
+@dataclass
+class Made:
+    """One graph of one variant, as far as it got: a variant that fails still shows what was measured."""
+
+    prepared: Prepared
+    lowered: Eventual[Lowered] | None = None
+    checked: Eventual[Measured] | None = None  # the graph, on a CPU
+    built: Eventual[Built] | None = None
+    validated: Eventual[Measured] | None = None  # the artifact itself
+    golden: Eventual[Cases] | None = None
+    warnings: list[str] = field(default_factory=list)
+    stop: Stop | None = None
+
+    @property
+    def measured(self) -> Measured | None:
+        latest = self.validated or self.checked
+        return latest.info if latest else None
+
+    @property
+    def doing(self) -> str:
+        return "lower" if not self.lowered else "build" if not self.built else "publish"
+
+    @property
+    def parts(self) -> list[tuple[str, Artifact]]:
+        """Its files so far, each lot with its prefix in a release."""
+        stages = (("", self.lowered), ("", self.built), ("golden/", self.golden))
+        made = [(prefix, result.artifact) for prefix, result in stages if result]
+        return [*made, ("assets/", self.prepared.described.subfolder("assets"))]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """All the graphs of one variant. With no `stop`, it has passed, or in a plan it still may."""
+
+    prepared: PreparedModel | None = None
+    graphs: dict[str, Made] = field(default_factory=dict)
+    task: Eventual[Measured] | None = None  # of what the task computes from several graphs together
+    stop: Stop | None = None
+
+    @property
+    def validated_on(self) -> str | None:
+        """None unless the artifact of every graph ran."""
+        places = [made.measured.validated_on if made.measured else None for made in self.graphs.values()]
+        return ", ".join(dict.fromkeys(filter(None, places))) if places and all(places) else None
+
+    @property
+    def validation_data(self) -> str | None:
+        sampled = (made.prepared.samples.info for made in self.graphs.values())
+        return min((info.validation_data for info in sampled if info), key=_WEAKEST_FIRST.index, default=None)

@@ -1,0 +1,114 @@
+"""Recording the truth, measuring a variant against it, and holding the figures to the tolerance."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from pipeline.convert.checkpoint.steps import Opened
+from pipeline.convert.context import RejectedError, StageFailedError, Steps
+from pipeline.convert.engine.steps import Hardware
+from pipeline.convert.precision.calibrate.steps import has_calibration_data
+from pipeline.convert.results import Made, Order, Prepared
+from pipeline.convert.validate.check_stage import Check, Evidence, Measured
+from pipeline.convert.validate.diagnose_stage import Diagnose
+from pipeline.convert.validate.reference_stage import BATCH_FOLDERS, Reference, Referenced
+from pipeline.convert.validate.validate_stage import Validate
+from pipeline.core.wording import some_of
+from pipeline.runtime.judging.verdict import judge
+from pipeline.scheduler.results import Eventual
+from pipeline.store.artifact import Artifact
+from pipeline.zoo.schema import Model
+
+MISSES_SHOWN = 3
+
+
+async def reference(
+    steps: Steps, model: Model, opened: Opened, signature: Artifact, samples: Artifact
+) -> Eventual[Referenced]:
+    stage = Reference(
+        **opened.fields,
+        signature=signature,
+        samples=_held_out(samples),
+        outputs=model.outputs,
+        logits=model.logits,
+    )
+    return await steps.run(stage)
+
+
+async def gather_evidence(steps: Steps, order: Order, prepared: Prepared) -> Evidence:
+    metric = order.tolerance.metric
+    code = await steps.code(metric.function, metric.args) if metric else None
+    return Evidence(_held_out(prepared.samples.artifact), prepared.reference.artifact, prepared.logits, code)
+
+
+async def check(steps: Steps, order: Order, prepared: Prepared, graph: Artifact) -> Eventual[Measured] | None:
+    """None where running the artifact itself is the whole check."""
+    if not order.traits.is_emulated(order.variant.precision):
+        return None
+    stage = Check(graph, await gather_evidence(steps, order, prepared))
+    return await steps.run(stage, precision=order.variant.precision, part=order.traits.dialect)
+
+
+async def validate(
+    steps: Steps, order: Order, hardware: Hardware, prepared: Prepared, graph: Artifact, built: Artifact
+) -> Eventual[Measured] | None:
+    """None if there is no hardware to run the artifact on, and the target allows that."""
+    target, variant, evidence = order.target, order.variant, await gather_evidence(steps, order, prepared)
+    stage = Validate(target.backend, built, graph, prepared.signature, evidence, target.gpu, target.labels)
+    measured = await hardware.run(stage)
+    if measured is None:
+        reason = f"the cluster has no node with {hardware.pin}, so the engine was not run"
+        await steps.skip(stage.name, reason, target=variant.target, precision=variant.precision)
+    return measured
+
+
+async def require_tolerance(steps: Steps, order: Order, made: Made) -> None:
+    """Judges what was measured last. No measuring stage has the tolerance in its key, so this is the gate."""
+    measured = made.measured
+    missed = judge(measured.metrics, order.tolerance.limits) if measured else []
+    if not (measured and missed and made.lowered):
+        return
+    reason = f"It misses the {order.variant.precision} tolerance: {some_of(missed, MISSES_SHOWN, '; ')}."
+    if made.validated and order.traits.builds:
+        reason += f" Its graph passed on the CPU, so the fault is in the build for {measured.validated_on}."
+    elif not steps.is_plan:
+        with suppress(StageFailedError):  # it is rejected whether or not the cause is found
+            reason += f" {await diagnose(steps, order, made.prepared, made.lowered.artifact)}"
+    raise RejectedError(Validate.name if made.validated else Check.name, reason)
+
+
+async def diagnose(steps: Steps, order: Order, prepared: Prepared, lowered: Artifact) -> str | None:
+    """Where a graph that missed its tolerance on the CPU first diverges."""
+    dialect, precision = order.traits.dialect, order.variant.precision
+    stage = Diagnose(
+        prepared.exported.artifact,
+        prepared.rewritten.artifact,
+        lowered,
+        replace(await gather_evidence(steps, order, prepared), metric=None),
+        dialect,
+        precision,
+        replace(order.tolerance.limits, metric=None),
+        _remedy(order, prepared),
+        order.model.skip_passes,
+    )
+    return (await steps.run(stage, precision=precision, part=dialect)).info
+
+
+def _remedy(order: Order, prepared: Prepared) -> str:
+    """The data is only to blame where the same graph was tried on other data, and passed."""
+    if order.numerics.is_exact or prepared.came_quantized:
+        return "Try another backend, or allow more error."
+    if not order.tolerance.search:
+        return "List such layers in keep_float, or take `search: false` out of the tolerance."
+    if not has_calibration_data(order.model, prepared.samples):
+        return "List such layers in keep_float, or use a wider precision."
+    return (
+        "The same graph passed on the calibration data. "
+        "Give more of that, and more like the validation data, or list such layers in keep_float."
+    )
+
+
+def _held_out(samples: Artifact) -> Artifact:
+    batches = Artifact()
+    for folder in BATCH_FOLDERS:
+        batches |= samples.subfolder(folder).under(folder)
+    return batches

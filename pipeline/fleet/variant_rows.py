@@ -1,0 +1,97 @@
+"""What the recipe returned for a variant, as rows of the report. Of several graphs, a row shows the worst."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from pipeline.convert.release.golden.steps import UNPROVABLE
+from pipeline.convert.release.steps import Settled
+from pipeline.convert.results import Attempt, Made, Order
+from pipeline.core.tasks import ONLY_GRAPH, folder_of
+from pipeline.reports.rows import LayerRow, VariantRow
+from pipeline.runtime.judging.figures import Metrics
+from pipeline.runtime.judging.verdict import headline
+from pipeline.runtime.manifest import Manifest
+
+T = TypeVar("T")
+_STILL_DEPLOYED = "The current release no longer passes, and is still deployed."
+
+
+def variant_row(
+    order: Order, attempt: Attempt, settled: Settled, inputs: dict[str, str], run_id: str
+) -> VariantRow:
+    variant, stop, manifest = order.variant, settled.stop, settled.manifest
+    row = VariantRow(**variant._asdict(), status="failed", backend=order.target.backend, inputs=inputs)
+    warnings = [text for made in attempt.graphs.values() for text in _warnings(made)]
+    row.warnings = list(dict.fromkeys([*warnings, *settled.warnings]))
+    if manifest and not settled.is_measured_now:
+        _show_recorded(row, manifest)
+    else:
+        _show_measured(row, attempt)
+    if manifest:
+        deployed = tuple(folder_of(graph) + order.traits.artifact for graph in manifest.graphs)
+        row.status, row.release = manifest.status, f"{variant.folder}/{settled.release}"
+        row.artifact_bytes = sum(
+            file.size for path, file in manifest.files.items() if path.startswith(deployed)
+        )
+    if stop:
+        row.status, row.failed_stage = stop.status, stop.stage
+        row.error = stop.message + (f"\nLog: runs/{run_id}/{stop.log}" if stop.log else "")
+    if settled.deployed_error:
+        row.deployed_error = settled.deployed_error
+        row.error = " ".join(filter(None, (_STILL_DEPLOYED, row.error)))
+        if row.ok:
+            row.status, row.failed_stage, row.release = "rejected", "publish", None
+    return row
+
+
+def layer_rows(order: Order, attempt: Attempt) -> list[LayerRow]:
+    return [
+        LayerRow(**order.variant._asdict(), graph=None if name == ONLY_GRAPH else name, **vars(layer))
+        for name, made in attempt.graphs.items()
+        if made.lowered and made.lowered.info
+        for layer in made.lowered.info.layers
+    ]
+
+
+def _warnings(made: Made) -> list[str]:
+    results = (made.prepared.exported, made.prepared.samples, made.lowered)
+    warnings = [text for result in results if result and result.info for text in result.info.warnings]
+    is_unprovable = made.golden and made.golden.info and not made.golden.info.can_prove
+    return [*warnings, *made.warnings, *([UNPROVABLE] if is_unprovable else [])]
+
+
+def _show_measured(row: VariantRow, attempt: Attempt) -> None:
+    graphs = attempt.graphs.values()
+    lowered = [made.lowered.info if made.lowered else None for made in graphs]
+    measured = [made.measured for made in graphs if made.measured]
+    row.validation_data, row.validated_on = attempt.validation_data, attempt.validated_on
+    row.latency_ms = _over(sum, (made.measured.latency_ms if made.measured else None for made in graphs))
+    row.quantized_share = _over(min, (each.quantized_share if each else None for each in lowered))
+    row.calibration_samples = _over(min, (each.calibration_samples if each else None for each in lowered))
+    together = attempt.task and attempt.task.info
+    _show_errors(row, [each.metrics for each in (*measured, together) if each])
+
+
+def _show_recorded(row: VariantRow, manifest: Manifest) -> None:
+    graphs = manifest.graphs.values()
+    row.validation_data, row.validated_on = manifest.validation_data, manifest.validated_on
+    row.latency_ms = _over(sum, (graph.latency_ms for graph in graphs))
+    row.quantized_share = _over(min, (graph.quantized_share for graph in graphs))
+    row.calibration_samples = _over(min, (graph.calibration_samples for graph in graphs))
+    _show_errors(
+        row, [each for each in (*(graph.metrics for graph in graphs), manifest.task_metrics) if each]
+    )
+
+
+def _show_errors(row: VariantRow, metrics: list[Metrics]) -> None:
+    if metrics:
+        worst = headline(*metrics)
+        row.cosine, row.top1_agreement = worst.cosine, worst.top1_agreement
+        row.relative_error, row.signal_error = worst.relative_error, worst.signal_error
+
+
+def _over(combine: Callable[[list[T]], T], figures: Iterable[T | None]) -> T | None:
+    """None unless every graph has the figure."""
+    each = list(figures)
+    known = [figure for figure in each if figure is not None]
+    return combine(known) if known and len(known) == len(each) else None

@@ -1,0 +1,57 @@
+"""What a stage leaves behind, what stands in for that in a plan, and how it is stored."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import msgspec
+
+from pipeline.scheduler.usercode.seen import Seen
+from pipeline.store.artifact import Artifact, Blob
+
+Info = TypeVar("Info", covariant=True)
+
+
+@dataclass(frozen=True)
+class Result(Generic[Info]):
+    """A stage's files, and a few facts that are small enough for the driver to hold."""
+
+    artifact: Artifact
+    info: Info
+    seen: Seen | None = None  # what a user's code read to make it
+
+
+@dataclass(frozen=True)
+class Pending:
+    """In a plan, the result of a stage that has yet to run. Its artifact only gives later stages a key."""
+
+    artifact: Artifact
+    info: None = None
+
+
+Eventual: TypeAlias = Result[Info] | Pending
+
+
+class _Stored(msgspec.Struct, frozen=True, omit_defaults=True):
+    files: dict[str, Blob]
+    info: Any  # JSON, whose type only the stage knows
+    seen: Seen | None = None
+
+
+class Record(msgspec.Struct, frozen=True):
+    """A result as the cache holds it."""
+
+    result: _Stored
+    wall_s: float
+
+    @classmethod
+    def of(cls, result: Result[Any], wall_s: float) -> "Record":
+        info = json.loads(json.dumps(msgspec.to_builtins(result.info)))
+        return cls(_Stored(dict(result.artifact.files), info, result.seen), wall_s)
+
+    @property
+    def artifact(self) -> Artifact:
+        return Artifact(self.result.files)
+
+    def result_as(self, info_type: type[Info]) -> Result[Info]:
+        return Result(self.artifact, msgspec.convert(self.result.info, info_type), self.result.seen)
