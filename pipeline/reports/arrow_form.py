@@ -1,5 +1,6 @@
 """The Arrow form of a report's rows. A column has its field's type, so all runs read as one dataset."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import fields
 from operator import attrgetter
@@ -51,20 +52,18 @@ def to_table(name: TableName, run_id: str, rows: Sequence[VariantRow | StageRow 
 
 
 def to_rows(table: pa.Table, row_type: type[Row]) -> list[Row]:
-    """Columns that a later version added are left out, and those that an earlier one lacked get defaults."""
-    names = [field.name for field in fields(row_type) if field.name in table.column_names]
-    columns = [_values(table[name]) for name in names]
-    return [row_type(**dict(zip(names, values, strict=True))) for values in zip(*columns, strict=True)]
+    """Columns that a later version added are left out."""
+    return [row_type(**each) for each in to_records(table.select([field.name for field in fields(row_type)]))]
 
 
 def to_records(table: pa.Table) -> list[dict[str, Any]]:
-    columns = [_values(column) for column in table.columns]
-    return [dict(zip(table.column_names, values, strict=True)) for values in zip(*columns, strict=True)]
+    maps = [column.name for column in table.schema if pa.types.is_map(column.type)]
+    return [record | {name: dict(record[name] or ()) for name in maps} for record in table.to_pylist()]
 
 
-def _values(column: pa.ChunkedArray) -> list[Any]:
-    values = column.to_pylist()
-    return [dict(pairs or ()) for pairs in values] if pa.types.is_map(column.type) else values
+def finite(value: Any) -> Any:
+    """JSON has no infinity or NaN: they become null."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _column(values: list[Any], arrow_type: pa.DataType) -> pa.Array:

@@ -64,7 +64,7 @@ def baseline_runs(store: Store, run_id: str) -> list[RunReport]:
     runs = []
     for earlier in islice((other for other in recorded_runs(store) if other < run_id), MAX_RUNS_BACK):
         runs.append(read_run(store, earlier, with_stages=False, with_layers=False))
-        if not runs[-1].only and not runs[-1].interrupted:
+        if runs[-1].is_full:
             break
     return runs
 
@@ -141,7 +141,7 @@ def _change(old: VariantRow, new: VariantRow, thresholds: Thresholds) -> Change:
     if old.ok and new.ok:
         change.regressions += _worse_figures(old, new, thresholds)
         if old.release != new.release:
-            change.notes.append("another release")
+            change.notes.append("its current release is a different one")
     if shared := [name for name in new.inputs if name in old.inputs]:
         change.inputs = [name for name in shared if old.inputs[name] != new.inputs[name]]
     return change
@@ -159,11 +159,7 @@ def _worse_figures(old: VariantRow, new: VariantRow, limits: Thresholds) -> Iter
     if _grew(old.artifact_bytes, new.artifact_bytes, limits.size, 0):
         yield f"size {wording.size(old.artifact_bytes)} -> {wording.size(new.artifact_bytes)}"
     if _grew(old.latency_ms, new.latency_ms, limits.latency, LATENCY_NOISE_MS):
-        moved = (
-            ""
-            if old.validated_on == new.validated_on
-            else f" (on {old.validated_on}, then {new.validated_on})"
-        )
+        moved = f" (on {old.validated_on}, then {new.validated_on})" * (old.validated_on != new.validated_on)
         yield f"latency {wording.latency(old.latency_ms)} -> {wording.latency(new.latency_ms)}{moved}"
 
 

@@ -58,9 +58,8 @@ def webhook_payload(report: RunReport) -> dict[str, Any]:
 
 
 def _chat_line(concern: attention.Concern) -> str:
-    return ": ".join(
-        filter(None, (concern.title, wording.some_of(concern.variants, 3), wording.first_line(concern.text)))
-    )
+    parts = (concern.title, wording.some_of(concern.variants, 3), wording.first_line(concern.text))
+    return ": ".join(filter(None, parts))
 
 
 def prometheus_text(report: RunReport) -> bytes:

@@ -1,6 +1,5 @@
 """What an output's reports say about its zoos: which runs still describe one, and what has left them all."""
 
-import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,11 +11,12 @@ import pyarrow as pa
 
 from pipeline.core.errors import NotFoundError
 from pipeline.core.variants import Variant
+from pipeline.reports.run_files import DAMAGE, without_rows
 from pipeline.reports.running import run_ids
 from pipeline.store import Store
 from pipeline.zoo.names import MATCH
 
-UNREADABLE = (NotFoundError, pa.ArrowException, OSError, ValueError, KeyError, TypeError)
+UNREADABLE = (NotFoundError, *DAMAGE)
 
 
 @dataclass(frozen=True)
@@ -96,11 +96,10 @@ def read_columns(store: Store, run_id: str, table: str, *names: str) -> list[tup
 
 def read_past_run(store: Store, run_id: str) -> PastRun | None:
     try:
-        facts = json.loads(store.read(f"runs/{run_id}/run.json"))
-        is_full = not (facts["interrupted"] or facts["only"])
+        run = without_rows(run_id, store.read(f"runs/{run_id}/run.json"))
         rows = read_columns(store, run_id, "variants", *Variant._fields, "deployed_error")
     except UNREADABLE:
         return None
     variants = frozenset(Variant._make(names) for *names, _ in rows)
     faults = {Variant._make(names): fault for *names, fault in rows if fault}
-    return PastRun(run_id, facts.get("zoo") or "", facts["interrupted"], is_full, variants, faults)
+    return PastRun(run_id, run.zoo, run.interrupted, run.is_full, variants, faults)

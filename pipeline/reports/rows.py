@@ -103,6 +103,11 @@ class RunReport:
         return not self.interrupted and all(row.ok for row in self.variants)
 
     @property
+    def is_full(self) -> bool:
+        """It went through the whole zoo."""
+        return not (self.only or self.interrupted)
+
+    @property
     def exit_code(self) -> int:
         return 0 if self.ok else 1
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from pipeline.core.errors import NotFoundError, UsageError
@@ -17,8 +17,8 @@ from pipeline.reports.rows import LayerRow, RunReport, StageRow, VariantRow
 from pipeline.store import Store, open_store
 
 LATEST = "runs/latest.json"
-_FACTS = ("started_at", "finished_at", "interrupted", "only", "gpu_seconds_held")
-_LATER_FACTS = ("zoo", "warnings")  # a run may be recorded without these
+DAMAGE = (pa.ArrowException, msgspec.MsgspecError, OSError, ValueError, KeyError, TypeError, RecursionError)
+_FACTS = ("started_at", "finished_at", "interrupted", "only", "gpu_seconds_held", "zoo", "warnings")
 _RUN_ID = re.compile(r"\w[\w.:+-]{0,127}")
 
 
@@ -46,17 +46,21 @@ def write_run(store: Store, report: RunReport) -> None:
     store.update(LATEST, advance)
 
 
-def run_facts(report: RunReport) -> dict[str, Any]:
+def run_facts(report: RunReport) -> dict[str, object]:
+    """The content of run.json, which has counts in place of the rows."""
     return {
         "format_version": FORMAT_VERSION,
         "run_id": report.run_id,
-        **{name: getattr(report, name) for name in (*_FACTS, *_LATER_FACTS)},
-        "gpu_seconds_used": report.gpu_seconds_used,
-        "ok": report.ok,
+        **{name: getattr(report, name) for name in (*_FACTS, "gpu_seconds_used", "ok")},
         "variants": report.status_counts,
         "deployed_failing": len(report.deployed_failing),
         "stages": report.outcome_counts,
     }
+
+
+def without_rows(run_id: str, facts: bytes) -> RunReport:
+    """The report as far as its run.json tells it."""
+    return msgspec.convert(json.loads(facts) | {"run_id": run_id, "variants": [], "stages": []}, RunReport)
 
 
 def ipc_bytes(table: pa.Table) -> bytes:
@@ -92,11 +96,8 @@ def read_run(
 ) -> RunReport:
     run_id = run_id or latest_run_id(store)
     with _reading(store, run_id, "run.json") as (data, uri):
-        facts = json.loads(data)
-        _check_version(facts["format_version"], uri)
-        names = (*_FACTS, *(name for name in _LATER_FACTS if name in facts))
-        report = RunReport(run_id, **{name: facts[name] for name in names})
-        report.only = tuple(report.only)
+        _check_version(json.loads(data)["format_version"], uri)
+        report = without_rows(run_id, data)
     report.variants = to_rows(read_table(store, run_id, "variants"), VariantRow)
     if with_stages:
         report.stages = to_rows(read_table(store, run_id, "stages"), StageRow)
@@ -145,7 +146,7 @@ def _reading(store: Store, run_id: str, name: str) -> Iterator[tuple[bytes, str]
         raise UsageError(f"Run {run_id} has no report: {store.uri(path)} does not exist", remedy) from None
     try:
         yield data, store.uri(path)
-    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except DAMAGE as error:
         raise UsageError(f"{store.uri(path)} is damaged ({error})", "Name another run.") from error
 
 
@@ -162,5 +163,5 @@ def _named_run(facts: bytes) -> str:
     try:
         run_id = json.loads(facts)["run_id"]
         return run_id if _RUN_ID.fullmatch(run_id) else ""
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except DAMAGE:
         return ""

@@ -3,15 +3,13 @@
 import csv
 import io
 import json
-import math
 import re
-from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.core.wording import printable
-from pipeline.reports.arrow_form import to_records
+from pipeline.reports.arrow_form import finite, to_records
 
 # A spreadsheet runs a cell that starts with one of these, or with its full-width form, even after spaces.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
@@ -35,14 +33,7 @@ def to_csv(table: pa.Table) -> bytes:
 
 
 def to_json(table: pa.Table) -> bytes:
-    """JSON has no infinity or NaN: they become null."""
-    records = [
-        {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in items
-        }
-        for items in map(dict.items, to_records(table))
-    ]
+    records = [{name: finite(value) for name, value in record.items()} for record in to_records(table)]
     return f"{json.dumps(records, indent=2, allow_nan=False)}\n".encode()
 
 
@@ -59,12 +50,7 @@ def to_markdown(table: pa.Table) -> bytes:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows).encode()
 
 
-EXPORTERS: dict[str, Callable[[pa.Table], bytes]] = {
-    "parquet": to_parquet,
-    "csv": to_csv,
-    "json": to_json,
-    "markdown": to_markdown,
-}
+EXPORTERS = {"parquet": to_parquet, "csv": to_csv, "json": to_json, "markdown": to_markdown}
 
 
 def _csv_cell(value: Any) -> Any:

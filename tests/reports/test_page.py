@@ -100,6 +100,14 @@ def test_worst_layers_timeline_and_cache(show):
     expect(page.locator("dialog td:first-child")).to_have_text([f"l{n}" for n in range(19, 11, -1)])
 
 
+def test_a_stage_and_a_layer_name_their_graph(show):
+    layer = LayerRow(model="resnet", target="cpu", precision="fp32", layer="fc", error=0.1, graph="text")
+    page = show(run(variant(), layers=[layer], stages=[stage(started_at=STARTED_AT, graph="image")]))
+    expect(page.locator("#timeline rect")).to_contain_text("export resnet (image graph)")
+    page.click(".cell")
+    expect(page.locator("dialog td:first-child")).to_have_text("text: fc")
+
+
 def test_names_and_errors_stay_text(show):
     row = variant(HOSTILE, HOSTILE, status="rejected", error=f"<!--<script>{HOSTILE}", warnings=[HOSTILE])
     row.relative_error, row.artifact_bytes = 0.5, 10

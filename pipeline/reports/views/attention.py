@@ -9,7 +9,7 @@ from pipeline.reports.rows import RunReport
 _NEXT_STEPS = {
     "failed": "Fix the cause and run again: finished stages are cached.",
     "rejected": "See its worst layers. Add calibration data, use keep_float, or choose a wider precision.",
-    "deployed": "Roll back to a release that passes, or mend the cause so that a new one replaces it.",
+    "deployed": "Roll back to a release that passes, or fix the cause so that a new one replaces it.",
 }
 
 
@@ -40,10 +40,8 @@ class Concern:
 
 def alarms(report: RunReport) -> list[Concern]:
     """What is said before all else: current releases that no longer pass, and the run's own warnings."""
-    failing = [
-        Concern("deployed", None, row.deployed_error or "", variants=[row.variant])
-        for row in report.deployed_failing
-    ]
+    rows = report.deployed_failing
+    failing = [Concern("deployed", None, row.deployed_error or "", variants=[row.variant]) for row in rows]
     return [*failing, *(Concern("warning", None, text) for text in report.warnings)]
 
 
@@ -54,9 +52,8 @@ def problems(report: RunReport) -> list[Concern]:
         # Each model has a log of its own, which must not make one cause look like many.
         text, _, log = (row.error or "No cause was recorded.").partition("\nLog: runs/")
         cause = (row.status, row.failed_stage, text)
-        found.setdefault(cause, Concern(*cause, log=f"runs/{log}" if log else None)).variants.append(
-            row.variant
-        )
+        concern = found.setdefault(cause, Concern(*cause, log=f"runs/{log}" if log else None))
+        concern.variants.append(row.variant)
     order = ["failed", "rejected", "unschedulable"]
     return sorted(found.values(), key=lambda concern: (order.index(concern.kind), -len(concern.variants)))
 

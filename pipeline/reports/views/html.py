@@ -4,15 +4,14 @@ import base64
 import hashlib
 import heapq
 import json
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import StrictUndefined, Template
 
 from pipeline.core import wording
+from pipeline.reports.arrow_form import finite
 from pipeline.reports.diff import Diff
 from pipeline.reports.rows import LayerRow, RunReport, StageRow, VariantRow
 from pipeline.reports.views import attention, headlines
@@ -33,10 +32,10 @@ class StageTotals:
 def render_page(report: RunReport, diff: Diff | None = None) -> bytes:
     style = _asset("page.css")
     script = "\n".join(map(_asset, _SCRIPTS))
-    environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    template = Template(
+        _asset("page.html"), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    page = environment.from_string(_asset("page.html")).render(
+    page = template.render(
         report=report,
         diff=diff,
         concerns=[*attention.alarms(report), *attention.problems(report), *attention.warnings(report)],
@@ -72,7 +71,7 @@ def _stage_totals(stages: list[StageRow]) -> list[tuple[str, StageTotals]]:
     return sorted(totals.items(), key=lambda item: -(item[1].spent_s + item[1].saved_s))
 
 
-def _data(report: RunReport) -> dict[str, Any]:
+def _data(report: RunReport) -> dict[str, object]:
     layers: dict[tuple, list[LayerRow]] = defaultdict(list)
     for layer in report.layers:
         layers[layer.model, layer.target, layer.precision].append(layer)
@@ -83,7 +82,7 @@ def _data(report: RunReport) -> dict[str, Any]:
     }
 
 
-def _variant(row: VariantRow, layers: list[LayerRow]) -> dict[str, Any]:
+def _variant(row: VariantRow, layers: list[LayerRow]) -> dict[str, object]:
     facts = {
         "Relative error": wording.number(row.relative_error, ".2g"),
         "Signal error": wording.number(row.signal_error, ".2g"),
@@ -100,9 +99,7 @@ def _variant(row: VariantRow, layers: list[LayerRow]) -> dict[str, Any]:
     }
     # A layer with no measured error, as in fp16, is of note only if it stayed in float for a reason.
     notable = (layer for layer in layers if layer.error is not None or layer.reason)
-    worst = heapq.nlargest(
-        WORST_LAYERS, notable, key=lambda layer: -1 if layer.error is None else layer.error
-    )
+    worst = heapq.nlargest(WORST_LAYERS, notable, key=lambda each: -1 if each.error is None else each.error)
     return {
         "model": row.model,
         "target": row.target,
@@ -111,26 +108,22 @@ def _variant(row: VariantRow, layers: list[LayerRow]) -> dict[str, Any]:
         "stage": row.failed_stage,
         "cause": row.error and wording.shorten(row.error, MAX_ERROR_LENGTH),
         "warnings": row.warnings,
-        "error": _finite(row.relative_error),
+        "error": finite(row.relative_error),
         "size": row.artifact_bytes,
-        "latency": _finite(row.latency_ms),
+        "latency": finite(row.latency_ms),
         "facts": {name: text for name, text in facts.items() if text and text != wording.ABSENT},
         "layerCount": len(layers),
-        "layers": [
-            [
-                f"{each.graph}: {each.layer}" if each.graph else each.layer,
-                each.op,
-                each.dtype,
-                wording.number(each.range, ".3g"),
-                wording.number(each.error, ".2g"),
-                each.reason,
-            ]
-            for each in worst
-        ],
+        "layers": list(map(_layer_cells, worst)),
     }
 
 
-def _stage(row: StageRow, run_started_at: float) -> dict[str, Any]:
+def _layer_cells(row: LayerRow) -> list[str | None]:
+    name = f"{row.graph}: {row.layer}" if row.graph else row.layer
+    figures = wording.number(row.range, ".3g"), wording.number(row.error, ".2g")
+    return [name, row.op, row.dtype, *figures, row.reason]
+
+
+def _stage(row: StageRow, run_started_at: float) -> dict[str, object]:
     return {
         "node": row.node or "unknown node",
         "stage": row.stage,
@@ -139,7 +132,3 @@ def _stage(row: StageRow, run_started_at: float) -> dict[str, Any]:
         "seconds": round(row.wall_s, 3),
         "failed": row.outcome == "failed",
     }
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None

@@ -60,9 +60,7 @@ class Progress:
         self._statuses[row.status] += 1
         cause = f": {wording.first_line(row.error)}" if row.error else ""
         count = f"[{self._statuses.total()}/{self.total_variants}] "
-        self._print(
-            Text.assemble(count, line(row.status, STYLES[row.status]), line(f" {row.variant}{cause}"))
-        )
+        self._print(line(count) + line(row.status, STYLES[row.status]) + line(f" {row.variant}{cause}"))
 
     def note(self, text: str) -> None:
         for part in text.split("\n"):
@@ -84,10 +82,8 @@ class Progress:
             line(f"stages: {wording.tally(self._outcomes)}", "dim"),
         )
         running = list(self._running.copy().items())  # this runs in rich's refresh thread
-        lines = [
-            line(f"{wording.duration(now - since):>8}  {label}")
-            for label, since in running[:MAX_RUNNING_SHOWN]
-        ]
+        shown = running[:MAX_RUNNING_SHOWN]
+        lines = [line(f"{wording.duration(now - since):>8}  {label}") for label, since in shown]
         if len(running) > len(lines):
             lines.append(line(f"{'':8}  and {len(running) - len(lines):,} more", "dim"))
         return Group(bar, *lines)
