@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipeline.convert.engine.dialects import pass_names
 from pipeline.core.errors import StoreError, UsageError
 from pipeline.store import open_store
-from pipeline.zoo.reader import load_zoo
+from pipeline.zoo.reader import read_zoo
 from pipeline.zoo.schema import Zoo
 
 if TYPE_CHECKING:
@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from pipeline.reports.rows import RunReport
 
 Location = str | os.PathLike[str]
+
+
+def load_zoo(path: Location) -> Zoo:
+    """Read a zoo and the files it includes. Raises ZooError, with a `file:line:` for each problem."""
+    return read_zoo(path, pass_names)[0]
 
 
 def plan(zoo: Zoo | Location, *, output: Location | None = None, only: str | Sequence[str] = ()) -> "Plan":
@@ -40,34 +45,23 @@ def run(
     """
     from pipeline.fleet.run import run_zoo
 
-    return run_zoo(
-        _resolved(zoo, output),
-        address=address,
-        only=_globs(only),
-        force=force,
-        accept_breaking=accept_breaking,
-    )
+    zoo = _resolved(zoo, output)
+    return run_zoo(zoo, address=address, only=_globs(only), force=force, accept_breaking=accept_breaking)
 
 
 def _resolved(zoo: Zoo | Location, output: Location | None) -> Zoo:
     from pipeline.fleet.safe_output import require_safe_output
 
-    zoo = zoo if isinstance(zoo, Zoo) else load_zoo(Path(zoo))
+    zoo = zoo if isinstance(zoo, Zoo) else load_zoo(zoo)
     if output is not None:
-        zoo = _with_output(zoo, output)
+        if not os.fspath(output).strip():
+            raise UsageError("The output is empty", "Give a folder or s3://bucket/prefix.")
+        try:
+            zoo = zoo.model_copy(update={"output": open_store(os.fspath(output)).uri()})
+        except StoreError as error:
+            raise UsageError(error.cause, error.remedy) from error
     require_safe_output(zoo)
     return zoo
-
-
-def _with_output(zoo: Zoo, output: Location) -> Zoo:
-    uri = os.fspath(output)
-    if not uri.strip():
-        raise UsageError("The output is empty", "Give a folder or s3://bucket/prefix.")
-    try:
-        store = open_store(uri)
-    except StoreError as error:
-        raise UsageError(error.cause, error.remedy) from error
-    return zoo.model_copy(update={"output": store.uri()})
 
 
 def _globs(only: str | Sequence[str]) -> tuple[str, ...]:

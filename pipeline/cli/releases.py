@@ -8,6 +8,7 @@ import typer
 from pipeline.cli.arguments import Output, argument, no_file, option
 from pipeline.core.variants import Precision, Variant
 from pipeline.core.wording import tally
+from pipeline.store import open_store
 
 ModelName = Annotated[str, argument("MODEL", "The model's name in the zoo.")]
 TargetName = Annotated[str, option("NAME", "The target's name in the zoo.")]
@@ -31,7 +32,6 @@ def verify(
     holds no release.
     """
     from pipeline.runtime import verify as verifying
-    from pipeline.store import open_store
 
     counts: Counter[str] = Counter()
     for finding in verifying.verify(open_store(path)):
@@ -60,7 +60,6 @@ def triton(
     Exits with 0, with 1 if a model could not be written (the others are), or with 2 if nothing was started.
     """
     from pipeline.operations.triton.repository import write_repository
-    from pipeline.store import open_store
 
     counts: Counter[str] = Counter()
     for export in write_repository(open_store(output), target, precision, open_store(to), take_over or ()):
@@ -86,7 +85,6 @@ def rollback(
     Exits with 0, or with 2 if there is no undamaged release to go back to.
     """
     from pipeline.operations.rollback import kept_its_checkpoint, roll_back, still_serving
-    from pipeline.store import open_store
 
     variant, store = Variant(model, target, precision), open_store(output)
     before, after = roll_back(store, variant, release)
@@ -97,7 +95,7 @@ def rollback(
     replaced = f"{after.release} ({after.status}) replaces {before.release[:12]}."
     _say("written", variant, replaced + (hold if after.rolled_back else ""))
     if kept_its_checkpoint(store, model, before.release):
-        _say("note", variant, "Both are of one checkpoint. If that is at fault, roll back further.")
+        _say("note", variant, "Both are of one checkpoint. If the checkpoint is at fault, roll back further.")
     for other in still_serving(store, model):
         _say("note", other, "Its current release is of a withdrawn checkpoint. Roll it back too.")
 
@@ -116,7 +114,6 @@ def reinstate(
     Exits with 0, or with 2 if the output has no such model or release.
     """
     from pipeline.operations import rollback
-    from pipeline.store import open_store
 
     lifted = rollback.reinstate(open_store(output), model, release)
     for variant, name in dict.fromkeys((Variant(model, e.target, e.precision), e.release) for e in lifted):

@@ -9,6 +9,8 @@ import typer
 from pipeline.cli.arguments import Output, argument, flag, option
 from pipeline.core.errors import UsageError
 from pipeline.reports.thresholds import Thresholds
+from pipeline.store import open_store
+from pipeline.store.folder import explained
 
 
 def report(
@@ -34,7 +36,6 @@ def report(
     from pipeline.reports.run_files import latest_run_id, read_history, read_report, read_run
     from pipeline.reports.table_formats import EXPORTERS
     from pipeline.reports.views.summary import print_summary
-    from pipeline.store import open_store
 
     if not export and (history or table != "variants"):
         raise UsageError("--table and --history need --format", "Add --format csv, for example.")
@@ -46,7 +47,6 @@ def report(
     run = run or latest_run_id(store)
     if html:
         from pipeline.reports.record import page_of
-        from pipeline.store.folder import explained
 
         page = page_of(store, read_run(store, run))
         with explained(html):
@@ -84,7 +84,6 @@ def diff(
     from pipeline.reports.diff import baseline_runs, compare, diff_lines
     from pipeline.reports.run_files import read_run
     from pipeline.reports.views.terminal import show
-    from pipeline.store import open_store
 
     store = open_store(output)
     later = read_run(store, run_b, with_layers=False)
@@ -96,6 +95,7 @@ def diff(
             f"Run {later.run_id} would be compared with itself",
             "RUN_A is the earlier run. Name none to compare the last two.",
         )
-    changes = compare(earlier, later, Thresholds(error, signal, size, latency, cosine, top1))
+    limits = Thresholds(error=error, signal=signal, size=size, latency=latency, cosine=cosine, top1=top1)
+    changes = compare(earlier, later, limits)
     show(diff_lines(changes))
     raise typer.Exit(1 if changes.regressions else 0)

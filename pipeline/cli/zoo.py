@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from pipeline.cli.arguments import ZooFile, argument
+from pipeline.convert.engine.dialects import pass_names
 
 
 def init(folder: Annotated[Path, argument("DIR", "The folder to write it to.")] = Path()) -> None:
@@ -33,7 +34,7 @@ def check(zoo: ZooFile) -> None:
     from pipeline.zoo.reader import read_zoo
     from pipeline.zoo.shown import without_secrets
 
-    resolved, written = read_zoo(zoo)
+    resolved, written = read_zoo(zoo, pass_names)
     print(json.dumps(without_secrets(resolved, written), indent=2), flush=True)
     print(*(f"warning: {text}" for text in resolved.warnings), f"{zoo} is valid.", sep="\n", file=sys.stderr)
 
@@ -45,4 +46,4 @@ def schema() -> None:
     """
     from pipeline.zoo.json_schema import zoo_json_schema
 
-    print(json.dumps(zoo_json_schema(), indent=2))
+    print(json.dumps(zoo_json_schema(pass_names()), indent=2))

@@ -123,6 +123,13 @@ def test_a_plan_gives_a_models_first_reasons_its_graphs_and_each_problem_once():
     ]
 
 
+@pytest.mark.parametrize("name", ["check", "plan", "run", "doctor"])
+def test_a_misspelt_pass_is_refused_with_the_right_name(fleet, name):
+    fleet.onnx_model("net", skip_passes=["fuse_atention"])
+    with pytest.raises(pipeline.ZooError, match=r"zoo\.yaml:\d+.*fuse_attention"):
+        command(name, fleet.save())
+
+
 def test_the_version_is_that_of_the_package():
     assert command("--version").stdout == f"convert-fleet {metadata.version('convert-fleet')}\n"
 
