@@ -43,10 +43,12 @@ def _brief(stages: list[PlannedStage]) -> Iterator[str]:
     by_reason: dict[str, list[PlannedStage]] = defaultdict(list)
     for stage in to_run:
         if stage.stage != "publish":
-            by_reason["new" if stage.reason.endswith(": new") else stage.reason].append(stage)
+            by_reason[stage.reason.rpartition(": ")[2]].append(stage)
     groups, graphs = list(by_reason.items()), {stage.graph for stage in stages if stage.graph}
     for reason, group in groups[:MAX_REASONS]:
-        yield f"  {_names(group, graphs)} ({reason})"
+        # A reason may begin with what the stage works on, as in "validation data: its files changed".
+        parts = dict.fromkeys(stage.reason.rpartition(": ")[0] for stage in group)
+        yield f"  {_names(group, graphs)} ({', '.join(parts) + ': ' if all(parts) else ''}{reason})"
     if later := [stage for _, group in groups[MAX_REASONS:] for stage in group]:
         yield f"  then {_names(later, graphs)}"
     if scopes := [f"{stage.target}/{stage.precision}" for stage in to_run if stage.stage == "publish"]:
