@@ -15,7 +15,7 @@ from pipeline.runtime.runners.vulkan.program import Program, Step
 from pipeline.runtime.runners.vulkan.tiling import PackedWeights
 
 _EXACT_IN_FLOAT32 = ("float32", "int8", "uint8", "bool")
-_UNSUPPORTED = "Unsupported"
+_UNSUPPORTED = "unsupported: "  # before the name of an operator
 _MAX_LAYERS_LISTED = 4
 
 
@@ -58,8 +58,8 @@ def _translate(
 
     def unsupported(outputs: list[str], reason: object) -> list[Step]:
         what = node.op_type if is_standard(node) else f"{node.domain}::{node.op_type}"
-        options = {"what": f"{what} with {reason}" if str(reason) else what}
-        return [Step(_UNSUPPORTED, list(node.input), output, layer, options) for output in outputs if output]
+        op = _UNSUPPORTED + (f"{what} with {reason}" if str(reason) else what)
+        return [Step(op, list(node.input), output, layer) for output in outputs if output]
 
     try:
         if not is_standard(node) or node.op_type not in OPERATORS:
@@ -87,7 +87,7 @@ def _reading_quantized_inputs(steps: list[Step], source: GraphFacts) -> list[Ste
         scale, zero_point = (source.constants[name] for name in before.inputs[1:])
         if scale.size > 1:
             return step
-        options = {**step.options, "encoding": [scale.item(), int(zero_point.item())]}
+        options = step.options | {"encoding": (scale.item(), int(zero_point.item()))}
         return replace(step, inputs=before.inputs[:1], options=options)
 
     return list(map(rewired, steps))
@@ -105,8 +105,8 @@ def _needed(steps: list[Step], outputs: list[str]) -> list[Step]:
 def _unsupported(source: GraphFacts, steps: list[Step]) -> list[str]:
     layers: dict[str, dict[str, None]] = defaultdict(dict)
     for step in steps:
-        if step.op == _UNSUPPORTED:
-            layers[step.options["what"]][step.layer] = None
+        if step.op.startswith(_UNSUPPORTED):
+            layers[step.op.removeprefix(_UNSUPPORTED)][step.layer] = None
     for port in (*source.inputs, *source.outputs):
         if port.dtype not in _EXACT_IN_FLOAT32:
             layers[f"an input or output of {port.dtype}"][port.name] = None

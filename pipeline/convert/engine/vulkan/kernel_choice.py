@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import onnx
 
 from pipeline.convert.engine.vulkan.graph_facts import GraphFacts, UnsupportedError, attributes
 from pipeline.runtime.runners.vulkan.elementwise import FORMULAS
-from pipeline.runtime.runners.vulkan.program import Step
+from pipeline.runtime.runners.vulkan.program import Step, StepOptions
 from pipeline.runtime.runners.vulkan.row_kernels import ROW_KERNELS
 from pipeline.runtime.runners.vulkan.tiling import PackedWeights
 
@@ -35,7 +35,7 @@ class Translation:
         self.x = node.input[0]
         self.steps: list[Step] = []
 
-    def emit(self, op: str, *inputs: str | np.ndarray | float, **options: Any) -> str:
+    def emit(self, op: str, *inputs: str | np.ndarray | float, **options: Unpack[StepOptions]) -> str:
         """An input that is not a name becomes a constant."""
         output = f"{self.node.output[0]}#{len(self.steps)}"
         names = [item if isinstance(item, str) else f"{output}#{index}" for index, item in enumerate(inputs)]
@@ -70,7 +70,7 @@ class Translation:
         dtype = self.source.dtype(self.node.output[0])
         if dtype not in ("int8", "uint8"):
             raise UnsupportedError(dtype)
-        numbers = [int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)]
+        numbers: list[float] = [int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)]
         return self.emit("QuantizeLinear", self.x, *self.source.encoding(self.node), numbers=numbers)
 
     def dequantize(self) -> str:

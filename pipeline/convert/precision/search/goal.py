@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from msgspec.structs import replace
 
 from pipeline.convert.validate.measure import Metric, Pair, summarize
 from pipeline.core.batches import Arrays, Batch
 from pipeline.core.tolerance import Limits
-from pipeline.runtime.judging.figures import Figures
+from pipeline.runtime.judging.figures import Figures, Metrics
 from pipeline.runtime.judging.metrics import DECISIVE_MARGIN, by_sample, class_scores, real_samples
 from pipeline.runtime.judging.signal import Yardstick
 from pipeline.runtime.judging.verdict import headline, judge_measured
@@ -46,7 +47,7 @@ class Deviation:
         self._corners = [pair for pair in pairs if pair[1].name]
         self.samples = sum(batch.count for _, batch in self._pairs)
         self._goal = goal
-        self._missed: dict[float, list[str]] = {}  # by factor: each costs a pass over every output
+        self._amplified: dict[float, Metrics] = {}  # by factor: each costs a pass over every output
         self._yardsticks = yardsticks or {}
         self._metrics = summarize(self._pairs, cases=self._corners)
         self._figures = self._metrics.outputs.values()
@@ -85,22 +86,24 @@ class Deviation:
         least = self._goal.least_margin if self._goal else 1
         return least + max(spreads)  # two standard errors of a root mean square
 
-    def missed(self, factor: float = 1) -> list[str]:
+    def missed(self, factor: float = 1, corners: Collection[str] | None = None) -> list[str]:
+        """On the samples, and at these corners or else at all."""
         if self._goal is None:
             return []
-        if factor in self._missed:
-            return self._missed[factor]
-        pairs, corners = (
-            ((_amplified(outputs, batch.arrays, factor), batch) for outputs, batch in some)
-            for some in (self._pairs, self._corners)
-        )
-        metrics = summarize(pairs, self._goal.logits, self._goal.metric, corners)
-        return self._missed.setdefault(factor, judge_measured(metrics, self._goal.tolerance))
+        if factor not in self._amplified:
+            pairs, cases = (
+                ((_amplified(outputs, batch.arrays, factor), batch) for outputs, batch in some)
+                for some in (self._pairs, self._corners)
+            )
+            self._amplified[factor] = summarize(pairs, self._goal.logits, self._goal.metric, cases)
+        metrics = self._amplified[factor]
+        if corners is not None:
+            metrics = replace(metrics, shapes={name: metrics.shapes[name] for name in corners})
+        return judge_measured(metrics, self._goal.tolerance)
 
     def corners_at_risk(self) -> list[str]:
-        missed = self.missed(self.margin)
-        names = (batch.name for _, batch in self._corners)
-        return [name for name in names if any(miss.startswith(f"at the {name} shape") for miss in missed)]
+        elsewhere = self.missed(self.margin, ())
+        return [b.name for _, b in self._corners if self.missed(self.margin, [b.name]) != elsewhere]
 
     def is_safe(self, factor: float) -> bool:
         """Whether the tolerance should hold on unseen data whose error is this much larger."""

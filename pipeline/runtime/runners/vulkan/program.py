@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -30,13 +30,26 @@ class Port:
     shape: list[Dim]
 
 
+class StepOptions(TypedDict, total=False):
+    """Each operator has only those that it needs."""
+
+    weights: str
+    encoding: tuple[float, int]  # the scale and zero point of a Linear's input
+    shape: list[Dim]
+    axis: int
+    axes: list[int]  # the first, and the one after the last
+    keepdims: int
+    epsilon: float
+    numbers: list[float]
+
+
 @dataclass(frozen=True)
 class Step:
     op: str  # Linear, View, Concat, or the name of a formula or a row kernel
     inputs: list[str]
     output: str
     layer: str  # what to call it in an error
-    options: dict[str, Any] = field(default_factory=dict)
+    options: StepOptions = field(default_factory=StepOptions)
 
 
 @dataclass(frozen=True)

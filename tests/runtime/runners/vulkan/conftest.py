@@ -1,0 +1,1 @@
+from tests.support.vulkan import device, vulkan  # noqa: F401
