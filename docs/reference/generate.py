@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pipeline.convert.engine.dialects import pass_names
 from pipeline.zoo.json_schema import zoo_json_schema
 
 NOTICE = "<!-- `make docs` writes this page from {}. Make your changes there. -->\n\n"
@@ -67,6 +68,8 @@ def commands_page() -> str:
 
 def zoo_page() -> str:
     schema = zoo_json_schema()
+    passes = ", ".join(f"`{name}`" for name in pass_names())
+    schema["$defs"]["Model"]["properties"]["skip_passes"]["description"] += f" Their names are {passes}."
     lines = _section("Top level", schema, schema["$defs"])
     return NOTICE.format("pipeline/zoo/schema.py") + ZOO_OPENING + "\n".join(lines) + "\n"
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.arguments import Address, ZooFile, flag, option
+from pipeline.cli.parameters import Address, ZooFile, flag, option
 
 OtherOutput = Annotated[str | None, option("URI", "Use this folder or s3:// prefix as the output.")]
 Only = Annotated[

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.arguments import Output, argument, no_file, option
+from pipeline.cli.parameters import Output, argument, no_file, option
 from pipeline.core.variants import Precision, Variant
 from pipeline.core.wording import tally
 from pipeline.store import open_store

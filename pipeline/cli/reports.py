@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from pipeline.cli.arguments import Output, argument, flag, option
+from pipeline.cli.parameters import Output, argument, flag, option
 from pipeline.core.errors import UsageError
 from pipeline.reports.thresholds import Thresholds
 from pipeline.store import open_store

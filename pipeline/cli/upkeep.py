@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.arguments import Address, Output, argument, flag, option
+from pipeline.cli.parameters import Address, Output, argument, flag, option
 from pipeline.core.wording import printable
 
 

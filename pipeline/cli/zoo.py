@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from pipeline.cli.arguments import ZooFile, argument
+from pipeline.cli.parameters import ZooFile, argument
 from pipeline.convert.engine.dialects import pass_names
 
 
