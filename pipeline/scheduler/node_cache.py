@@ -26,8 +26,7 @@ _SEALED_NS = 10**18  # every cached file's modification time, so that a later wr
 
 
 class NodeCache:
-    def __init__(self, root: Path, limit_bytes: int, *, outlives_run: bool = True) -> None:
-        self.outlives_run = outlives_run
+    def __init__(self, root: Path, limit_bytes: int) -> None:
         self._entries = root / "artifacts"
         self._temporary = root / "temporary"
         self._index = root / "index"  # for each large file's digest, a link to the file in some entry
@@ -39,11 +38,8 @@ class NodeCache:
                 folder.mkdir(exist_ok=True)
 
     @classmethod
-    def from_environment(cls, scratch: Path | None = None) -> "NodeCache":
-        """`scratch` is a folder of this run's own, which is used unless the user has chosen one."""
+    def from_environment(cls) -> "NodeCache":
         limit_bytes = int(float(os.environ.get(f"{FOLDER_VARIABLE}_GB", DEFAULT_LIMIT_GB)) * 2**30)
-        if scratch and FOLDER_VARIABLE not in os.environ:
-            return cls(scratch, limit_bytes, outlives_run=False)
         default = Path(tempfile.gettempdir()) / f"convert-fleet-{os.getuid()}"
         return cls(Path(os.environ.get(FOLDER_VARIABLE, default)), limit_bytes)
 

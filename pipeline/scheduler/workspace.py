@@ -6,6 +6,7 @@ from pathlib import Path
 from pipeline.core.errors import StaleInputError
 from pipeline.scheduler.cache import Cache
 from pipeline.scheduler.node_cache import NodeCache
+from pipeline.scheduler.usercode import traces
 from pipeline.scheduler.usercode.beside import Ask, Mirror
 from pipeline.scheduler.usercode.hooks import deaf
 from pipeline.scheduler.usercode.watch import Watch
@@ -36,6 +37,8 @@ class Workspace:
         """A folder with the artifact's files. In errors, its path is replaced by `shown_as`."""
         with deaf():
             folder = self._held.enter_context(self._node_cache.checkout(artifact, self.cache))
+        if any(".so" in Path(name).suffixes for name in artifact.files):
+            traces.code_has_run = True  # such as a TensorRT plugin, which cannot be unloaded
         if shown_as:
             self._shown_as[str(folder)] = shown_as.rstrip("/")
         return folder
@@ -44,12 +47,9 @@ class Workspace:
         """Put a file that already has a digest and a home in the result, without storing it again."""
         self._known[path] = blob
 
-    def require_intact(self, file: Path, blob: Blob, *, may_be_users: bool = True) -> None:
-        """This run's own hash of an opened file stands.
-
-        A lasting cache may have had the file for weeks, and a user's file may have been copied unread.
-        """
-        if (self._node_cache.outlives_run or may_be_users) and file_sha256(file) != blob.sha256:
+    def require_intact(self, file: Path, blob: Blob) -> None:
+        """The node may have had an opened file for weeks, and a user's file may have been copied unread."""
+        if file_sha256(file) != blob.sha256:
             file.unlink()  # so that it is fetched again
             self._node_cache.forget(blob)
             raise StaleInputError(f"The worker's copy of {file.name} is corrupt", digest=blob.sha256)

@@ -20,16 +20,21 @@ from pipeline.scheduler.inputs.code import codes_in
 from pipeline.scheduler.node_cache import NodeCache
 from pipeline.scheduler.results import Result
 from pipeline.scheduler.stage import Stage
-from pipeline.scheduler.usercode import facts, importing
+from pipeline.scheduler.usercode import facts, traces
 from pipeline.scheduler.usercode.beside import Answer, Ask, Question
+from pipeline.store import Buckets
 from pipeline.store.artifact import digest_of
-from pipeline.zoo.schema import Bucket
 
 STACK_SIGNAL = signal.SIGUSR1
 _PR_SET_PDEATHSIG = 1
 _GARBAGE_BYTES = 256 << 20
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting is a third of importing PyTorch
 _MANY_MODULES = 100
+# Importing these takes seconds, and leaves nothing that a fork would break.
+WORTH_PRELOADING = (
+    *("boto3", "onnx_ir", "onnxscript", "sympy", "torch", "torchvision", "timm"),
+    *("transformers.modeling_utils", "transformers.modeling_layers"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Request:
     key: str
     versions: dict[str, str | None]  # the driver's, which went into the key
     output: str
-    buckets: dict[str, Bucket]
+    buckets: Buckets
     marker: str | None  # a file that the driver wrote in a local output
     on_cluster: bool = False  # whether the driver's disk may be another than the worker's
 
@@ -46,6 +51,14 @@ class Request:
     def may_ask(self) -> bool:
         """Whether a user's code may want files that are beside it on the driver."""
         return self.on_cluster and any(codes_in(self.stage))
+
+
+@dataclass(frozen=True)
+class Reply:
+    result: Result | Failure
+    ran_users_code: bool
+    variables_read: set[str]
+    libraries: list[str]  # for the fork server to import before it makes the next child
 
 
 def die_with_parent() -> None:
@@ -106,7 +119,7 @@ def main(connection_fd: str, threads: str) -> None:
             request = connection.recv()
         except EOFError:
             return
-        answer = _serve(request, int(threads), ask)
+        result = _serve(request, int(threads), ask)
         ctypes.CDLL(None).fflush(None)  # what native code printed belongs to this stage's log
         gc.collect()  # modules and graphs are cyclic, so a stage's weights would outlive it
         if len(sys.modules) > frozen_modules + _MANY_MODULES:
@@ -115,4 +128,5 @@ def main(connection_fd: str, threads: str) -> None:
         if process.memory_info().rss > settled + _GARBAGE_BYTES:
             _free_memory()
             settled = process.memory_info().rss
-        connection.send((answer, bool(importing.patchers), importing.variables_read))
+        libraries = [name for name in WORTH_PRELOADING if name in sys.modules]
+        connection.send(Reply(result, traces.code_has_run, traces.variables_read, libraries))

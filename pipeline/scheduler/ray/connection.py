@@ -4,8 +4,8 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,12 @@ class Connection:
     def is_private(self) -> bool:
         return self._address == "local" and not self._is_callers
 
-    def open(self, preloaded: Sequence[str] = ()) -> list[Node]:
+    def open(self) -> list[Node]:
         """Blocks for seconds. Off the main thread, it also keeps Ray from taking over SIGTERM."""
         # Read when Ray is imported. Under `uv run`, Ray would give each worker a new, empty environment.
         self._set_environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"})
         if self.is_private:
-            self._open_private(preloaded)
+            self._open_private()
         elif not self._is_callers:
             self._join()
         return live_nodes()
@@ -40,13 +40,25 @@ class Connection:
     def close(self) -> None:
         self._undo.close()
 
-    def _open_private(self, preloaded: Sequence[str]) -> None:
-        head = PrivateRay(preloaded)
+    def _open_private(self) -> None:
+        # Ray puts the working directory first on its workers' import path.
+        other = PathFinder.find_spec(pipeline.__name__, [str(Path.cwd())])
+        if other and other.origin and not Path(other.origin).samefile(pipeline.__file__):
+            raise UsageError(
+                f"Ray's workers would import {other.origin} in place of convert-fleet's own `pipeline`",
+                "Run the command from another folder.",
+            )
+        head = PrivateRay()
         self._undo.callback(head.stop)
         self._set_environment(driver_settings())
-        import ray  # noqa: F401 - while the head starts
+        import ray  # while the head starts
 
-        self._init(head.address(), _node_ip_address="127.0.0.1")
+        if ray.util.get_node_ip_address() != "127.0.0.1":  # Ray would look for the head at that address
+            raise UsageError(
+                "This program imported Ray before the run, so it cannot join a private Ray on 127.0.0.1",
+                "Call `ray.init()` first, or set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before importing Ray.",
+            )
+        self._init(head.address())
 
     def _join(self) -> None:
         if self._address.startswith(("http://", "https://")):

@@ -1,46 +1,33 @@
-"""The planner's `Executor`, on Ray. A private Ray starts only when a stage has to run on it."""
+"""The resolver's `Executor`, on Ray. A private Ray starts only when a stage has to run on it."""
 
 import asyncio
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.core.errors import FleetError
 from pipeline.scheduler.cache import Cache
 from pipeline.scheduler.execution import Execution, Failure, execute, failure_of
-from pipeline.scheduler.inputs.fetch_stage import Fetch
-from pipeline.scheduler.inputs.recheck_stage import Recheck
 from pipeline.scheduler.jobs import Job, Pin
 from pipeline.scheduler.node_cache import NodeCache
 from pipeline.scheduler.ray.child import Request, versions_in_key
 from pipeline.scheduler.ray.connection import Connection
 from pipeline.scheduler.ray.nodes import Need
-from pipeline.scheduler.ray.preloading import modules_for
 from pipeline.scheduler.ray.private_ray import has_locally, local_gpu, usable_cpus
 from pipeline.scheduler.stage import Stage
 from pipeline.store import is_local
-from pipeline.zoo.schema import Zoo
 
 if TYPE_CHECKING:
     from pipeline.scheduler.ray.pool import Pool
 
 
 class RayExecutor:
-    def __init__(
-        self,
-        zoo: Zoo,
-        cache: Cache,
-        address: str | None,
-        marker: str,
-        before_work: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._before_work = before_work
-        self._zoo = zoo
+    def __init__(self, zoo: object, cache: Cache, address: str | None, marker: str) -> None:
         self._cache = cache
-        self._marker = cache.store.uri(marker) if is_local(zoo.output) else None
+        self._output = cache.store.uri()
+        self._marker = cache.store.uri(marker) if is_local(self._output) else None
         self._connection = Connection(address)
         self._connecting: asyncio.Task[Pool] | None = None
         self._pool: Pool | None = None
@@ -57,7 +44,7 @@ class RayExecutor:
         if self._marker:
             from pipeline.scheduler.ray.visibility import require_visible
 
-            await asyncio.to_thread(require_visible, self._marker, self._zoo.output, nodes)
+            await asyncio.to_thread(require_visible, self._marker, self._output, nodes)
         return int(sum(node.cpus for node in nodes))
 
     def close(self) -> None:
@@ -72,14 +59,10 @@ class RayExecutor:
         return any(Need(0, 0, pin).allows(node) for node in pool.nodes)
 
     async def execute(self, job: Job, on_start: Callable[[], None]) -> Execution:
-        stage = job.stage
-        if isinstance(stage, Recheck) and self._connection.is_private:  # its workers see what the driver sees
-            return await asyncio.to_thread(self._run_here, stage, job.key)
-        self._before_work()
-        if isinstance(stage, Fetch) and stage.is_local:  # only the driver is sure to see these files
-            copy = stage.copy_local_files or not self._connection.is_private
-            return await asyncio.to_thread(self._run_here, replace(stage, copy_local_files=copy), job.key)
-        if job.pin and self._connection.is_private and not has_locally(job.pin):
+        stage, is_private = job.stage, self._connection.is_private
+        if own := stage.for_the_driver(workers_share_its_machine=is_private):
+            return await asyncio.to_thread(self._run_here, own, job.key)
+        if job.pin and is_private and not has_locally(job.pin):
             seen = f"this machine, with {local_gpu() or 'no GPU'}"
             remedy = "Run on a cluster that has one, with --address or `ray job submit`."
             return Execution(
@@ -87,15 +70,13 @@ class RayExecutor:
                 attempts=0,
             )
         try:
-            pool = await self._connected(stage)
+            pool = await self._connected()
         except FleetError as error:
             return Execution(failure_of(error), attempts=0)
         from pipeline.scheduler.ray.dispatch import dispatch
 
-        zoo, on_cluster = self._zoo, not self._connection.is_private
-        request = Request(
-            stage, job.key, versions_in_key(stage), zoo.output, zoo.buckets, self._marker, on_cluster
-        )
+        versions, buckets = versions_in_key(stage), self._cache.buckets
+        request = Request(stage, job.key, versions, self._output, buckets, self._marker, not is_private)
         return await dispatch(pool, job, request, on_start)
 
     def _run_here(self, stage: Stage, key: str) -> Execution:
@@ -107,9 +88,9 @@ class RayExecutor:
             result, "driver", started_at=started_at, wall_s=time.time() - started_at, cpu_s=cpu_s
         )
 
-    async def _connected(self, first: Stage | None = None) -> "Pool":
+    async def _connected(self) -> "Pool":
         async def connect() -> "Pool":
-            nodes = await asyncio.to_thread(self._connection.open, modules_for(first) if first else ())
+            nodes = await asyncio.to_thread(self._connection.open)
             from pipeline.scheduler.ray.pool import Pool
 
             self._pool = Pool(nodes, can_grow=not self._connection.is_private)

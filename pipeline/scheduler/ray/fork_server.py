@@ -1,91 +1,91 @@
-"""A process that imports the libraries once, while a private Ray starts, and forks each worker's child.
+"""The parent of a worker's children. It runs no stage, so each child that it forks starts clean.
 
-It runs no stage and no user's code itself, so every child starts clean.
+It imports the large libraries that its children use, so that replacing a child costs almost nothing.
 """
 
+import gc
+import importlib
 import os
-import signal
 import socket
+import subprocess
 import sys
-import threading
-import traceback
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from multiprocessing.connection import Connection
 from typing import IO
 
 import psutil
 
 from pipeline.scheduler.ray import child
-from pipeline.scheduler.ray.launching import preload
-
-_NUMBER_BYTES = 4
+from pipeline.scheduler.ray.launching import command_for
 
 
-class ForkedChild(psutil.Process):
-    """As much of `psutil.Popen` as a supervisor uses. The child ends with the process that holds this."""
+class ForkServer:
+    """A supervisor's end of it. It has one child at a time."""
 
-    def __init__(self, address: str, connection: socket.socket, log: IO[bytes]) -> None:
-        self.returncode: int | None = None
-        self._keeper = socket.socket(socket.AF_UNIX)
-        try:
-            self._keeper.connect(address)
-            socket.send_fds(self._keeper, [b"."], [connection.fileno(), log.fileno()])
-            if (pid := _receive(self._keeper)) is None:
-                raise ConnectionResetError
-            super().__init__(pid)
-        except BaseException:
-            self._keeper.close()
-            raise
+    def __init__(self, threads: int, environment: dict[str, str], log: IO[bytes]) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self.process = psutil.Popen(
+                command_for(__name__, str(theirs.fileno()), str(threads)),
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self._messages = Connection(os.dup(self._socket.fileno()))
+        self._status: int | None = None
 
-    def poll(self) -> int | None:
-        return self.wait(0)
+    def fork(self, libraries: Sequence[str]) -> tuple[psutil.Process, Connection]:
+        self._status = None
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._messages.send(libraries)
+            socket.send_fds(self._socket, [b"."], [theirs.fileno()])
+            return psutil.Process(self._messages.recv()), Connection(ours.detach())
 
-    def wait(self, timeout: float | None = None) -> int | None:
-        if self.returncode is None:
-            self._keeper.settimeout(timeout)
-            with suppress(BlockingIOError, TimeoutError):
-                status = _receive(self._keeper)
-                self.returncode = -signal.SIGKILL if status is None else status  # it dies with its keeper
-                self._keeper.close()
-        return self.returncode
+    def child_status(self, wait_s: float | None = 0) -> int | None:
+        """As `Popen.returncode` has it."""
+        if self._status is None and self._messages.poll(wait_s):
+            try:
+                self._status = self._messages.recv()
+            except (EOFError, OSError):  # a child dies with its server
+                self._status = self.process.wait()
+        return self._status
 
 
-def main(listener_fd: str, *modules: str) -> None:
+def main(socket_fd: str, threads: str) -> None:
     child.die_with_parent()
-    listener = socket.socket(fileno=int(listener_fd))
-    preload(modules)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a keeper
+    supervisor = socket.socket(fileno=int(socket_fd))
+    messages = Connection(os.dup(supervisor.fileno()))
     while True:
-        supervisor, _ = listener.accept()
-        with supervisor:
-            _fork(partial(_keep, listener, supervisor))
+        try:
+            libraries = messages.recv()
+        except EOFError:
+            return
+        _, (connection_fd,), *_ = socket.recv_fds(supervisor, 1, 1)
+        _preload(libraries)
+        if (pid := os.fork()) == 0:
+            break
+        os.close(connection_fd)
+        messages.send(pid)
+        messages.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    supervisor.close()
+    messages.close()
+    if sys.platform != "linux":  # elsewhere, system libraries do not survive a fork
+        os.execv(sys.executable, command_for(child.__name__, str(connection_fd), threads))
+    _reseed()
+    child.main(str(connection_fd), threads)
 
 
-def _keep(listener: socket.socket, supervisor: socket.socket) -> None:
-    """Be one child's parent, which a supervisor cannot be: tell it the child's id, and later how it ended."""
-    listener.close()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _, (connection, log), *_ = socket.recv_fds(supervisor, 1, 2)
-
-    def run_child() -> None:
-        supervisor.close()
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log, stream.fileno())
-        os.close(log)
-        _reseed()
-        child.main(str(connection), "1")
-
-    def end_with_supervisor() -> None:
-        with suppress(OSError):
-            supervisor.recv(1)
-        os._exit(0)
-
-    pid = _fork(run_child)
-    os.close(connection)
-    _send(supervisor, pid)
-    threading.Thread(target=end_with_supervisor, daemon=True).start()
-    _send(supervisor, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+def _preload(libraries: Sequence[str]) -> None:
+    gc.disable()  # imports make many objects and no garbage
+    for library in libraries:
+        with suppress(Exception):  # the import that needs it will say what is wrong
+            importlib.import_module(library)
+    gc.freeze()
+    gc.enable()
 
 
 def _reseed() -> None:
@@ -94,23 +94,3 @@ def _reseed() -> None:
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
-
-
-def _fork(work: Callable[[], None]) -> int:
-    if pid := os.fork():
-        return pid
-    try:
-        work()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
-
-
-def _send(peer: socket.socket, number: int) -> None:
-    peer.sendall(number.to_bytes(_NUMBER_BYTES, signed=True))
-
-
-def _receive(peer: socket.socket) -> int | None:
-    data = peer.recv(_NUMBER_BYTES)
-    return int.from_bytes(data, signed=True) if data else None

@@ -1,16 +1,11 @@
-"""The command, the environment and the first imports of the processes that we start."""
+"""The command and the environment of the processes that we start."""
 
-import gc
-import importlib
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 import pipeline
 
-FORK_SERVER_VARIABLE = "CONVERT_FLEET_FORK_SERVER"
 _QUIET_AND_OFFLINE = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -33,18 +28,8 @@ def command_for(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-c", start, *arguments, str(Path(pipeline.__file__).parents[1])]
 
 
-def preload(modules: Iterable[str]) -> None:
-    gc.disable()  # imports make many objects and no garbage
-    for module in modules:
-        with suppress(Exception):  # the import that needs it will say what is wrong
-            importlib.import_module(module)
-    gc.freeze()
-    gc.enable()
-
-
-def stage_settings(threads: int, *, uses_gpu: bool) -> dict[str, str]:
-    """What to add to this process's environment."""
-    settings = {name: os.environ.get(name, value) for name, value in (_QUIET_AND_OFFLINE | _TUNABLES).items()}
+def stage_environment(threads: int, *, uses_gpu: bool) -> dict[str, str]:
+    settings = _QUIET_AND_OFFLINE | _TUNABLES | os.environ
     settings |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
     if home := os.environ.get("CONVERT_FLEET_WORKER_HOME"):  # a private Ray runs under another
         settings["HOME"] = home

@@ -7,9 +7,9 @@ import shutil
 import signal
 import site
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -62,12 +62,11 @@ def usable_cpus() -> int:
 
 
 class PrivateRay:
-    def __init__(self, preloaded: Sequence[str] = ()) -> None:
+    def __init__(self) -> None:
         root = tempfile.gettempdir()
         self.folder = Path(
             tempfile.mkdtemp(prefix="cf-", dir=root if len(root) <= _MAX_SCRATCH_ROOT else "/tmp")
         )
-        self.node_cache = self.folder / "node"  # unless the user has chosen one
         device = local_gpu()
         options = {
             "address": "local",
@@ -75,27 +74,22 @@ class PrivateRay:
             "object_store_memory": 80 << 20,  # the least it takes: only digests travel through Ray
             "include_dashboard": False,
             "log_to_driver": False,
-            "_temp_dir": str(self.folder),
-            "_node_ip_address": "127.0.0.1",
         }
         if usable_cpus() < (os.cpu_count() or 1):  # Ray honours a container's quota, but not taskset
             options["num_cpus"] = usable_cpus()
         environment = {
-            FOLDER_VARIABLE: str(self.node_cache),
+            FOLDER_VARIABLE: str(self.folder / "node"),  # unless the user has chosen one
             **os.environ,
             **driver_settings(),
             "CONVERT_FLEET_WORKER_HOME": str(Path.home()),
             "HOME": quiet_home(self.folder),
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-            "RAY_enable_worker_prestart": "0",
-            "RAY_prestart_worker_first_driver": "0",
+            "RAY_TMPDIR": str(self.folder),
         }
         with (self.folder / "head.log").open("wb") as log:
             self._head = psutil.Popen(
-                command_for(
-                    "pipeline.scheduler.ray.private_head", str(self.folder), json.dumps(options), *preloaded
-                ),
+                command_for(__name__, str(self.folder), json.dumps(options)),
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -124,6 +118,21 @@ class PrivateRay:
             time.sleep(0.01)
         self._log.close()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def main(scratch: str, options: str) -> None:
+    """The head's process. It ends, with all that it started, when its stdin does."""
+    try:
+        import ray
+
+        ray.init(**json.loads(options))
+        print("address", ray.get_runtime_context().gcs_address, flush=True)
+        sys.stdin.read()
+    finally:
+        for process in psutil.Process().children():
+            kill_tree(process)
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)  # Ray's own exit would wait for the processes that are gone
 
 
 def is_alive(process: psutil.Process) -> bool:

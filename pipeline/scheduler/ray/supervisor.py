@@ -4,21 +4,21 @@ import itertools
 import os
 import re
 import signal
-import socket
-import subprocess
+import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from pipeline.scheduler.execution import Execution, Failure
-from pipeline.scheduler.ray.child import STACK_SIGNAL, Request
-from pipeline.scheduler.ray.fork_server import ForkedChild
-from pipeline.scheduler.ray.launching import FORK_SERVER_VARIABLE, command_for, stage_settings
-from pipeline.scheduler.results import Result
+from pipeline.scheduler.inputs.code import codes_in
+from pipeline.scheduler.ray.child import STACK_SIGNAL, WORTH_PRELOADING, Reply, Request
+from pipeline.scheduler.ray.fork_server import ForkServer
+from pipeline.scheduler.ray.launching import stage_environment
 from pipeline.scheduler.usercode.beside import Ask, Question
 from pipeline.scheduler.usercode.secrets import UNMISTAKABLE, Masks
 
@@ -26,104 +26,89 @@ _POLL_S = 0.1
 _MAX_LOG_BYTES = 256 << 10
 _SECRET_NAME = re.compile(r"SECRET|TOKEN|PASSWORD|ACCESS_KEY|API_KEY")
 
-_Child = psutil.Popen | ForkedChild
-
 
 class Supervisor:
-    """Keeps one child warm, since importing PyTorch costs more than most stages."""
+    """Keeps one child warm until it fails or runs a user's code, whose traces must reach no other model."""
 
     def __init__(self, threads: int, ask_driver: Ask, *, uses_gpu: bool) -> None:
         self._threads = threads
         self._ask_driver = ask_driver
         self._uses_gpu = uses_gpu
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the worker
-        self._child: _Child | None = None
-        self._variables_read: set[str] = set()
+        self._server = self._start_server()
+        self._child: psutil.Process | None = None
+        self._libraries: list[str] = []
 
     def run(self, request: Request, timeout: float, memory_limit: int) -> Execution:
         self._log.truncate(0)
-        child = self._child if self._child and self._child.poll() is None else self._start()
-        _reset_peak_memory(child)
         outcome = Execution(Failure("lost", "it was not run"), started_at=time.time())
-        started, cpu_before = time.monotonic(), _cpu_seconds(child)
-        result = self._wait(child, request, outcome, started + timeout, timeout, memory_limit)
-        outcome.wall_s = time.monotonic() - started
-        outcome.cpu_s = max(outcome.cpu_s - cpu_before, 0.0)
-        outcome.gpu_s = outcome.wall_s if self._uses_gpu else 0.0
-        without_secrets = _secrets(self._variables_read)
-        outcome.log = without_secrets(self._read_log())
+        # The server will need these for the next child in any case, so this one does not import them too.
+        if self._want(name for code in codes_in(request.stage) for name in code.packages):
+            self._stop_child()
+        reply = self._serve(request, outcome, timeout, memory_limit)
+        result = reply.result
+        self._want(reply.libraries)
+        if reply.ran_users_code or (isinstance(result, Failure) and result.kind == "error"):
+            self._stop_child()
+        without_secrets = _secrets(reply.variables_read)
         if isinstance(result, Failure):
-            result = Failure(result.kind, without_secrets(result.message), result.digest)
-            if result.kind == "error":
-                self._stop()  # whatever state the failure left must not reach the next model
-        outcome.result = result
+            result = replace(result, message=without_secrets(result.message))
+        outcome.result, outcome.log = result, without_secrets(self._read_log())
+        outcome.gpu_s = outcome.wall_s if self._uses_gpu else 0.0
         return outcome
 
-    def _wait(
-        self,
-        child: _Child,
-        request: Request,
-        outcome: Execution,
-        deadline: float,
-        timeout: float,
-        memory_limit: int,
-    ) -> Result | Failure:
+    def _serve(self, request: Request, outcome: Execution, timeout: float, memory_limit: int) -> Reply:
         with suppress(EOFError, OSError, psutil.Error):
+            child = self._warm_child()
+            _reset_peak_memory(child)
+            started, cpu_before = time.monotonic(), _cpu_seconds(child)
             self._connection.send(request)
             polls = itertools.count()
-            while child.poll() is None:
-                answered = self._connection.poll(_POLL_S)
-                poll = next(polls)
+            while self._server.child_status() is None:
+                answered, poll = self._connection.poll(_POLL_S), next(polls)
+                outcome.wall_s = time.monotonic() - started
                 if answered or poll % 5 == 0:  # a child that dies can no longer be asked
-                    outcome.cpu_s = _cpu_seconds(child)
+                    outcome.cpu_s = _cpu_seconds(child) - cpu_before
                     outcome.peak_rss_bytes = max(outcome.peak_rss_bytes or 0, _peak_memory(child))
                 message = self._connection.recv() if answered else None
                 if isinstance(message, Question):
                     self._connection.send(self._ask_driver(message))
                 elif message:
-                    answer, is_tainted, self._variables_read = message
-                    if is_tainted:
-                        self._stop()
-                    return answer
+                    return message
                 if _private_memory(child, with_children=poll % 10 == 9) > memory_limit:
                     cause = f"It passed its memory limit of {memory_limit / 2**30:.1f} GiB"
-                    return Failure("error", f"{cause}. Raise resources.memory, or lower its max dims.")
-                if time.monotonic() > deadline:
+                    remedy = "Raise the model's `resources.memory`, or lower the `max` of its dims."
+                    return _cut_short(Failure("error", f"{cause}. {remedy}"))
+                if outcome.wall_s > timeout:
                     child.send_signal(STACK_SIGNAL)
                     time.sleep(_POLL_S)
-                    cause = f"It timed out after {timeout:g} s"
-                    return Failure(
-                        "error", f"{cause}. The log shows where; if it needs longer, raise `timeout`."
-                    )
-        with suppress(psutil.TimeoutExpired):
-            child.wait(5)
-        return _death(child.returncode)
+                    remedy = "The log shows where; if it needs longer, raise `timeout`."
+                    return _cut_short(Failure("error", f"It timed out after {timeout:g} s. {remedy}"))
+        return _cut_short(_death(self._server.child_status(5)))
 
-    def _start(self) -> _Child:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._child = self._forked(theirs) or psutil.Popen(
-                command_for("pipeline.scheduler.ray.child", str(theirs.fileno()), str(self._threads)),
-                pass_fds=[theirs.fileno()],
-                env=os.environ | stage_settings(self._threads, uses_gpu=self._uses_gpu),
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-            )
-        self._connection = Connection(ours.detach())
+    def _want(self, libraries: Iterable[str]) -> bool:
+        """Have the server import those that are worth it. Whether any is new."""
+        # On a GPU, an import may start CUDA, which no fork of that process could then use.
+        if self._uses_gpu or sys.platform != "linux":
+            return False
+        before, wanted = self._libraries, {*self._libraries, *libraries}
+        self._libraries = [name for name in WORTH_PRELOADING if name in wanted]
+        return self._libraries != before
+
+    def _start_server(self) -> ForkServer:
+        return ForkServer(self._threads, stage_environment(self._threads, uses_gpu=self._uses_gpu), self._log)
+
+    def _warm_child(self) -> psutil.Process:
+        if self._server.process.poll() is not None:
+            self._server, self._child = self._start_server(), None
+        if self._child is None or self._server.child_status() is not None:
+            self._child, self._connection = self._server.fork(self._libraries)
         return self._child
 
-    def _forked(self, connection: socket.socket) -> ForkedChild | None:
-        """The server's libraries were set up for one thread and no GPU."""
-        if (address := os.environ.get(FORK_SERVER_VARIABLE)) and self._threads == 1 and not self._uses_gpu:
-            with suppress(OSError, psutil.Error):
-                return ForkedChild(address, connection, self._log)
-        return None
-
-    def _stop(self) -> None:
+    def _stop_child(self) -> None:
         if self._child:
             kill_tree(self._child)
-            self._child.wait()
+            self._server.child_status(None)
             self._connection.close()
             self._child = None
 
@@ -142,6 +127,11 @@ def kill_tree(root: psutil.Process) -> list[psutil.Process]:
         with suppress(psutil.Error):
             process.kill()
     return processes
+
+
+def _cut_short(failure: Failure) -> Reply:
+    """In place of a child's own reply. Any code may have run, and have read any variable."""
+    return Reply(failure, ran_users_code=True, variables_read=set(os.environ), libraries=[])
 
 
 def _secrets(read_by_users_code: set[str]) -> Masks:

@@ -33,10 +33,10 @@ REMOTE_CODE = "transformers_modules"  # where transformers copies a model's own 
 class Caller(NamedTuple):
     is_users: bool  # the user's code, or a package that it imported, is somewhere on the stack
     package: str | None  # the innermost such package
-    importing: str | None  # the innermost one that is being imported
+    importing: bool = False  # whether such a package is being imported
 
 
-USER = Caller(True, None, None)
+USER = Caller(True, None)
 
 
 def find_caller(packages: Container[str], *, of_import: bool = False, direct: bool = False) -> Caller | None:
@@ -54,11 +54,11 @@ def find_caller(packages: Container[str], *, of_import: bool = False, direct: bo
             if (is_import or module in _INCIDENTAL) and not package:
                 return None
         elif is_users_code(top, code.co_filename) or (of_import and _imports_for_remote_code(module, code)):
-            return Caller(True, package, None)
+            return Caller(True, package)
         elif top in packages:
             package = package or top
             if code.co_name == "<module>":
-                return Caller(True, package, top)
+                return Caller(True, package, importing=True)
         elif not package:
             if direct:
                 return None
@@ -66,7 +66,7 @@ def find_caller(packages: Container[str], *, of_import: bool = False, direct: bo
             if top == OWN_PACKAGE:
                 break
     # A thread may have been given a function of the standard library to run.
-    return Caller(bool(package) or not in_library, package, None)
+    return Caller(bool(package) or not in_library, package)
 
 
 def innermost_package() -> str:

@@ -1,9 +1,9 @@
-"""Importing a user's code, and forgetting it again so that the next model's `nets.py` is its own."""
+"""Importing a user's code, and forgetting it again so that the next function's `nets.py` is its own."""
 
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -11,11 +11,7 @@ from typing import Any
 
 from pipeline.core.errors import ModelError
 from pipeline.core.installed import is_installed
-from pipeline.scheduler.usercode.library_patches import LibraryWatch
 
-# Whose code has left something behind, such as a patched library. Its process serves no other stage.
-patchers: list[str] = []
-variables_read: set[str] = set()  # by any user's code in this process, which may print their values
 _folders: list[Path] = []  # those that are imported from now
 
 
@@ -34,8 +30,7 @@ def imported_from(
     importlib.invalidate_caches()
     outer, _folders[:] = list(_folders), [*folders, *filter(None, [under]), *_folders]
     try:
-        with noticing_patches(folders, entry):
-            yield _find(entry)
+        yield _find(entry)
     finally:
         _folders[:] = outer
         sys.dont_write_bytecode = wrote_bytecode
@@ -44,14 +39,8 @@ def imported_from(
         sys.modules.update(hidden)
 
 
-@contextmanager
-def noticing_patches(folders: list[Path], whose: str) -> Iterator[None]:
-    watch = LibraryWatch()
-    try:
-        yield
-    finally:
-        if watch.was_patched(*folders):
-            patchers.append(whose)
+def noticing_patches(folders: list[Path], whose: str) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
 def without_code_folders(text: str) -> str:

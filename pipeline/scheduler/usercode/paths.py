@@ -59,11 +59,11 @@ class Paths:
         if original := self._mirror.original(whole):
             if kind == "path" or self._ledger.caller():  # Python lists each folder that it imports from
                 self.supply(kind, original, if_file=if_file)
-        elif not self._is_incidental(kind, whole) and (caller := by or self._ledger.caller()):
+        elif not self._is_incidental(kind, whole) and (by or self._ledger.caller()):
             if kind == "listing" and self._has_walked_into_an_output(Path(whole)):
                 return
             stays_relative = str(Path.cwd()) == self.started_in  # a later run may start elsewhere
-            self._ledger.note(caller, kind, os.fsdecode(path) if stays_relative else whole, if_file=if_file)
+            self._ledger.note(kind, os.fsdecode(path) if stays_relative else whole, if_file=if_file)
 
     def probed(self, path: Any) -> None:
         """Libraries look around for their own caches and settings, so only the user's looking counts."""
@@ -105,7 +105,7 @@ class Paths:
     def named(self, text: str, code_folders: Iterable[Path]) -> None:
         """An argument, which may be a file, a folder or a pattern."""
         path = os.path.expanduser(text.removeprefix("file://"))  # noqa: PTH111 - Path's raises for `~x`
-        self._ledger.note(USER, "tree", path, if_file=True)
+        self._ledger.note("tree", path, if_file=True)
         for folder in code_folders if Path(path).suffix and not path.startswith("/") else ():
             self.guess(f"{folder}/{path}")
 
@@ -115,7 +115,7 @@ class Paths:
             if kind == "tree" and any(_is_under(path, {absolute(subject)}) for path in self._written):
                 del self._ledger.facts[kind, subject]
                 if Path(subject).is_dir():
-                    self._ledger.note(USER, kind, subject, if_file=True)
+                    self._ledger.note(kind, subject, if_file=True)
 
     def supply(self, kind: Kind, original: str, *, if_file: bool = False) -> None:
         try:

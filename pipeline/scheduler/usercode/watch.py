@@ -9,9 +9,10 @@ from types import CodeType
 from typing import Any
 
 from pipeline.core.installed import places_of
-from pipeline.scheduler.usercode import hooks, importing, native
+from pipeline.scheduler.usercode import hooks, importing, native, traces
 from pipeline.scheduler.usercode.beside import Mirror
 from pipeline.scheduler.usercode.callers import REMOTE_CODE, is_users_code
+from pipeline.scheduler.usercode.facts import Allowance, look
 from pipeline.scheduler.usercode.ledger import Ledger
 from pipeline.scheduler.usercode.paths import Paths, absolute
 from pipeline.scheduler.usercode.seen import Seen
@@ -40,6 +41,7 @@ class Watch:
         if self.paths.started_in:
             yield
             return
+        traces.code_has_run = True
         self.paths.started_in, modules_before = str(Path.cwd()), set(sys.modules)
         try:
             with hooks.listening(self):
@@ -62,7 +64,7 @@ class Watch:
     def seen(self, roots: Sequence[str], *, on_cluster: bool) -> Seen:
         ledger = self._ledger
         for name in sorted(ledger.packages - self._local):
-            ledger.note_package(name)
+            ledger.facts["package", name] = look("package", name, Allowance())
         self.paths.disregard_own_writes()
         facts, beside = tuple(ledger.facts.values()), tuple(self.mirror.facts.values())
         unseen = ledger.unseen | {f"imports {name}" for name in ledger.imports & native.DATABASE_CLIENTS}
@@ -102,7 +104,7 @@ class Watch:
 
     def imported(self, top_level: str) -> None:
         if caller := self._ledger.caller(of_import=True, direct=True):
-            self._ledger.follow(top_level, caller.importing)
+            self._ledger.follow(top_level)
             if not caller.package:
                 self._named_by_user.add(top_level)
 
@@ -115,8 +117,8 @@ class Watch:
         name = os.fsdecode(name)
         if name in _SET_FOR_EACH_STAGE or (caller.package and name.startswith(_SET_FOR_WORKERS)):
             return
-        self._ledger.note(caller, "variable", name)
-        importing.variables_read.add(name)
+        self._ledger.note("variable", name)
+        traces.variables_read.add(name)
         if not caller.package and native.may_be_path(value := os.environ.get(name, "")):
             self._names_a_url |= native.is_url(value)
             self.paths.guess(value)
@@ -126,8 +128,8 @@ class Watch:
             self._variables_before.setdefault(name, os.environ.get(name))
 
     def environment_listed(self) -> None:
-        if caller := self._ledger.caller(direct=True):
-            self._ledger.lose_sight(caller, "reads the whole environment")
+        if self._ledger.caller(direct=True):
+            self._ledger.unseen.add("reads the whole environment")
 
     def asked_where_it_is(self, folder: str) -> None:
         if (
@@ -135,14 +137,14 @@ class Watch:
             and (caller := self._ledger.caller(direct=True))
             and not caller.importing
         ):
-            self._ledger.note(caller, "working directory", "")
+            self._ledger.note("working directory", "")
 
     def lost_sight(self, reason: str, *, only_by_user: bool = False) -> None:
         if (caller := self._ledger.caller()) and (caller.is_users or not only_by_user):
-            self._ledger.lose_sight(caller, reason)
+            self._ledger.unseen.add(reason)
 
     def _restore(self, modules_before: set[str]) -> None:
-        """So that the next stage's code reads, and is heard to read, all that this one's did."""
+        """For the rest of the stage, which may call another function and has yet to store its result."""
         os.chdir(self.paths.started_in)
         for name, value in self._variables_before.items():
             os.environ.pop(name, None)
@@ -150,6 +152,4 @@ class Watch:
         self._variables_before.clear()
         new = (self._ledger.packages & sys.modules.keys()) - modules_before
         own = {name for name in new if any(is_users_code(name, str(place)) for place in places_of(name))}
-        dropped = importing.unload({*own, *(self._local & new), REMOTE_CODE})
-        if any(str(getattr(module, "__file__", "")).endswith(".so") for module in dropped.values()):
-            importing.patchers.append("a native module")  # which cannot be imported twice
+        importing.unload({*own, *(self._local & new), REMOTE_CODE})

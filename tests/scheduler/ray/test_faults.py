@@ -103,7 +103,7 @@ def test_a_lost_worker_or_node_costs_only_another_attempt(ray_cluster, fleet, mo
             stage = gate.waiting(2)
             assert survivor.process in stage.parents()
             stop(lost.process)
-            stage.parent().kill()
+            stage.parent().parent().kill()  # the worker, above its fork server
             assert survivor.process in gate.waiting(3).parents()
         finally:
             gate.open()
@@ -128,7 +128,7 @@ def test_an_interrupted_run_is_recorded_and_leaves_nothing_running(ray_cluster, 
     driver = fleet.start(*(["--address", ray_cluster.address] if number == signal.SIGTERM else []))
     stage = gate.waiting()
     wait_until(lambda: "validated quick" in (fleet.folder / "driver.log").read_text())
-    started = [stage, stage.parent(), *driver.children(recursive=True)]
+    started = [stage, *stage.parents()[:2], *driver.children(recursive=True)]
     driver.send_signal(number)
     assert driver.wait(3) == 1  # `ray job stop` sends SIGKILL after that long
     report = read_run(open_store(fleet.out))

@@ -1,86 +1,47 @@
-"""What a private Ray leaves out, and the children that it forks."""
+"""A private Ray is safe whatever its driver's environment holds."""
 
-import os
-import socket
-import sys
+import ipaddress
+from contextlib import closing, suppress
 from pathlib import Path
-from subprocess import PIPE
 
 import psutil
 import pytest
 
-import pipeline
-from pipeline.convert.checkpoint.describe_stage import Describe
-from pipeline.scheduler.ray.fork_server import ForkedChild
-from pipeline.scheduler.ray.preloading import modules_for
+from pipeline.core.errors import UsageError
+from pipeline.scheduler.ray.connection import Connection
 from pipeline.scheduler.ray.private_ray import is_alive
-from pipeline.store.artifact import Artifact, Blob
-from tests.support.fleet import statuses, wait_until
-
-DRAWING = """
-import random, numpy.random, torch
-from pipeline.scheduler.ray import child
-child.main = lambda *_: print(random.random(), numpy.random.rand(), torch.rand((), dtype=float).item())
-"""
+from tests.support.fleet import wait_until
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="children are forked only on Linux")
-def test_forked_children_fail_like_any_other_and_the_server_may_die(fleet):
-    for name in ("segfault", "hard_exit", "kill_the_worker"):
-        fleet.troubled_model(name, name)
-    fleet.onnx_model("innocent")
-    report = fleet.run()
-    errors = {row.model: row.error for row in report.variants}
-    assert "crashed with SIGSEGV" in errors["segfault"] and "exited with status 3" in errors["hard_exit"]
-    assert "3 attempts" in errors["kill_the_worker"] and statuses(report)["innocent/cpu/fp32"] == "validated"
-    assert "in segfault" in (fleet.out / errors["segfault"].rpartition("Log: ")[2]).read_text()
-
-    fleet.models.clear()
+def test_it_listens_on_loopback_has_a_token_and_ends_with_a_killed_driver(fleet, monkeypatch):
+    for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
+        monkeypatch.delenv(name)
     gate = fleet.held_model("held")
     driver = fleet.start()
     try:
-        stage = gate.waiting()
-        assert (
-            "fork_server" in " ".join(stage.cmdline())
-            and "pipeline.convert.graph.passes.cleanup" in stage.cmdline()
-        )
-        running = str([process.as_dict(["cmdline"]) for process in driver.children(recursive=True)])
-        assert "raylet" in running and "monitor.py" not in running and "dashboard.py" not in running
-        stage.parent().parent().kill()
-        stage.kill()
-        assert "fork_server" not in " ".join(gate.waiting(2).cmdline())
+        gate.waiting()
+        started, hosts = driver.children(recursive=True), set()
+        (gcs,) = [process for process in started if process.name() == "gcs_server"]
+        settings = gcs.environ()
+        for process in (driver, *started):
+            with suppress(psutil.NoSuchProcess):
+                hosts |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
     finally:
-        gate.open()
-    assert driver.wait() == 0
+        driver.kill()
+        driver.wait()
+    assert hosts and all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts)
+    assert settings["RAY_AUTH_MODE"] == "token" and len(settings["RAY_AUTH_TOKEN"]) == 64
+    wait_until(lambda: not any(map(is_alive, started)) and not Path(settings["HOME"]).exists(), timeout=20)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="children are forked only on Linux")
-def test_children_draw_their_own_numbers_and_the_server_ends_with_its_parent(tmp_path):
-    (tmp_path / "drawing.py").write_text(DRAWING)
-    address = str(tmp_path / "fork")
-    start = "import sys; from pipeline.scheduler.ray.private_head import _start_fork_server as start;"
-    start += f"start({address!r}, ('drawing',)); print(flush=True); sys.stdin.read()"
-    path = os.pathsep.join([str(tmp_path), str(Path(pipeline.__file__).parents[1])])
-    with psutil.Popen(
-        [sys.executable, "-c", start], env=os.environ | {"PYTHONPATH": path}, stdin=PIPE, stdout=PIPE
-    ) as head:
-        head.stdout.readline()
-        (server,) = head.children()
-        with (tmp_path / "draws").open("ab") as log, socket.socket() as unused:
-            assert [ForkedChild(address, unused, log).wait() for _ in range(2)] == [0, 0]
-    wait_until(lambda: not is_alive(server), timeout=30)
-    assert len(set((tmp_path / "draws").read_text().split())) == 6
+def test_a_program_whose_ray_is_set_up_for_the_network_is_told_what_to_do(monkeypatch):
+    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "another address")
+    with closing(Connection(None)) as connection, pytest.raises(UsageError, match="imported Ray before"):
+        connection.open()
 
 
-@pytest.mark.parametrize(
-    ("files", "libraries"),
-    [
-        (["model.onnx"], []),
-        (["model.pt"], ["loading"]),
-        (["config.json"], ["loading", "timm"]),
-        (["config.json", "tokenizer.json"], ["loading", "transformers"]),
-    ],
-)
-def test_only_the_libraries_that_a_source_needs_are_imported_ahead(files, libraries):
-    modules = " ".join(modules_for(Describe(source=Artifact(dict.fromkeys(files, Blob("", 0))))))
-    assert [name for name in ("loading", "timm", "transformers") if name in modules] == libraries
+def test_a_module_in_the_working_directory_that_would_hide_ours_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pipeline.py").touch()
+    with closing(Connection(None)) as connection, pytest.raises(UsageError, match=r"import .*/pipeline\.py"):
+        connection.open()

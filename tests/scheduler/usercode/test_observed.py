@@ -242,9 +242,8 @@ def test_what_cannot_be_seen_runs_every_time_and_an_equal_result_stops_there(
     assert third.variants[0].inputs["data"] != first.variants[0].inputs["data"]
 
 
-def test_a_private_package_counts_for_each_stage_of_a_worker_that_imported_it_once(
-    fleet, tmp_path, monkeypatch
-):
+def test_a_private_package_counts_with_what_it_imports_and_reads(fleet, tmp_path, monkeypatch, in_process):
+    in_process.before = lambda job: importing.unload({"acme_loader", "acme_units"})  # as in a new child
     site = tmp_path / "site-packages"
     write(site / "acme_loader/__init__.py", f"import acme_units\nN = int(open('{tmp_path}/n.txt').read())")
     monkeypatch.syspath_prepend(site)
@@ -260,17 +259,6 @@ def test_a_private_package_counts_for_each_stage_of_a_worker_that_imported_it_on
         assert named in reasons(fleet, "samples")
         assert fleet.run().ok and [number_validated_on(fleet, name) for name in "ab"] == [number, number]
         assert not ran(fleet.run())
-        del sys.modules["acme_loader"], sys.modules["acme_units"]  # a new night has new workers
-
-
-def test_a_package_that_may_have_kept_what_it_read_ends_its_worker(fleet, tmp_path, monkeypatch):
-    cached = f"import functools, numpy\nn = functools.cache(lambda: numpy.loadtxt('{tmp_path}/n.txt'))"
-    write(tmp_path / "site-packages/acme_cached.py", cached)
-    write(tmp_path / "n.txt", 2)
-    monkeypatch.syspath_prepend(tmp_path / "site-packages")
-    monkeypatch.setattr(importing, "patchers", [])
-    with_data(fleet, "import acme_cached\nreturn acme_cached.n()")
-    assert fleet.run().ok and set(importing.patchers) == {"acme_cached"}
 
 
 def test_a_file_too_large_to_send_is_linked_on_the_driver_and_refused_on_a_cluster(fleet, monkeypatch):

@@ -1,0 +1,80 @@
+"""One worker's children, which are real processes, with no Ray around them."""
+
+import psutil
+import pytest
+
+from pipeline.scheduler.node_cache import FOLDER_VARIABLE
+from pipeline.scheduler.ray.child import Request, versions_in_key
+from pipeline.scheduler.ray.supervisor import Supervisor, kill_tree
+from pipeline.scheduler.usercode import beside, traces
+from pipeline.scheduler.workspace import Workspace
+from tests.support.fleet import statuses
+from tests.support.reading import number_validated_on, with_data, write
+
+
+@pytest.fixture
+def server(in_process, fleet, tmp_path, monkeypatch):
+    """The fork server of the one worker that runs all of `fleet`'s stages."""
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / "node"))
+    monkeypatch.setenv("FLEET_PHRASE", "correct-horse")
+    before = set(psutil.Process().children())
+    supervisor = Supervisor(1, beside.answer, uses_gpu=False)
+
+    async def execute(job, on_start):
+        in_process.before(job)
+        request = Request(job.stage, job.key, versions_in_key(job.stage), str(fleet.out), {}, None)
+        return supervisor.run(request, job.timeout, 2**40)
+
+    monkeypatch.setattr(in_process, "execute", execute)
+    (process,) = set(psutil.Process().children()) - before
+    yield process
+    for process in set(psutil.Process().children()) - before:
+        kill_tree(process)
+
+
+def test_each_function_of_a_users_starts_clean_and_draws_its_own_numbers(server, fleet, tmp_path):
+    body = f"""
+import builtins, random, onnx
+with open('{tmp_path}/draws', 'a') as draws:
+    print(random.random(), np.random.rand(), file=draws)
+builtins.calls = onnx.calls = getattr(builtins, 'calls', 1) + getattr(onnx, 'calls', 1)
+return onnx.calls"""
+    for name in "abc":
+        with_data(fleet, body, name, place=name)
+    assert fleet.run().ok and [number_validated_on(fleet, name) for name in "abc"] == [2, 2, 2]
+    assert len(set((tmp_path / "draws").read_text().split())) == 6
+    assert any("/onnx/" in part.path for part in server.memory_maps())
+
+
+def test_our_own_stages_share_a_child_and_a_dead_server_is_replaced(server, fleet, in_process):
+    children = set()
+    in_process.before = lambda job: children.update(server.children())
+    fleet.onnx_model("a")
+    assert fleet.run().ok and len(children) == 1
+    in_process.before = lambda job: None
+    server.kill()
+    psutil.wait_procs([server])
+    fleet.onnx_model("b", seed=1)
+    assert fleet.run().ok
+
+
+def test_a_crash_fails_one_model_and_its_log_hides_what_the_code_read(server, fleet):
+    with_data(fleet, "import ctypes\nprint('said', os.environ['FLEET_PHRASE'])\nctypes.string_at(0)", "crash")
+    fleet.troubled_model("exit", "hard_exit")
+    fleet.onnx_model("innocent")
+    report = fleet.run()
+    crash, exit_, _ = (row.error for row in report.variants)
+    assert "crashed with SIGSEGV" in crash and "exited with status 3" in exit_
+    log = (fleet.out / crash.rpartition("Log: ")[2]).read_text()
+    assert "said <FLEET_PHRASE>" in log and "in number" in log
+    assert statuses(report)["innocent/cpu/fp32"] == "validated"
+
+
+@pytest.mark.parametrize(("name", "is_code"), [("model.onnx", False), ("plugins/libnms.so.1", True)])
+def test_a_native_library_among_a_stages_files_counts_as_code(stages, tmp_path, monkeypatch, name, is_code):
+    monkeypatch.setattr(traces, "code_has_run", False)
+    write(tmp_path / "files" / name, "")
+    workspace = Workspace(stages.cache, stages.node_cache)
+    workspace.open(stages.add(tmp_path / "files"))
+    workspace.close()
+    assert traces.code_has_run == is_code
