@@ -3,13 +3,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BENCHMARKS := attention fleet int8 large quantized scale vulkan
 
-.PHONY: demo test lint format $(BENCHMARKS:%=bench-%)
+.PHONY: demo test test-fast lint format docs $(BENCHMARKS:%=bench-%)
 
 demo: .venv/demo-installed
 	$(BIN)/convert-fleet run configs/demo.yaml
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-fast: .venv/dev-installed
+	$(BIN)/python -m pytest -p tests.support.fast -n auto --dist worksteal -q -rfE $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -20,6 +23,9 @@ lint: .venv/dev-installed
 format: .venv/dev-installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: .venv/dev-installed
+	$(BIN)/python docs/reference/generate.py
 
 $(BENCHMARKS:%=bench-%): bench-%: .venv/dev-installed
 	$(BIN)/python $(wildcard benchmarks/$*.py benchmarks/$*_model.py) $(ARGS)

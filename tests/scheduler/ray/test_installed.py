@@ -16,6 +16,8 @@ from packaging.requirements import Requirement
 from tests.support.ray_cluster import REPOSITORY
 from tests.support.system import require
 
+pytestmark = pytest.mark.slow
+
 # In a namespace with only loopback, the kernel counts each try to reach any other address as having no route.
 # As the first process of its own PID namespace, the shell also sees whatever is left behind.
 ONLY_LOOPBACK = """
