@@ -1,7 +1,7 @@
 """Our int8 beside ModelOpt's and ONNX Runtime's, on the same ONNX files and samples: make bench-int8.
 
 Each job (a model and a tool) leaves a result in --work, and only missing results are measured, so the
-benchmark can be run in parts. Ours are measured again when pipeline/precision has changed. `--again`
+benchmark can be run in parts. Ours are measured again when pipeline/convert has changed. `--again`
 measures the selected jobs anew.
 """
 
@@ -62,7 +62,7 @@ def modelopt_python() -> Path:
 def run_tool(job: str, folder: Path, out: Path) -> dict[str, Any]:
     """The CPU seconds and peak memory of the whole process, imports included."""
     tool, _, many = job.partition("@")
-    samples = folder / ("calibration-640" if many else "samples/calibration")
+    samples = folder / ("samples-640/calibration" if many else "samples/calibration")
     python = modelopt_python() if tool.startswith("modelopt") else sys.executable
     command = [python, "-m", "benchmarks.int8_tools", tool, folder, samples, out, "1"]
     with (folder / f"{job}.log").open("w") as log:
@@ -87,14 +87,14 @@ def accuracy(name: str, folder: Path, out: Path, threads: int) -> dict[str, Any]
 
 
 def engine_bytes(folder: Path, out: Path) -> int:
+    from pipeline.convert.engine import builders
+    from pipeline.convert.engine.request import BuildRequest
     from pipeline.core.signature import Signature
-    from pipeline.runtime.runners.protocol import BuildRequest
-    from pipeline.runtime.runners.registry import get_backend
 
     request = BuildRequest(
         out / "model.onnx", Signature.load(folder / "signature"), out, compute_capability=89
     )
-    get_backend("tensorrt-rtx").build(request)
+    builders.build("tensorrt-rtx", request)
     return (out / "model.plan").stat().st_size
 
 
@@ -117,7 +117,7 @@ def run_job(name: str, job: str, folder: Path, threads: int, steps: list[str]) -
 
 
 def code_digest() -> str:
-    return digest_of([file.read_text() for file in sorted((ROOT / "pipeline" / "precision").glob("*.py"))])
+    return digest_of([file.read_text() for file in sorted((ROOT / "pipeline" / "convert").rglob("*.py"))])
 
 
 def in_child(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,8 +1,9 @@
 """The models of the int8 benchmark, each prepared once: its ONNX file, its samples and PyTorch's outputs."""
 
 import json
+import pickle
 import shutil
-import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.zoo.schema import DEFAULT_TOLERANCES, Model
@@ -46,18 +47,19 @@ def prepare_model(name: str, folder: Path, threads: int) -> None:
     from pipeline.core.tasks import ONLY_GRAPH
     from tests.support.stages import LocalStages
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        stages = LocalStages(scratch, threads)
-        prepared = stages.prepare(zoo_model(name, 64))
-        many = stages.recipe(sample, zoo_model(name, 640), prepared.described, ONLY_GRAPH)
-        parts = {
-            "graph": prepared.rewritten,
-            "signature": prepared.signature,
-            "samples": prepared.samples,
-            "reference": prepared.reference,
-            "calibration-640": many.artifact.subfolder("calibration"),
-        }
-        for part, artifact in parts.items():
-            shutil.copytree(stages.folder(artifact), folder / part, dirs_exist_ok=True)
+    stages = LocalStages(folder / "stages", threads)
+    few, many = zoo_model(name, 64), zoo_model(name, 640)
+    prepared = stages.prepare(few)
+    more = replace(prepared, samples=stages.recipe(sample, many, prepared.described, ONLY_GRAPH))
+    parts = {
+        "graph": prepared.rewritten,
+        "signature": prepared.signature,
+        "reference": prepared.reference,
+        "samples": prepared.samples,
+        "samples-640": more.samples,
+    }
+    for part, artifact in parts.items():
+        shutil.copytree(stages.folder(artifact), folder / part, dirs_exist_ok=True)
+    for part, start in {"samples": (few, prepared), "samples-640": (many, more)}.items():
+        (folder / part / "prepared.pickle").write_bytes(pickle.dumps(start))  # where our own tool starts
     (folder / "logits.json").write_text(json.dumps(prepared.reference.info.logits))

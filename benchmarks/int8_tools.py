@@ -6,11 +6,10 @@ environment, so each imports what it needs by itself.
 
 import json
 import os
+import pickle
 import sys
 import time
 from collections.abc import Iterator
-from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,44 +18,20 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def ours(folder: Path, samples: Path, out: Path, threads: int, method: str, search: bool) -> dict[str, Any]:
-    """What the calibrate, rehearse, quantize and lower stages do."""
-    from pipeline.convert.precision.calibrate.calibration import calibrate
-    from pipeline.convert.precision.lowering import AS_ASKED, Form, lower_model
-    from pipeline.convert.precision.quantize.formats import INT8
-    from pipeline.convert.precision.rebatch import Rebatcher
-    from pipeline.convert.precision.search.choosing import Options, choose_scheme
-    from pipeline.convert.precision.search.goal import Goal
-    from pipeline.convert.precision.search.rehearsal import rehearse
-    from pipeline.convert.precision.search.settling import Settling
-    from pipeline.core.batches import read_batches
-    from pipeline.core.signature import Signature
-    from pipeline.core.tolerance import Limits
-    from pipeline.runtime.graph.storage import load_graph, save_graph
-    from pipeline.runtime.runners.emulation import faithful_session
-    from pipeline.runtime.runners.onnxruntime import Session
-    from pipeline.zoo.schema import DEFAULT_TOLERANCES
+    """The recipe's own step: the calibrate, rehearse, quantize and lower stages."""
+    from pipeline.convert.precision.steps import lower
+    from tests.support.stages import LocalStages
 
-    graph, rebatcher = folder / "graph", Rebatcher(Signature.load(folder / "signature"))
-    statistics = calibrate(load_graph(graph), read_batches(samples), rebatcher, threads)
-    goal = Goal(Limits(**DEFAULT_TOLERANCES["int8"]), json.loads((folder / "logits.json").read_text()))
-    batches = read_batches(samples, slice(None if search else 1))
-    corners = read_batches(folder / "samples" / "calibration-shapes") if search else ()
-    rehearsal = rehearse(Session(graph, threads), batches, corners, rebatcher, statistics.ranges)
-    options = Options(INT8, method, 99.99, (), goal if search else None)
-    scheme, info = choose_scheme(load_graph(graph), statistics, rehearsal, options, threads)
-
-    def write(form: Form) -> dict[str, Any]:
-        model, copy = load_graph(graph), replace(scheme, layers=dict(scheme.layers))
-        written = lower_model(model, "tensorrt", "int8", deepcopy(statistics.ranges), copy, form=form)
-        save_graph(model, out)
-        return written
-
-    settling = Settling(
-        write, partial(faithful_session, out, out, threads), rehearsal, goal, statistics.ranges
-    )
-    lowered = settling.settle("int8", scheme) if search else write(AS_ASKED)
-    rejection = {"rejection": lowered["rejection"]} if "rejection" in lowered else {}
-    return {**info, **rejection, "share": lowered["quantized_share"]}
+    model, prepared = pickle.loads((samples.parent / "prepared.pickle").read_bytes())
+    tolerance = {"int8": model.tolerance["int8"].model_copy(update={"search": search})}
+    calibration = model.calibration.model_copy(update={"method": method})
+    model = model.model_copy(update={"tolerance": tolerance, "calibration": calibration})
+    stages = LocalStages(folder / "stages", threads)
+    lowered = stages.recipe(lower, model, prepared, "tensorrt", "int8")
+    for path, blob in lowered.artifact.files.items():
+        stages.cache.download(blob, out / path)
+    rejection = {"rejection": lowered.info.rejection} if lowered.info.rejection else {}
+    return {"style": lowered.info.style, "share": lowered.info.quantized_share, **rejection}
 
 
 def calibration_pass(folder: Path, samples: Path, out: Path, threads: int) -> dict[str, Any]:

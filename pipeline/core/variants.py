@@ -1,6 +1,6 @@
 """The words that every layer shares: variants, precisions and statuses."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 BackendName = Literal["tensorrt", "tensorrt-rtx", "onnxruntime", "vulkan"]
@@ -9,8 +9,19 @@ DialectName = Literal["tensorrt", "onnxruntime", "vulkan"]
 Dialect = DialectName
 Status = Literal["validated", "built", "rejected", "failed", "unschedulable"]
 
-QUANTIZED_PRECISIONS: tuple[Precision, ...] = ("int8", "fp8")
 PUBLISHED_STATUSES: tuple[Status, ...] = ("validated", "built")
+
+
+class BuiltFor(TypedDict, total=False):
+    """What an artifact is tied to, as a manifest stores it. A probe gives what the machine decides."""
+
+    version: str  # of the backend's runtime
+    format: int  # of an artifact that is our own
+    platform: str
+    gpu: str
+    compute_capability: int | None
+    version_compatible: bool
+    hardware_compatible: str | None
 
 
 class Variant(NamedTuple):

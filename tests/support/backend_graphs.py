@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import onnx.parser
 
+from pipeline.convert.engine.request import BuildRequest
 from pipeline.core.signature import DimRange, Signature, TensorSpec
-from pipeline.runtime.runners.protocol import BuildRequest
 
 ONE_PROFILE = ({"batch": DimRange(1, 4, 8)},)
 TWO_PROFILES = ({"batch": DimRange(1, 2, 4)}, {"batch": DimRange(16, 16, 32)})

@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from pipeline.convert.engine import builders
+from pipeline.convert.engine.request import BuildRequest
 from pipeline.convert.graph.names import MODULE_KEY
 from pipeline.convert.precision.steps import lower
 from pipeline.convert.results import Order
@@ -15,8 +17,6 @@ from pipeline.core.signature import Signature
 from pipeline.core.variants import Variant
 from pipeline.runtime.graph.storage import GRAPH_FILE, load_graph
 from pipeline.runtime.judging.verdict import judge
-from pipeline.runtime.runners.protocol import BuildRequest
-from pipeline.runtime.runners.registry import get_backend
 from pipeline.zoo.schema import DEFAULT_TOLERANCES, Model, Target
 
 _numbers = itertools.count()
@@ -162,7 +162,7 @@ class Subject:
         request = BuildRequest(
             self.stages.folder(lowered) / GRAPH_FILE, signature, out, compute_capability=89
         )
-        get_backend("tensorrt-rtx").build(request)
+        builders.build("tensorrt-rtx", request)
         return (out / "model.plan").stat().st_size
 
 

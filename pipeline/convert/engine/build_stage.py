@@ -3,15 +3,13 @@
 import json
 import shutil
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pipeline.convert.engine.probe_stage import PROBE_FILE
 from pipeline.core.errors import StaleInputError
+from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.signature import Signature
-from pipeline.core.variants import BackendName
-from pipeline.runtime.runners.traits import GRAPH_FILE
+from pipeline.core.variants import BackendName, BuiltFor
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
@@ -42,12 +40,15 @@ class Build(Stage[Built]):
         object.__setattr__(self, "builder", self.builder.model_copy(update={"plugins": ()}))
 
     def run(self, workspace: Workspace) -> Built:
-        from pipeline.runtime.runners.protocol import PLUGINS_FOLDER, BuilderOptions, BuildRequest
+        from pipeline.convert.engine.builders import build
+        from pipeline.convert.engine.request import BuilderOptions, BuildRequest
+        from pipeline.convert.graph.names import module_paths
+        from pipeline.runtime.graph.storage import load_graph
+        from pipeline.runtime.runners.protocol import PLUGINS_FOLDER
         from pipeline.runtime.runners.registry import get_backend
 
-        backend = get_backend(self.backend)
         expected = json.loads((workspace.open(self.probe) / PROBE_FILE).read_text())
-        if (found := backend.probe()) != expected:
+        if (found := get_backend(self.backend).probe()) != expected:
             raise StaleInputError(
                 f"The build was planned for {_describe(expected)}, and this worker has {_describe(found)}",
                 "Give every node of this target the same builder version and GPU, or narrow its `labels`.",
@@ -63,17 +64,10 @@ class Build(Stage[Built]):
             compute_capability=self.compute_capability,
             options=BuilderOptions(**self.builder.model_dump(exclude={"plugins"})),
             shared=workspace.cache,
-            module_paths=partial(module_paths, graph),
+            module_paths=lambda: module_paths(load_graph(graph)),
         )
-        return Built(backend.build(request))
+        return Built(dict(build(self.backend, request)))
 
 
-def _describe(probe: dict[str, Any]) -> str:
+def _describe(probe: BuiltFor) -> str:
     return ", ".join(f"{name} {value}" for name, value in sorted(probe.items()))
-
-
-def module_paths(folder: Path) -> dict[str, str]:
-    from pipeline.convert.graph.names import module_path
-    from pipeline.runtime.graph.storage import load_graph
-
-    return {node.name: module_path(node) for node in load_graph(folder).graph.all_nodes() if node.name}

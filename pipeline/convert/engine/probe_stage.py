@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError
-from pipeline.core.variants import BackendName
+from pipeline.core.variants import BackendName, BuiltFor
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import canonical_json
@@ -15,7 +14,7 @@ PROBE_FILE = "probe.json"
 
 
 @dataclass(frozen=True)
-class Probe(Stage[dict[str, Any]]):
+class Probe(Stage[BuiltFor]):
     """Builds are keyed by its output, so a plan that finds it on record has no need to wake a GPU."""
 
     name = "probe"
@@ -26,12 +25,12 @@ class Probe(Stage[dict[str, Any]]):
     pinned_version: str | None = None  # the target's `version:`
     driver_version: str | None = None  # of the runtime beside the driver: an upgrade there probes again
 
-    def run(self, workspace: Workspace) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> BuiltFor:
         found = self.ask()
         (workspace.out / PROBE_FILE).write_bytes(canonical_json(found))
         return found
 
-    def ask(self) -> dict[str, Any]:
+    def ask(self) -> BuiltFor:
         from pipeline.runtime.runners.registry import get_backend
 
         found = get_backend(self.backend).probe()

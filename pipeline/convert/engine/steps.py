@@ -5,8 +5,10 @@ from typing import TypeVar
 
 from pipeline.convert.context import RejectedError, StageFailedError, Steps
 from pipeline.convert.engine.build_stage import Build, Built
+from pipeline.convert.engine.obstacles import Obstacle
 from pipeline.convert.engine.probe_stage import Probe
-from pipeline.convert.precision.lower_stage import Lower, Lowered
+from pipeline.convert.precision.lower_stage import Lower
+from pipeline.convert.precision.lowered import Lowered
 from pipeline.convert.results import Order
 from pipeline.core.backends import TRAITS
 from pipeline.scheduler.execution import Failure
@@ -72,22 +74,12 @@ def require_buildable(order: Order, lowered: Eventual[Lowered]) -> None:
         raise StageFailedError(Lower.name, Failure("error", refusal))
 
 
-def builder_refusal(
-    lint: list[tuple[str, str]], target: Target, compute_capability: int | None
-) -> str | None:
+def builder_refusal(lint: list[Obstacle], target: Target, compute_capability: int | None) -> str | None:
     """Why the target's builder would not take the graph, as far as the lint knows."""
-    is_rtx = target.backend == "tensorrt-rtx"
-    applies = {
-        "all": True,
-        "rtx": is_rtx,
-        "rtx-sm75": is_rtx and compute_capability == 75,
-        "no-plugins": not target.builder.plugins,
-    }
-    findings = [text for scope, text in lint if applies[scope]]
-    if not findings:
-        return None
+    has_plugins = bool(target.builder.plugins)
+    found = [each.text for each in lint if each.stops(target.backend, compute_capability, has_plugins)]
     remedy = "Change the model, the precision or the target."
-    return f"{target.backend} cannot build this graph: {'; '.join(findings)}. {remedy}"
+    return f"{target.backend} cannot build this graph: {'; '.join(found)}. {remedy}" if found else None
 
 
 async def build(

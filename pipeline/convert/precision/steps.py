@@ -5,31 +5,37 @@ from dataclasses import replace
 from pipeline.convert.context import Steps
 from pipeline.convert.data.samples_stage import Sampled
 from pipeline.convert.precision.calibrate.steps import calibrate, has_calibration_data
-from pipeline.convert.precision.lower_stage import Lower, Lowered
-from pipeline.convert.precision.search.quantize_stage import Chosen, Quantize
+from pipeline.convert.precision.lower_stage import Lower
+from pipeline.convert.precision.lowered import Chosen, Lowered
+from pipeline.convert.precision.search.quantize_stage import Quantize
 from pipeline.convert.precision.search.rehearse_stage import Audition, Rehearse
 from pipeline.convert.results import Prepared
+from pipeline.core.backends import TRAITS
 from pipeline.core.errors import ModelError
-from pipeline.core.variants import QUANTIZED_PRECISIONS, Dialect, Precision
+from pipeline.core.precisions import PRECISIONS, PREQUANTIZED
+from pipeline.core.variants import BackendName, Precision
 from pipeline.scheduler.results import Eventual, Result
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Model
 
 
 async def lower(
-    steps: Steps, model: Model, prepared: Prepared, dialect: Dialect, precision: Precision
+    steps: Steps, model: Model, prepared: Prepared, backend: BackendName, precision: Precision
 ) -> Eventual[Lowered]:
     graph, tolerance = prepared.rewritten.artifact, model.tolerance[precision]
+    dialect, numerics = TRAITS[backend].dialect, PRECISIONS[precision]
     _require_a_form(model, prepared, precision)
-    stage = Lower(graph, dialect, precision, skip_passes=model.skip_passes)
-    if precision == "fp32":
+    stage = Lower(
+        graph, dialect, precision, TRAITS[backend].is_emulated(precision), skip_passes=model.skip_passes
+    )
+    if numerics.is_exact:
         return await steps.run(stage, precision=precision, part=dialect)
 
     _require_telling_samples(model, prepared.samples.info, precision)
     statistics = await calibrate(steps, model, graph, prepared.signature, prepared.samples)
     ranges = statistics.artifact.subfolder("ranges")
     stage = replace(stage, ranges=ranges, keep_float=model.keep_float)
-    needs_scheme, chosen = precision in QUANTIZED_PRECISIONS and not prepared.came_quantized, Chosen()
+    needs_scheme, chosen = numerics.is_quantized and not prepared.came_quantized, Chosen()
     if needs_scheme or (tolerance.search and not prepared.came_quantized):
         audition = await _audition(steps, model, prepared, ranges, precision)
         if needs_scheme:
@@ -51,22 +57,22 @@ async def lower(
     share = info.quantized_share if needs_scheme else info.narrow_share
     if not info.rejection and share is not None and share < tolerance.min_quantized_share:
         # The limit binds only the search, and little of a model may be able to take the precision at all.
-        warning = f"Only {share:.1%} of the work is in {precision}. layers.arrow says why."
+        warning = f"Only {share:.1%} of the work is in {precision}. The run's layers.arrow says why."
         info = replace(info, warnings=[*info.warnings, warning])
     return Result(lowered.artifact, info)
 
 
 def _require_a_form(model: Model, prepared: Prepared, precision: Precision) -> None:
-    if prepared.came_quantized and precision != "int8":
+    if prepared.came_quantized and precision != PREQUANTIZED.name:
         raise ModelError(
             f"{model.name} is already quantized, so it has no {precision} form",
-            "Set precisions: [int8] for it.",
+            f"Set `precisions: [{PREQUANTIZED.name}]` for it.",
         )
     is_float = prepared.exported.info and not prepared.came_quantized
-    if is_float and precision in QUANTIZED_PRECISIONS and not has_calibration_data(model, prepared.samples):
+    if is_float and PRECISIONS[precision].is_quantized and not has_calibration_data(model, prepared.samples):
         raise ModelError(
             f"{precision} needs calibration data, and {model.name} has none",
-            "Give real samples under data: {calibration: ...}: scales from random inputs would be wrong.",
+            "Give real samples under `data: {calibration: ...}`. Random inputs would give wrong scales.",
         )
 
 
@@ -76,7 +82,7 @@ def _require_telling_samples(model: Model, samples: Sampled | None, precision: P
         raise ModelError(
             f"{precision} cannot be proved on made-up inputs: {model.name} has no data, "
             f"and nothing says what values {', '.join(names)} takes",
-            "Give real samples under data:, or each input a `range: [lowest, highest]`.",
+            "Give real samples under `data`, or give each input a `range: [lowest, highest]`.",
         )
     if samples and samples.validation_samples == 1:
         raise ModelError(
@@ -97,4 +103,4 @@ async def _audition(
         return Audition((await steps.run(replace(stage, corners=None), part="one batch")).artifact)
     rehearsal = (await steps.run(stage)).artifact
     metric = await steps.code(tolerance.metric.function, tolerance.metric.args) if tolerance.metric else None
-    return Audition(rehearsal, tolerance, prepared.logits, metric)
+    return Audition(rehearsal, tolerance.limits, prepared.logits, metric)

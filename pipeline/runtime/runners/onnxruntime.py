@@ -1,15 +1,14 @@
 """ONNX Runtime on the CPU: a backend of its own, and how every other stage runs a graph."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from pipeline.core.errors import ModelError
-from pipeline.runtime.runners.protocol import Arrays, BuildRequest
-from pipeline.runtime.runners.traits import GRAPH_FILE
+from pipeline.core.filenames import GRAPH_FILE
+from pipeline.core.variants import BuiltFor
+from pipeline.runtime.runners.protocol import Arrays
 
 # Read once, as the library loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -85,13 +84,10 @@ class Session:
 class OnnxRuntime:
     """The backend whose artifact is the graph itself."""
 
-    def probe(self) -> dict[str, Any]:
+    def probe(self) -> BuiltFor:
         return {"version": onnxruntime.__version__}
 
-    def build(self, request: BuildRequest) -> dict[str, Any]:
-        return {}
-
-    def load_refusal(self, built_for: Mapping[str, Any]) -> str | None:
+    def load_refusal(self, built_for: BuiltFor) -> str | None:
         return None
 
     def open(self, folder: Path, threads: int = 1) -> Session:

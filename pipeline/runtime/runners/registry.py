@@ -1,12 +1,12 @@
 """Backends by name. A runtime is imported only when its backend is asked for."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
+from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError, import_extra
-from pipeline.core.variants import BackendName
+from pipeline.core.variants import BackendName, BuiltFor
 from pipeline.runtime.runners.protocol import Backend
-from pipeline.runtime.runners.traits import TRAITS
 
 
 def get_backend(name: BackendName) -> Backend:
@@ -31,6 +31,6 @@ def get_backend(name: BackendName) -> Backend:
 def load_refusal(name: BackendName, built_for: Mapping[str, Any]) -> str | None:
     """Why this machine cannot load an artifact, a missing runtime included, or None if it can."""
     try:
-        return get_backend(name).load_refusal(built_for)
+        return get_backend(name).load_refusal(cast(BuiltFor, built_for))
     except FleetError as error:
         return str(error)

@@ -3,12 +3,12 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from pipeline.convert.engine import builders
+from pipeline.convert.engine.request import BuildRequest
 from pipeline.convert.engine.steps import builder_refusal
 from pipeline.convert.engine.tensorrt.lint import lint
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature, TensorSpec
-from pipeline.runtime.runners.protocol import BuildRequest
-from pipeline.runtime.runners.registry import get_backend
 from pipeline.zoo.schema import Target
 from tests.support.precision import normal, parse
 
@@ -34,9 +34,7 @@ def quantized(axis=0, bias="b", **changed):
 def build(proto, folder, compute_capability=89):
     onnx.save(proto, folder / "model.onnx")
     signature = Signature((TensorSpec("x", "float32", SHAPE),))
-    get_backend("tensorrt-rtx").build(
-        BuildRequest(folder / "model.onnx", signature, folder, compute_capability)
-    )
+    builders.build("tensorrt-rtx", BuildRequest(folder / "model.onnx", signature, folder, compute_capability))
 
 
 def refusal(proto, backend="tensorrt-rtx", compute_capability=89, **target):

@@ -5,20 +5,22 @@ import sys
 import onnx
 import pytest
 
+from pipeline.convert.engine import builders
+from pipeline.convert.engine.request import BuilderOptions
 from pipeline.convert.engine.tensorrt.failures import builder_failure
 from pipeline.convert.engine.tensorrt.timing_cache import TimingCache
 from pipeline.core import hardware
 from pipeline.core.errors import FleetError, ModelError, StoreError, UnschedulableError
-from pipeline.runtime.runners.protocol import BuilderOptions
-from pipeline.runtime.runners.registry import get_backend
 from tests.support.backend_graphs import TWO_PROFILES, SharedInMemory, dense, graph, request_for
 from tests.support.gpu import stand_in
 
 
 @pytest.fixture
-def build(rtx, tmp_path):
+def build(tmp_path):
     def build(model, compute_capability=89, **fields):
-        rtx.build(request_for(model, tmp_path, compute_capability=compute_capability, **fields))
+        builders.build(
+            "tensorrt-rtx", request_for(model, tmp_path, compute_capability=compute_capability, **fields)
+        )
         return (tmp_path / "model.plan").read_bytes()
 
     return build
@@ -36,10 +38,10 @@ def test_a_static_graph_needs_no_profile(build):
     assert build(graph("g (float[2, 3] x) => (float[2, 3] y) { y = Abs(x) }"), profiles=({},))
 
 
-def test_weights_in_a_second_file_give_the_same_plan(rtx, build, tmp_path):
+def test_weights_in_a_second_file_give_the_same_plan(build, tmp_path):
     request = request_for(dense(), tmp_path / "large", compute_capability=89)
     onnx.save(dense(), request.graph, save_as_external_data=True, location="model.onnx.data")
-    rtx.build(request)
+    builders.build("tensorrt-rtx", request)
     assert (request.out / "model.plan").read_bytes() == build(dense())
 
 
@@ -134,7 +136,7 @@ def test_without_a_gpu_nothing_loads(rtx, monkeypatch, tmp_path):
         raise UnschedulableError("This machine has no CUDA driver")
 
     monkeypatch.setattr(hardware, "probe_device", no_gpu)
-    built_for = rtx.build(request_for(dense(), tmp_path, compute_capability=89))
+    built_for = builders.build("tensorrt-rtx", request_for(dense(), tmp_path, compute_capability=89))
     assert "no CUDA driver" in rtx.load_refusal(built_for)
     with pytest.raises(UnschedulableError):
         rtx.open(tmp_path)
@@ -199,7 +201,7 @@ def test_a_tensorrt_engine_and_its_timings_are_tied_to_the_gpu_model(monkeypatch
     for gpu in ("NVIDIA L4", "NVIDIA L40S", "NVIDIA L4"):
         stand_in(monkeypatch, f"{gpu}:89")
         request = request_for(dense(), tmp_path, compute_capability=89, shared=SharedInMemory())
-        assert get_backend("tensorrt").build(request)["gpu"] == f"{gpu} (stand-in)"
+        assert builders.build("tensorrt", request)["gpu"] == f"{gpu} (stand-in)"
     assert asked[0] == asked[-1]
     assert len(set(asked)) == 2
 

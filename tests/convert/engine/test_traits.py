@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from pipeline.convert.validate.latency import measure_latency_ms
+from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError
 from pipeline.runtime.runners.registry import get_backend, load_refusal
-from pipeline.runtime.runners.traits import TRAITS
 
 
 @pytest.mark.parametrize(
@@ -43,15 +43,21 @@ def test_a_missing_extra_is_named(monkeypatch, backend, extra):
     assert f"convert-fleet[{extra}]" in load_refusal(backend, {})
 
 
-def test_backends_need_only_numpy_onnx_and_their_runtime():
-    script = """
-import importlib, pkgutil, sys
-for name in "torch ray pydantic boto3 onnx_ir onnxscript onnxruntime pyarrow safetensors".split():
-    sys.modules[name] = None
-import pipeline.runtime.runners.tensorrt as package
-for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
-    importlib.import_module(module.name)
-import pipeline.convert.validate.latency, pipeline.runtime.runners.registry
+@pytest.mark.parametrize(
+    ("imports", "missing"),
+    [
+        ("runtime.runners.tensorrt.backend runtime.runners.tensorrt.cuda", "onnx safetensors"),
+        ("runtime.runners.vulkan.backend runtime.runners.registry", "onnx"),
+        ("convert.engine.builders convert.validate.latency", ""),
+    ],
+)
+def test_backends_need_only_numpy_onnx_safetensors_and_their_runtime(imports, missing):
+    missing += " torch ray pydantic msgspec boto3 onnx_ir onnxscript onnxruntime pyarrow"
+    script = f"""
+import importlib, sys
+sys.modules.update(dict.fromkeys({missing.split()}))
+for name in {imports.split()}:
+    importlib.import_module("pipeline." + name)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

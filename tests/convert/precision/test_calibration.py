@@ -9,7 +9,7 @@ from pipeline.convert.precision.calibrate.statistics import Distribution
 from pipeline.convert.precision.quantize.clipping import METHODS, clip_value
 from pipeline.convert.precision.quantize.formats import FP8, INT8
 from pipeline.convert.precision.rebatch import Rebatcher
-from pipeline.convert.precision.search.choosing import Options, choose_scheme
+from pipeline.convert.precision.search.choosing import SchemeOptions, choose_scheme
 from pipeline.convert.precision.search.goal import Goal
 from pipeline.convert.precision.search.rehearsal import rehearse
 from pipeline.core.batches import Batch
@@ -39,7 +39,7 @@ def batched(x, size, least=1):
 def scales(x, size, method):
     model = ir.from_proto(mlp())
     statistics = calibrate(model, batched(x, size), rebatcher())
-    options = Options(INT8, method, 99.0, (), GOAL if method == "auto" else None)
+    options = SchemeOptions(INT8, method, 99.0, (), GOAL if method == "auto" else None)
     rehearsal = rehearse(
         Session(mlp().SerializeToString()), batched(x, size), (), rebatcher(), statistics.ranges
     )

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.convert.engine.dialects import get_dialect
 from pipeline.convert.precision.calibrate.calibration import calibrate
 from pipeline.convert.precision.layers import find_layers
 from pipeline.convert.precision.lowering import lower_model
@@ -80,14 +81,13 @@ def test_every_layer_in_every_style_passes_the_lint_and_computes_what_was_simula
     simulator = Simulator(model, found, number_format, 1)
     simulated = simulator.finish(simulator.start([{"x": x}]), {layer: numbers})[0]["y"]
 
-    info = lower_model(
-        model, dialect, number_format.name, statistics.ranges, Scheme(number_format, {layer.name: numbers})
-    )
+    scheme = Scheme(number_format, {layer.name: numbers})
+    lowered = lower_model(model, get_dialect(dialect), number_format.name, statistics.ranges, scheme).lowered
     folder = tmp_path_factory.mktemp("layer")
     save_graph(model, folder)
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
-    assert info["lint"] == []
-    assert info.quantized_share == 1
+    assert dialect != "tensorrt" or get_dialect(dialect).lint(folder) == []
+    assert lowered.quantized_share == 1
     exact, written = (
         Session(proto.SerializeToString())({"x": x})["y"],
         faithful_session(folder, folder)({"x": x})["y"],
@@ -241,5 +241,5 @@ def test_no_share_is_claimed_where_a_branch_holds_layers(stages):
         zero=-100.0,
     )
     info = Subject(stages, proto, {"x": normal(40, 32)}).lower("int8", "onnxruntime").info
-    assert info.quantized_share is None
+    assert lowered.quantized_share is None
     assert "an If or a Loop holds 1 of the layers" in info.warnings[0]

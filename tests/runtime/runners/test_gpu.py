@@ -1,4 +1,4 @@
-"""Engines on a real card: `pytest -m gpu tests/backends`. They need numpy, onnx and either TensorRT."""
+"""Engines on a real card: `pytest -m gpu`. They need numpy, onnx, safetensors and either TensorRT."""
 
 import shutil
 import subprocess
@@ -7,11 +7,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from pipeline.convert.engine import builders
+from pipeline.convert.engine.request import BuilderOptions
 from pipeline.convert.validate.latency import measure_latency_ms
 from pipeline.core import hardware
 from pipeline.core.errors import FleetError, ModelError, UnschedulableError
-from pipeline.runtime.runners.protocol import BuilderOptions
-from pipeline.runtime.runners.registry import get_backend
+from pipeline.runtime.runners.registry import get_backend, load_refusal
 from tests.support.backend_graphs import (
     TWO_PROFILES,
     WEIGHT,
@@ -40,7 +41,7 @@ def device():
 @pytest.fixture(params=["tensorrt", "tensorrt-rtx"])
 def backend(request, device):
     try:
-        backend = get_backend(request.param)
+        get_backend(request.param)
     except FleetError as error:
         pytest.skip(error.cause)
     if request.param == "tensorrt-rtx":
@@ -48,15 +49,15 @@ def backend(request, device):
 
         if not hasattr(tensorrt_rtx.ComputeCapability, f"SM{device.compute_capability}"):
             pytest.skip(f"TensorRT-RTX does not build for {device}")
-    return backend
+    return request.param
 
 
 @pytest.fixture
 def load(backend, device, tmp_path):
     def load(model, **fields):
         request = request_for(model, tmp_path, compute_capability=device.compute_capability, **fields)
-        assert backend.load_refusal(backend.build(request)) is None
-        return closing(backend.open(tmp_path))
+        assert load_refusal(backend, builders.build(backend, request)) is None
+        return closing(get_backend(backend).open(tmp_path))
 
     return load
 

@@ -1,5 +1,8 @@
 """An ONNX graph to a serialized engine. The network is strongly typed: precision is all in the graph."""
 
+import hashlib
+import importlib
+import json
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -7,15 +10,34 @@ from typing import Any, BinaryIO
 import numpy as np
 import onnx
 
+from pipeline.convert.engine.request import BuilderOptions, BuildRequest
 from pipeline.convert.engine.tensorrt.failures import builder_failure, parser_failure
 from pipeline.convert.engine.tensorrt.timing_cache import TimingCache
+from pipeline.core.backends import Traits
 from pipeline.core.errors import FleetError, ModelError
 from pipeline.core.signature import POINTS, Signature
-from pipeline.runtime.runners.protocol import PLUGINS_FOLDER, BuilderOptions, BuildRequest
+from pipeline.core.variants import BuiltFor
+from pipeline.runtime.runners.protocol import PLUGINS_FOLDER
 from pipeline.runtime.runners.tensorrt.library import get_logger, load_plugins, take_errors
 
 
-def build_plan(trt: ModuleType, request: BuildRequest, plan: Path, timing_cache_name: str | None) -> None:
+def build_engine(traits: Traits, probed: BuiltFor, request: BuildRequest) -> BuiltFor:
+    built_for: BuiltFor = {
+        "compute_capability": request.compute_capability,
+        "version_compatible": request.options.version_compatible,
+        "hardware_compatible": request.options.hardware_compatible,
+        **probed,
+    }
+    timing_cache_name = None
+    if "gpu" in probed:  # kernels are timed on it
+        tied_to = json.dumps([built_for, request.options.optimization_level], sort_keys=True)
+        timing_cache_name = f"timing-{hashlib.sha256(tied_to.encode()).hexdigest()}"
+    trt = importlib.import_module(traits.module)
+    _build_plan(trt, request, request.out / traits.artifact, timing_cache_name)
+    return built_for
+
+
+def _build_plan(trt: ModuleType, request: BuildRequest, plan: Path, timing_cache_name: str | None) -> None:
     load_plugins(trt, request.out / PLUGINS_FOLDER)
     take_errors(trt)
     builder = _create_builder(trt)

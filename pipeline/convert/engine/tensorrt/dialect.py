@@ -1,12 +1,17 @@
 """The graphs that TensorRT and TensorRT-RTX take."""
 
+from pathlib import Path
+
 import onnx_ir as ir
 
 from pipeline.convert.engine.dialect import Dialect
+from pipeline.convert.engine.obstacles import Obstacle
+from pipeline.convert.engine.tensorrt.lint import lint
 from pipeline.convert.graph.passes.convolutions import cancel_unit_axes, lower_conv1d, pin_kernel_shapes
 from pipeline.convert.graph.passes.framework import Pass
 from pipeline.convert.graph.passes.transposed_convolutions import spread_dilated_kernels
 from pipeline.core.precisions import Numerics
+from pipeline.runtime.graph.storage import load_graph
 
 
 class TensorRtDialect(Dialect):
@@ -17,3 +22,6 @@ class TensorRtDialect(Dialect):
 
     def type_beside_scheme(self, model: ir.Model) -> ir.DataType | None:
         return ir.DataType.FLOAT16 if model.opset_imports[""] >= 19 else None  # Q/DQ takes fp16 from there on
+
+    def lint(self, folder: Path) -> list[Obstacle]:
+        return lint(load_graph(folder))

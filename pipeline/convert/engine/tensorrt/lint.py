@@ -1,56 +1,55 @@
 """The rules that TensorRT's builders are known to enforce, checked before a GPU is asked for."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.convert.engine.obstacles import Obstacle
 from pipeline.convert.graph.edit import constant, input_of, is_op, operand, producer
 from pipeline.convert.graph.names import module_path
-from pipeline.convert.precision.layers import CONVOLUTIONS, Layer
-from pipeline.runtime.graph.operators import QUANTIZERS
+from pipeline.convert.precision.layers import Layer
+from pipeline.runtime.graph.operators import CONVOLUTIONS, QUANTIZERS
 
 # Which builds a rule holds for.
-Scope = Literal["all", "rtx", "rtx-sm75", "no-plugins"]
+_ALL = Obstacle("")
+_RTX = Obstacle("", "tensorrt-rtx")
+_RTX_SM75 = Obstacle("", "tensorrt-rtx", 75)
+_NO_PLUGINS = Obstacle("", unless_plugins=True)
 
 _OPSETS = range(9, 25)
 _EIGHT_BITS = (ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN)
 _INTEGER_OPERATORS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear")
 _NOT_IN_RTX = ("Det", "NonZero")
-_FINDINGS_IN_A_SCOPE = 5
+_MOST_OF_A_KIND = 5
 
 
-class Finding(NamedTuple):
-    scope: Scope
-    text: str
-
-
-def lint(model: ir.Model) -> list[Finding]:
-    """The first few findings of each scope. None does not promise that the graph builds."""
-    found: dict[Scope, list[Finding]] = {}
+def lint(model: ir.Model) -> list[Obstacle]:
+    """The first few obstacles to each kind of build. That there are none does not promise that it builds."""
+    found: dict[Obstacle, list[str]] = defaultdict(list)
     if (opset := model.opset_imports[""]) not in _OPSETS:
-        found["all"] = [Finding("all", f"the graph has opset {opset}, and TensorRT reads opsets 9 to 24")]
+        found[_ALL].append(f"the graph has opset {opset}, and TensorRT reads opsets 9 to 24")
     for node in model.graph.all_nodes():
         where = f" in module '{path}'" if (path := module_path(node)) else ""
-        for scope, text in (*_operator_rules(node), *(("all", text) for text in _quantization_rules(node))):
-            finding = Finding(scope, f"{node.op_type} node '{node.name}'{where} {text}")
-            found.setdefault(finding.scope, []).append(finding)
-    return [finding for findings in found.values() for finding in findings[:_FINDINGS_IN_A_SCOPE]]
+        for builds, text in (*_operator_rules(node), *((_ALL, text) for text in _quantization_rules(node))):
+            found[builds].append(f"{node.op_type} node '{node.name}'{where} {text}")
+    return [replace(builds, text=text) for builds, texts in found.items() for text in texts[:_MOST_OF_A_KIND]]
 
 
-def _operator_rules(node: ir.Node) -> Iterator[tuple[Scope, str]]:
+def _operator_rules(node: ir.Node) -> Iterator[tuple[Obstacle, str]]:
     if node.domain and (node.op_type != "MultiHeadAttention" or input_of(node, 3) is not None):
-        yield "no-plugins", f"is an operator of {node.domain}, which takes a plugin"
+        yield _NO_PLUGINS, f"is an operator of {node.domain}, which takes a plugin"
     if is_op(node, *_INTEGER_OPERATORS):
-        yield "all", "is an integer operator, and TensorRT takes only QuantizeLinear and DequantizeLinear"
+        yield _ALL, "is an integer operator, and TensorRT takes only QuantizeLinear and DequantizeLinear"
     if is_op(node, *_NOT_IN_RTX):
-        yield "rtx", "is an operator that TensorRT-RTX does not have"
+        yield _RTX, "is an operator that TensorRT-RTX does not have"
     is_fp32 = bool(node.outputs) and node.outputs[0].dtype == ir.DataType.FLOAT
     if is_op(node, "Attention") and is_fp32:
-        yield "rtx", "is in fp32, and TensorRT-RTX has Attention only in fp16 and bf16"
+        yield _RTX, "is in fp32, and TensorRT-RTX has Attention only in fp16 and bf16"
     if is_op(node, "Gemm", "MatMul") and is_fp32 and Layer(node).quantized_type is None:
-        yield "rtx-sm75", "is in fp32, and on sm75 TensorRT-RTX multiplies matrices only in fp16"
+        yield _RTX_SM75, "is in fp32, and on sm75 TensorRT-RTX multiplies matrices only in fp16"
 
 
 def _quantization_rules(node: ir.Node) -> Iterator[str]:

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
+from pipeline.convert.engine.request import SharedFiles
 from pipeline.core.errors import StoreError
-from pipeline.runtime.runners.protocol import SharedFiles
 
 
 class TimingCache:

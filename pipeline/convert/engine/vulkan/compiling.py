@@ -8,15 +8,25 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from pipeline.convert.engine.request import BuildRequest
 from pipeline.convert.engine.vulkan.graph_facts import GraphFacts, UnsupportedError, is_standard
 from pipeline.convert.engine.vulkan.kernel_choice import NEEDS_FLOAT, OPERATORS, Translation
+from pipeline.core.backends import Traits
 from pipeline.core.errors import ModelError
+from pipeline.core.variants import BuiltFor
+from pipeline.core.wording import some_of
 from pipeline.runtime.runners.vulkan.program import Program, Step
 from pipeline.runtime.runners.vulkan.tiling import PackedWeights
 
 _EXACT_IN_FLOAT32 = ("float32", "int8", "uint8", "bool")
 _UNSUPPORTED = "unsupported: "  # before the name of an operator
 _MAX_LAYERS_LISTED = 4
+
+
+def build_program(traits: Traits, probed: BuiltFor, request: BuildRequest) -> BuiltFor:
+    """It needs no adapter, and the program runs on any."""
+    convert(request.graph, request.module_paths()).save(request.out / traits.artifact)
+    return {"format": probed["format"]}
 
 
 def convert(graph: Path, module_paths: Mapping[str, str]) -> Program:
@@ -26,7 +36,7 @@ def convert(graph: Path, module_paths: Mapping[str, str]) -> Program:
     if missing := _unsupported(source, steps):
         raise ModelError(
             f"The vulkan backend cannot run {'; '.join(missing)}",
-            "It converts dense networks (see docs/vulkan.md). Give this model another target.",
+            "It converts only networks of dense layers. Give this model another target.",
         )
 
     read = [name for step in steps for name in step.inputs] + [port.name for port in source.outputs]
@@ -110,9 +120,4 @@ def _unsupported(source: GraphFacts, steps: list[Step]) -> list[str]:
     for port in (*source.inputs, *source.outputs):
         if port.dtype not in _EXACT_IN_FLOAT32:
             layers[f"an input or output of {port.dtype}"][port.name] = None
-    return [f"{what} ({_first_few(list(names))})" for what, names in layers.items()]
-
-
-def _first_few(names: list[str]) -> str:
-    rest = len(names) - _MAX_LAYERS_LISTED
-    return ", ".join(names[:_MAX_LAYERS_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+    return [f"{what} ({some_of(list(names), _MAX_LAYERS_LISTED)})" for what, names in layers.items()]

@@ -173,7 +173,6 @@ _CONVERTING: dict[str, Method] = {
     "DequantizeLinear": Translation.dequantize,
     "Where": Translation.formula,
 }
-# The `lower` stage caches its refusals: raise its version after adding an operator.
 OPERATORS: dict[str, Method] = {
     **{op: Translation.formula for op in FORMULAS if op not in ("GeluTanh", "MulAdd")},
     **{op: Translation.reduction for op in ROW_KERNELS if op.startswith("Reduce")},

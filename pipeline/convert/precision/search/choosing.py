@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import onnx_ir as ir
 
 from pipeline.convert.precision.calibrate.statistics import Statistics
 from pipeline.convert.precision.layers import Layer, find_layers
+from pipeline.convert.precision.lowered import Chosen
 from pipeline.convert.precision.quantize.formats import NumberFormat
 from pipeline.convert.precision.quantize.placement import reasons_to_stay_float, share, work
 from pipeline.convert.precision.quantize.quantizer import Quantizer, Style
@@ -20,7 +20,7 @@ from pipeline.convert.precision.search.trials import Trials
 
 
 @dataclass(frozen=True)
-class Options:
+class SchemeOptions:
     format: NumberFormat
     method: str
     percentile: float
@@ -32,17 +32,16 @@ def choose_scheme(
     model: ir.Model,
     statistics: Statistics,
     rehearsal: Rehearsal,
-    options: Options,
+    options: SchemeOptions,
     threads: int = 1,
-) -> tuple[Scheme, dict[str, Any]]:
-    """The info has `rejection` if the scheme must not be published."""
+) -> tuple[Scheme, Chosen]:
     ranges, goal, name = statistics.ranges, options.goal, options.format.name
     every_layer = find_layers(model.graph)
     scheme = Scheme(options.format, reasons=reasons_to_stay_float(every_layer, ranges, options.keep_float))
     layers = [layer for layer in every_layer if layer.name not in scheme.reasons]
     if not layers:
         why = "; ".join(sorted(set(scheme.reasons.values()))) or "it has no Conv, Gemm or MatMul with weights"
-        return scheme, {"rejection": f"No layer can be {name}: {why}. Use fp16 or fp32 for this model."}
+        return scheme, Chosen(rejection=f"No layer can be {name}: {why}. Use fp16 or fp32 for this model.")
 
     quantizer = Quantizer(layers, statistics, options.format, options.percentile)
     trials = Trials(Simulator(model, layers, options.format, threads), rehearsal, goal)
@@ -60,7 +59,7 @@ def choose_scheme(
 
     scheme.errors = {layer.name: float(f"{error:.4g}") for layer, error in trials.own_errors(choice).items()}
     scheme.layers = {layer.name: numbers for layer, numbers in choice.items() if layer not in floats}
-    info: dict[str, Any] = {"quantization": {"style": str(style), "samples_run": round(trials.samples_run)}}
+    rejection = None
     if goal and outcome and floats:
         total = sum(search.sensitivities.values()) or 1
         blame = {layer: search.sensitivities[layer] / total for layer in layers if layer in floats}
@@ -70,8 +69,8 @@ def choose_scheme(
             )
         kept = 1 - share(floats, layers, ranges)
         if not scheme.layers or kept < goal.tolerance.min_quantized_share - 1e-9:
-            info["rejection"] = _rejection(name, kept, goal, outcome, blame)
-    return scheme, info
+            rejection = _rejection(name, kept, goal, outcome, blame)
+    return scheme, Chosen(str(style), round(trials.samples_run), rejection)
 
 
 def _rejection(name: str, kept: float, goal: Goal, outcome: Deviation, blame: dict[Layer, float]) -> str:

@@ -2,18 +2,12 @@
 
 from dataclasses import dataclass
 
+from pipeline.convert.precision.lowered import Chosen
 from pipeline.convert.precision.search.rehearse_stage import Audition
 from pipeline.core.variants import Precision
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
-
-
-@dataclass(frozen=True)
-class Chosen:
-    style: str = ""  # how the scales were found
-    samples_run: int = 0
-    rejection: str | None = None  # why the scheme must not be published
 
 
 @dataclass(frozen=True)
@@ -32,15 +26,15 @@ class Quantize(Stage[Chosen]):
     def run(self, workspace: Workspace) -> Chosen:
         from pipeline.convert.precision.calibrate.statistics import Statistics
         from pipeline.convert.precision.quantize.formats import FORMATS
-        from pipeline.convert.precision.search.choosing import Options, choose_scheme
+        from pipeline.convert.precision.search.choosing import SchemeOptions, choose_scheme
         from pipeline.runtime.graph.storage import load_graph
 
-        model, statistics = (
-            load_graph(workspace.open(self.graph)),
-            Statistics.load(workspace.open(self.statistics)),
-        )
+        model = load_graph(workspace.open(self.graph))
+        statistics = Statistics.load(workspace.open(self.statistics))
         with self.audition.load(workspace) as (rehearsal, goal):
-            options = Options(FORMATS[self.precision], self.method, self.percentile, self.keep_float, goal)
-            scheme, info = choose_scheme(model, statistics, rehearsal, options, workspace.threads)
+            options = SchemeOptions(
+                FORMATS[self.precision], self.method, self.percentile, self.keep_float, goal
+            )
+            scheme, chosen = choose_scheme(model, statistics, rehearsal, options, workspace.threads)
         scheme.save(workspace.out)
-        return Chosen(**info.get("quantization", {}), rejection=info.get("rejection"))
+        return chosen

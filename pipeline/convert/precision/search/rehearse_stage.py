@@ -5,11 +5,11 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from pipeline.core.tolerance import Limits
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
-from pipeline.zoo.schema import Tolerance
 
 if TYPE_CHECKING:
     from pipeline.convert.precision.search.goal import Goal
@@ -50,14 +50,9 @@ class Audition:
     """What `Rehearse` wrote, and what a choice has to keep on it. With no tolerance, nothing is tried."""
 
     rehearsal: Artifact
-    tolerance: Tolerance | None = None
+    tolerance: Limits | None = None
     logits: tuple[str, ...] = ()
     metric: Code | None = None
-
-    def __post_init__(self) -> None:
-        if self.tolerance and self.tolerance.metric:  # its code is in the key; its path must not be
-            limits = self.tolerance.metric.model_copy(update={"function": ""})
-            object.__setattr__(self, "tolerance", self.tolerance.model_copy(update={"metric": limits}))
 
     @contextmanager
     def load(self, workspace: Workspace) -> "Iterator[tuple[Rehearsal, Goal | None]]":
@@ -65,5 +60,5 @@ class Audition:
         from pipeline.convert.precision.search.rehearsal import Rehearsal
 
         with self.metric.load(workspace) if self.metric else nullcontext() as metric:
-            goal = Goal(self.tolerance.limits, self.logits, metric) if self.tolerance else None
+            goal = Goal(self.tolerance, self.logits, metric) if self.tolerance else None
             yield Rehearsal.load(workspace.open(self.rehearsal)), goal

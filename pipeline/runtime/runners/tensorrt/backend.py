@@ -1,21 +1,17 @@
-"""The backend protocol over TensorRT: what an engine is tied to, and where it loads."""
+"""What a TensorRT engine is tied to, and where it loads."""
 
-import hashlib
-import json
 import platform
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-from pipeline.convert.engine.tensorrt.build import build_plan
 from pipeline.core import hardware
+from pipeline.core.backends import Traits
 from pipeline.core.errors import UnschedulableError
-from pipeline.runtime.runners.protocol import PLUGINS_FOLDER, BuildRequest, Runner
+from pipeline.core.variants import BuiltFor
+from pipeline.runtime.runners.protocol import PLUGINS_FOLDER, Runner
 from pipeline.runtime.runners.tensorrt import engine as engines
 from pipeline.runtime.runners.tensorrt.library import load_plugins
-from pipeline.runtime.runners.traits import Traits
 
 _AMPERE = 80
 
@@ -24,31 +20,16 @@ class TensorRt:
     def __init__(self, traits: Traits, trt: ModuleType) -> None:
         self._traits = traits
         self._trt = trt
-        # TensorRT times kernels on the GPU in front of it. TensorRT-RTX compiles them when an engine loads.
-        self._tuned_on_device = traits.gpu == "required"
 
-    def probe(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"version": self._trt.__version__, "platform": _platform()}
-        if self._tuned_on_device:
+    def probe(self) -> BuiltFor:
+        found: BuiltFor = {"version": self._trt.__version__, "platform": _platform()}
+        # TensorRT times kernels on the GPU in front of it. TensorRT-RTX compiles them when an engine loads.
+        if self._traits.gpu == "required":
             device = hardware.probe_device()
             found |= {"gpu": device.name, "compute_capability": device.compute_capability}
         return found
 
-    def build(self, request: BuildRequest) -> dict[str, Any]:
-        built_for = {
-            "compute_capability": request.compute_capability,
-            "version_compatible": request.options.version_compatible,
-            "hardware_compatible": request.options.hardware_compatible,
-            **self.probe(),
-        }
-        timing_cache_name = None
-        if self._tuned_on_device:
-            tied_to = json.dumps([built_for, request.options.optimization_level], sort_keys=True)
-            timing_cache_name = f"timing-{hashlib.sha256(tied_to.encode()).hexdigest()}"
-        build_plan(self._trt, request, request.out / self._traits.artifact, timing_cache_name)
-        return built_for
-
-    def load_refusal(self, built_for: Mapping[str, Any]) -> str | None:
+    def load_refusal(self, built_for: BuiltFor) -> str | None:
         if built_for["platform"] != _platform():
             return f"The engine was built on {built_for['platform']}, and this machine is {_platform()}."
         if not _version_fits(built_for, self._trt.__version__):
@@ -72,7 +53,7 @@ def _platform() -> str:
     return f"{sys.platform}-{platform.machine()}"
 
 
-def _version_fits(built_for: Mapping[str, Any], installed: str) -> bool:
+def _version_fits(built_for: BuiltFor, installed: str) -> bool:
     built, here = _release(built_for["version"]), _release(installed)
     if built_for["version_compatible"]:
         return here[0] == built[0] and here >= built
@@ -84,7 +65,7 @@ def _release(version: str) -> list[int]:
     return [int(part) for part in version.split(".") if part.isdigit()]
 
 
-def _device_refusal(built_for: Mapping[str, Any], device: hardware.Device) -> str | None:
+def _device_refusal(built_for: BuiltFor, device: hardware.Device) -> str | None:
     here = f"this machine has {device.name} (sm{device.compute_capability})"
     level, capability = built_for["hardware_compatible"], built_for["compute_capability"]
     if level == "ampere_plus":

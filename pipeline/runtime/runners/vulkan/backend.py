@@ -1,12 +1,10 @@
-"""The backend protocol over Vulkan. Building needs no adapter, and one artifact runs on any."""
+"""Opening a Vulkan program. One artifact runs on any adapter."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from pipeline.core.backends import TRAITS
 from pipeline.core.errors import UnschedulableError
-from pipeline.runtime.runners.protocol import BuildRequest
-from pipeline.runtime.runners.traits import TRAITS
+from pipeline.core.variants import BuiltFor
 from pipeline.runtime.runners.vulkan.device import default_device
 from pipeline.runtime.runners.vulkan.program import FORMAT_VERSION, Program, version_refusal
 from pipeline.runtime.runners.vulkan.runner import VulkanRunner
@@ -18,18 +16,10 @@ class Vulkan:
     def __init__(self, wgpu_version: str) -> None:
         self._wgpu_version = wgpu_version
 
-    def probe(self) -> dict[str, Any]:
+    def probe(self) -> BuiltFor:
         return {"version": self._wgpu_version, "format": FORMAT_VERSION}
 
-    def build(self, request: BuildRequest) -> dict[str, Any]:
-        from pipeline.convert.engine.vulkan.compiling import (
-            convert,  # a device that only runs models needs no onnx
-        )
-
-        convert(request.graph, request.module_paths()).save(request.out / _FILE)
-        return {"format": FORMAT_VERSION}
-
-    def load_refusal(self, built_for: Mapping[str, Any]) -> str | None:
+    def load_refusal(self, built_for: BuiltFor) -> str | None:
         try:
             default_device()
         except UnschedulableError as no_adapter:

@@ -11,8 +11,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from pipeline.convert.engine import builders
 from pipeline.core.errors import ModelError
-from pipeline.runtime.runners.registry import get_backend
 from pipeline.runtime.runners.vulkan.program import Program
 from pipeline.runtime.runners.vulkan.tiling import pack
 from tests.support.backend_graphs import WEIGHT, dense, graph, normal, request_for
@@ -21,7 +21,7 @@ from tests.support.backend_graphs import WEIGHT, dense, graph, normal, request_f
 @pytest.fixture
 def build(tmp_path):
     def build(model):
-        get_backend("vulkan").build(request_for(model, tmp_path))
+        builders.build("vulkan", request_for(model, tmp_path))
         return tmp_path / "model.safetensors"
 
     return build
@@ -61,7 +61,7 @@ def test_weights_in_a_hard_linked_second_file_are_read(build, tmp_path):
     request = request_for(dense(), tmp_path / "large")
     onnx.save(dense(), request.graph, save_as_external_data=True, location="model.onnx.data")
     (tmp_path / "link").hardlink_to(request.out / "model.onnx.data")
-    get_backend("vulkan").build(request)
+    builders.build("vulkan", request)
     assert (request.out / "model.safetensors").read_bytes() == build(dense()).read_bytes()
 
 
