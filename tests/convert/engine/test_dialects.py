@@ -1,6 +1,25 @@
 import subprocess
 import sys
 
+import pytest
+
+from pipeline.convert.engine.build_stage import Build
+from pipeline.convert.graph.export.export_stage import Export
+from pipeline.convert.graph.rewrite_stage import Rewrite
+from pipeline.convert.precision.calibrate.calibrate_stage import Calibrate
+from pipeline.convert.precision.search.quantize_stage import Quantize
+from pipeline.scheduler.implementation import modules_behind
+
+
+@pytest.mark.parametrize("stage", [Export, Rewrite, Calibrate, Quantize])
+def test_an_edit_to_a_backend_reruns_nothing_that_backends_share(stage):
+    words = ("vulkan", "tensorrt", "dialect", "backends")
+    assert [name for name in modules_behind(stage) if any(word in name for word in words)] == []
+
+
+def test_an_edit_to_a_pass_rebuilds_no_engine_whose_graph_is_the_same():
+    assert [name for name in modules_behind(Build) if ".passes" in name or ".dialect" in name] == []
+
 
 def test_the_names_of_all_passes_are_listed_without_pytorch_or_ray_and_only_when_asked_for():
     script = """

@@ -64,7 +64,7 @@ def test_an_engine_is_built_and_then_run_where_there_is_a_gpu(stages, build_of, 
     stand_in(monkeypatch)
     info = stages.call(Validate("tensorrt-rtx", built.artifact, build.graph, build.signature, evidence)).info
     assert info.validated_on.endswith("on NVIDIA L4 (stand-in)")
-    assert headline(info.metrics)["relative_error"] < 1e-5
+    assert headline(info.metrics).relative_error < 1e-5
     assert info.latency_ms > 0
 
 
@@ -108,6 +108,6 @@ def test_plugins_are_keyed_by_content_and_travel_with_the_engine(stages, build_o
 def test_the_stand_in_replaces_the_probe_of_a_new_process():
     folder = Path(__file__).parents[2] / "support" / "gpu_stand_in"
     environment = os.environ | {"PYTHONPATH": str(folder), "STAND_IN_GPU": "NVIDIA A100:80"}
-    script = "from pipeline import hardware; print(hardware.probe_device())"
+    script = "from pipeline.core import hardware; print(hardware.probe_device())"
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert printed == "NVIDIA A100 (stand-in) (sm80)\n"

@@ -99,6 +99,7 @@ def fetch(wheel):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wheel", WHEELS)
 def test_tensorrt_has_every_name(wheel, tmp_path):
     if sys.platform != "linux":

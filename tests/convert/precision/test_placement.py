@@ -241,5 +241,5 @@ def test_no_share_is_claimed_where_a_branch_holds_layers(stages):
         zero=-100.0,
     )
     info = Subject(stages, proto, {"x": normal(40, 32)}).lower("int8", "onnxruntime").info
-    assert lowered.quantized_share is None
+    assert info.quantized_share is None
     assert "an If or a Loop holds 1 of the layers" in info.warnings[0]

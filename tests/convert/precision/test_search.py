@@ -1,5 +1,6 @@
 import itertools
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -74,7 +75,7 @@ def test_bias_correction_is_kept_where_it_lowers_the_error(stages):
     arguments = (mlp(depth=1, w0=w), *data)
     plain = Subject(stages, *arguments, {"search": False}, settings={"method": "max"})
     tuned = Subject(stages, *arguments)
-    errors = [s.metrics(s.lower("int8"))["outputs"]["h1"]["relative_error"] for s in (plain, tuned)]
+    errors = [s.metrics(s.lower("int8")).outputs["h1"].relative_error for s in (plain, tuned)]
     assert "bias correction" in tuned.lower("int8").info.style
     assert errors[1] < errors[0] / 2
 
@@ -146,7 +147,7 @@ def test_an_export_that_differs_from_the_model_is_named(stages):
     subject, other = (
         Subject(stages, mlp(w1=weights(32, 32, seed=s)), {"h0": normal(20, 32)}) for s in (5, 6)
     )
-    subject.evidence = other.evidence
+    subject.prepared = replace(subject.prepared, reference=other.prepared.reference)
     assert "at the export stage" in subject.diagnose(subject.lower("fp32"), "fp32")
 
 

@@ -89,7 +89,7 @@ def test_scores_beside_boxes_keep_their_signal(stages, precision, dialect):
 def test_a_graph_that_is_mostly_fp32_is_not_passed_off_as_fp16(stages):
     proto, calibration, validation, _ = contrast(4)
     rejection = Subject(stages, proto, calibration, validation).lower("fp16").info.rejection
-    assert "signal error" in rejection and "min_quantized_share is 0.5" in rejection
+    assert "signal error" in rejection and "min_quantized_share, which is 0.5" in rejection
 
 
 @pytest.mark.parametrize(
