@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from pipeline.zoo.text.problems import Problems
 from pipeline.zoo.text.tree import Entries, Items, Place, suggestion
-from pipeline.zoo.values import PassNames, Section
+from pipeline.zoo.values import Section
 
 S = TypeVar("S", bound=Section)
 Keys = Sequence[str | int]
@@ -32,16 +32,11 @@ _BOUNDS = {"gt": "above", "ge": "of at least", "lt": "below", "le": "of at most"
 
 
 def validated(
-    section: type[S],
-    written: Any,
-    place: Place,
-    problems: Problems,
-    path: Keys = (),
-    pass_names: PassNames | None = None,
+    section: type[S], written: Any, place: Place, problems: Problems, path: Keys = (), context: Any = None
 ) -> S | None:
     """The section, or None after adding its problems. `path` is what messages call the section."""
     try:
-        return section.model_validate(written, context=pass_names)
+        return section.model_validate(written, context=context)
     except ValidationError as failure:
         errors = failure.errors(include_url=False)
     parents = {error["loc"][:-1] for error in errors}

@@ -19,6 +19,8 @@ from pipeline.zoo.values import PassNames, unique
 
 MAX_INHERITED_VALUES = 5_000_000
 
+_EXAMPLES = {"targets": "{cpu: {backend: onnxruntime}}", "models": "[{name: ..., source: ...}]"}
+
 
 def load_zoo(path: str | os.PathLike[str], pass_names: PassNames | None = lambda: PASS_NAMES) -> Zoo:
     """Read a zoo and the files it includes. Raises ZooError, with a `file:line:` for each problem."""
@@ -36,11 +38,12 @@ def read_zoo(
     own_settings = Entries(main.place, (item for item in main.items() if item[0] in Settings.model_fields))
     settings = validated(Settings, own_settings, main.place, problems)
     targets, written_targets = _targets(parts, problems)
-    models = list(_models(parts, written_targets, problems, pass_names))
-    for key, example in (
-        ("targets", "{cpu: {backend: onnxruntime}}"),
-        ("models", "[{name: ..., source: ...}]"),
-    ):
+    models = [
+        (model, written)
+        for written, own in _written_models(parts, problems)
+        if (model := _model(written, own, written_targets, problems, pass_names))
+    ]
+    for key, example in _EXAMPLES.items():
         if not any(part.entries.get(key) for part in parts):
             problems.add(main.place_of(key), f"the zoo has no {key}. Add {key}: {example}.")
     if problems or settings is None:
@@ -55,50 +58,39 @@ def read_zoo(
     return zoo, {**own_settings, "targets": written_targets, "models": [written for _, written in models]}
 
 
-class _Names:
+def _claim(kind: str, name: Text, place: Place, taken: dict[str, Place], problems: Problems) -> None:
     """Each name is one folder of the output, so no two may be the same."""
-
-    def __init__(self, kind: str, problems: Problems) -> None:
-        self._kind = kind
-        self._problems = problems
-        self._taken: dict[str, Place] = {}
-
-    def claim(self, name: Text, place: Place) -> None:
-        if problem := name_problem(name.replace(MATCH, "x") if self._kind == "model" else name):
-            self._problems.add_unless_explained(name.place, problem)
-        elif folded(name) in self._taken:
-            first = self._taken[folded(name)]
-            self._problems.add(
-                place, f"there is already a {self._kind} named '{name}' at {first}. Rename one."
-            )
-        else:
-            self._taken[folded(name)] = place
+    if problem := name_problem(name.replace(MATCH, "x") if kind == "model" else name):
+        problems.add_unless_explained(name.place, problem)
+    elif first := taken.get(folded(name)):
+        problems.add(place, f"there is already a {kind} named '{name}' at {first}. Rename one.")
+    else:
+        taken[folded(name)] = place
 
 
 def _targets(parts: list[Included], problems: Problems) -> tuple[dict[str, Any], dict[str, Any]]:
     """Resolved and as written. One with a problem is None, so that its models are not blamed too."""
-    names = _Names("target", problems)
+    taken: dict[str, Place] = {}
     targets: dict[str, Any] = {}
     all_written: dict[str, Any] = {}
     for part in parts:
         written = part.entries.get("targets") or Entries(part.entries.place)
         if not isinstance(written, Entries):
-            message = "targets must be a mapping by name. Write it as {cpu: {backend: onnxruntime}}."
+            message = f"targets must be a mapping by name. Write it as {_EXAMPLES['targets']}."
             problems.add(part.entries.place_of("targets"), message)
             continue
         all_written.update(written)
         for name, entries in written.items():
-            names.claim(name, name.place)
+            _claim("target", name, name.place, taken, problems)
             targets[str(name)] = target = validated(Target, entries, name.place, problems, ("targets", name))
             if target:
                 _add(consistency.target_problems(target), entries, problems)
     return targets, all_written
 
 
-def _models(
-    parts: list[Included], targets: Collection[str], problems: Problems, pass_names: PassNames | None
-) -> Iterator[tuple[Model, Entries]]:
-    names = _Names("model", problems)
+def _written_models(parts: list[Included], problems: Problems) -> Iterator[tuple[Entries, Entries]]:
+    """Each model with its defaults, and without."""
+    taken: dict[str, Place] = {}
     inherited = 0
     for part in parts:
         place, models = part.entries.place_of("models"), _listed_models(part.entries.get("models"))
@@ -113,9 +105,8 @@ def _models(
                 continue
             written = with_defaults(own, part.defaults)
             if isinstance(name := written.get("name"), Text):
-                names.claim(name, own.place_of("name"))
-            if model := _model(written, own, targets, problems, pass_names):
-                yield model, written
+                _claim("model", name, own.place_of("name"), taken, problems)
+            yield written, own
 
 
 def _listed_models(written: Any) -> list[Any]:
@@ -134,7 +125,7 @@ def _model(
         if isinstance(name, Text) and targets and name not in targets:
             problems.add_unless_explained(name.place, f"unknown target '{name}'. {suggestion(name, targets)}")
     written["tolerance"] = complete_tolerances(written, problems)
-    model = validated(Model, written, own.place, problems, pass_names=pass_names)
+    model = validated(Model, written, own.place, problems, context=pass_names)
     if model is None:
         return None
     model = _with_inherited_dims(model, own)
