@@ -32,10 +32,10 @@ def read_parts(main: Path, problems: Problems) -> list[Included]:
     try:
         parts = list(_Collector(problems).read(main, Entries(Place(main, 1)), depth=0))
     except OSError as error:
-        raise ZooError(
-            f"{main}: the zoo cannot be read: {error.strerror}",
-            "Give the path of a YAML file; `convert-fleet init` writes one.",
-        ) from None
+        remedy = "Give the path of a YAML file; `convert-fleet init` writes one."
+        if isinstance(error, IsADirectoryError):
+            remedy = f"Give the YAML file in it, such as {main / 'zoo.yaml'}."
+        raise ZooError(f"{main}: the zoo cannot be read: {error.strerror}", remedy) from None
     if not parts:
         raise problems.error()
     return parts

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.pass_names import PASS_NAMES
 from pipeline.zoo import consistency
 from pipeline.zoo.defaults import complete_tolerances, with_defaults
 from pipeline.zoo.explain import validated
@@ -22,14 +21,12 @@ MAX_INHERITED_VALUES = 5_000_000
 _EXAMPLES = {"targets": "{cpu: {backend: onnxruntime}}", "models": "[{name: ..., source: ...}]"}
 
 
-def load_zoo(path: str | os.PathLike[str], pass_names: PassNames | None = lambda: PASS_NAMES) -> Zoo:
-    """Read a zoo and the files it includes. Raises ZooError, with a `file:line:` for each problem."""
+def load_zoo(path: str | os.PathLike[str], pass_names: PassNames | None = None) -> Zoo:
+    """Without `pass_names`, which `pipeline.load_zoo` gives, `skip_passes` is taken as it is written."""
     return read_zoo(path, pass_names)[0]
 
 
-def read_zoo(
-    path: str | os.PathLike[str], pass_names: PassNames | None = lambda: PASS_NAMES
-) -> tuple[Zoo, dict[str, Any]]:
+def read_zoo(path: str | os.PathLike[str], pass_names: PassNames | None) -> tuple[Zoo, dict[str, Any]]:
     """The zoo, and the written values that it was made from, under the same keys."""
     file = Path(local_path(os.fspath(path)))
     problems = Problems()

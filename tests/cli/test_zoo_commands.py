@@ -53,6 +53,11 @@ def test_check_prints_json_and_warnings_and_no_secret(tmp_path, capsys):
     assert "hunter2" not in out + err + repr(load_zoo(file).notify)
 
 
+def test_check_knows_the_graph_passes(tmp_path):
+    with pytest.raises(UsageError, match=r"zoo\.yaml:7: .*Did you mean 'fold_constants'"):
+        check(write_zoo(tmp_path, zoo_text("skip_passes: fold_constant")))
+
+
 def test_check_imports_nothing_heavy():
     code = "import sys, pipeline.cli.zoo as z; z.check(sys.argv[1]); print(*sys.modules, file=sys.stderr)"
     done = subprocess.run(

@@ -2,9 +2,8 @@ from textwrap import dedent
 
 import pytest
 
-from pipeline.convert.engine.dialects import pass_names
+from pipeline.api import load_zoo
 from pipeline.core.errors import ZooError
-from pipeline.zoo.reader import load_zoo
 
 HEAD = "output: out\ntargets:\n  cpu: {backend: onnxruntime}\n"
 
@@ -24,11 +23,11 @@ def zoo_text(*model_lines, head=HEAD):
 
 
 def load_model(folder, *model_lines, head=HEAD):
-    return load_zoo(write_zoo(folder, zoo_text(*model_lines, head=head)), pass_names).models[0]
+    return load_zoo(write_zoo(folder, zoo_text(*model_lines, head=head))).models[0]
 
 
 def problems_of(folder, text):
     """The error's lines, with paths relative to the folder."""
     with pytest.raises(ZooError) as raised:
-        load_zoo(write_zoo(folder, text), pass_names)
+        load_zoo(write_zoo(folder, text))
     return str(raised.value).replace(f"{folder}/", "").splitlines()

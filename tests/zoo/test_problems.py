@@ -169,6 +169,8 @@ def test_only_so_many_problems_are_listed(tmp_path):
 def test_a_missing_file_and_an_unknown_encoding(tmp_path):
     with pytest.raises(ZooError, match=r"zoo\.yaml: the zoo cannot be read: No such file"):
         load_zoo(tmp_path / "zoo.yaml")
+    with pytest.raises(ZooError, match=r"Give the YAML file in it, such as .*zoo\.yaml"):
+        load_zoo(tmp_path)
     (tmp_path / "zoo.yaml").write_bytes(zoo_text("data: été").encode("cp1252"))
     with pytest.raises(ZooError, match=r"zoo\.yaml:7: .* Save the file as UTF-8"):
         load_zoo(tmp_path / "zoo.yaml")

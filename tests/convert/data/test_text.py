@@ -128,6 +128,7 @@ def test_token_ids_are_taken_as_they_are(tmp_path):
         ),
         ("d.csv", b"id,text\n1,a\n2,b, c\n", r"d\.csv, line 3: it has 3 field\(s\), and the header has 2"),
         ("d.csv", b'id,text\n1,"a\n2,b\n', r"d\.csv, line 2: this is not CSV"),
+        ("d.tsv", b'id\ttext\n1\t"a\n2\tb\t\n', r"d\.tsv, line 2: this is not CSV .* as many fields"),
         ("d.csv", b"text,text\na,b\n", "two of its columns are named text"),
         ("d.csv", b"label\n0\n1\n", "its only column, label, holds numbers"),
         ("d.csv", b"id,text\n", "holds no samples"),
@@ -138,7 +139,7 @@ def test_token_ids_are_taken_as_they_are(tmp_path):
         ("d.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("d.docx", b"a", r"nothing that this model can read: it holds \.docx"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_bad_text_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
