@@ -9,11 +9,11 @@ import torch
 from ruamel.yaml import YAML
 from safetensors.torch import load_file
 
+from pipeline.api import load_zoo
 from pipeline.cli.zoo import check, init, schema
 from pipeline.core.errors import UsageError
 from pipeline.scheduler.usercode import importing
 from pipeline.zoo.json_schema import zoo_json_schema
-from pipeline.zoo.reader import load_zoo
 from tests.support.zoos import HEAD, write_zoo, zoo_text
 
 ROOT = Path(__file__).parents[2]

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from pipeline.api import load_zoo
 from pipeline.cli.zoo import check
-from pipeline.zoo.reader import load_zoo
 from tests.support.zoos import HEAD, problems_of, write_zoo, zoo_text
 
 SECRET = "hunter2\\" + "xyzzy" * 60

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.api import load_zoo
 from pipeline.core.errors import ZooError
 from pipeline.zoo.names import name_problem
-from pipeline.zoo.reader import load_zoo
 from pipeline.zoo.schema import Model, Target
 from pipeline.zoo.text import parsing
 from tests.support.zoos import HEAD, problems_of, write_zoo, zoo_text

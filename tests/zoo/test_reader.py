@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.api import load_zoo
 from pipeline.core.errors import ZooError
-from pipeline.zoo.reader import load_zoo
+from pipeline.zoo.reader import read_zoo
 from pipeline.zoo.schema import Dim, Factory
 from tests.support.zoos import HEAD, load_model, problems_of, write_zoo, zoo_text
 
@@ -143,9 +144,9 @@ def test_each_name_in_a_sum_is_an_axis_of_its_own_too(tmp_path):
 
 
 def test_the_passes_are_asked_for_only_if_a_model_skips_one(tmp_path):
-    assert load_zoo(write_zoo(tmp_path, zoo_text()), pytest.fail).models[0].skip_passes == ()
+    assert read_zoo(write_zoo(tmp_path, zoo_text()), pytest.fail)[0].models[0].skip_passes == ()
     file = write_zoo(tmp_path, zoo_text("skip_passes: Fold-It"))
-    assert load_zoo(file, lambda: ["fold_it"]).models[0].skip_passes == ("fold_it",)
+    assert read_zoo(file, lambda: ["fold_it"])[0].models[0].skip_passes == ("fold_it",)
 
 
 def test_environment_variables(tmp_path, monkeypatch):

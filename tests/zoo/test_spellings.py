@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.zoo.reader import load_zoo
+from pipeline.api import load_zoo
 from tests.support.zoos import HEAD, load_model, write_zoo, zoo_text
 
 
