@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -35,7 +36,6 @@ class Supervisor:
         self._ask_driver = ask_driver
         self._uses_gpu = uses_gpu
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the worker
-        self._server = self._start_server()
         self._child: psutil.Process | None = None
         self._libraries: list[str] = []
 
@@ -95,12 +95,14 @@ class Supervisor:
         self._libraries = [name for name in WORTH_PRELOADING if name in wanted]
         return self._libraries != before
 
-    def _start_server(self) -> ForkServer:
+    @cached_property
+    def _server(self) -> ForkServer:
         return ForkServer(self._threads, stage_environment(self._threads, uses_gpu=self._uses_gpu), self._log)
 
     def _warm_child(self) -> psutil.Process:
         if self._server.process.poll() is not None:
-            self._server, self._child = self._start_server(), None
+            del self._server
+            self._child = None
         if self._child is None or self._server.child_status() is not None:
             self._child, self._connection = self._server.fork(self._libraries)
         return self._child

@@ -14,20 +14,18 @@ from tests.support.reading import number_validated_on, with_data, write
 
 @pytest.fixture
 def server(in_process, fleet, tmp_path, monkeypatch):
-    """The fork server of the one worker that runs all of `fleet`'s stages."""
+    """Has one worker run all of `fleet`'s stages, and gives a function that finds its fork server."""
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / "node"))
     monkeypatch.setenv("FLEET_PHRASE", "correct-horse")
     before = set(psutil.Process().children())
     supervisor = Supervisor(1, beside.answer, uses_gpu=False)
 
     async def execute(job, on_start):
-        in_process.before(job)
         request = Request(job.stage, job.key, versions_in_key(job.stage), str(fleet.out), {}, None)
         return supervisor.run(request, job.timeout, 2**40)
 
     monkeypatch.setattr(in_process, "execute", execute)
-    (process,) = set(psutil.Process().children()) - before
-    yield process
+    yield lambda: next(iter(set(psutil.Process().children()) - before))
     for process in set(psutil.Process().children()) - before:
         kill_tree(process)
 
@@ -43,18 +41,18 @@ return onnx.calls"""
         with_data(fleet, body, name, place=name)
     assert fleet.run().ok and [number_validated_on(fleet, name) for name in "abc"] == [2, 2, 2]
     assert len(set((tmp_path / "draws").read_text().split())) == 6
-    assert any("/onnx/" in part.path for part in server.memory_maps())
+    assert any("/onnx/" in part.path for part in server().memory_maps())
 
 
-def test_our_own_stages_share_a_child_and_a_dead_server_is_replaced(server, fleet, in_process):
-    children = set()
-    in_process.before = lambda job: children.update(server.children())
-    fleet.onnx_model("a")
-    assert fleet.run().ok and len(children) == 1
-    in_process.before = lambda job: None
-    server.kill()
-    psutil.wait_procs([server])
-    fleet.onnx_model("b", seed=1)
+def test_our_own_stages_share_a_child_and_a_dead_server_is_replaced(server, fleet):
+    children = []
+    for seed in range(2):
+        fleet.onnx_model("net", seed)
+        assert fleet.run().ok
+        children += server().children()
+    assert children[0] == children[1]
+    psutil.wait_procs(kill_tree(server())[:1])
+    fleet.onnx_model("net", 2)
     assert fleet.run().ok
 
 
