@@ -103,7 +103,7 @@ class ModelSteps:
         asked = self._asked.get((slot, key))
         if asked is None or not self.resolver.is_current(asked.resolution):
             model, size = self.model, sum(self._source_bytes.values())
-            job = Job(stage, key, self.priority, size, model.resources, model.timeout, pin)
+            job = Job(stage, key, self.priority, size, model.timeout, pin, **dict(model.resources))
             asked = self._asked[slot, key] = _Asked(self._resolve(slot, job))
             if asked.resolution.is_cached:  # nothing to wait for and no log to save, so it needs no task
                 asked.row = completed(self._note(slot, parts, asked.resolution))
@@ -202,7 +202,9 @@ class ModelSteps:
             row.outcome, row.saved_s = "cached", record.wall_s if record else 0.0
             row.reason = "unchanged" if record and not outcome else f"shared with {resolution.owner}"
         elif resolution.job.stage.cacheable:
-            why = resolution.objection or why_it_runs(self.history.changed_parts(label, parts))
+            why = resolution.objection or why_it_runs(
+                resolution.job.stage, self.history.changed_parts(label, parts)
+            )
             row.reason = "--force" if self.resolver.force else why
         if slot.part and row.reason:
             row.reason = f"{slot.part}: {row.reason}"

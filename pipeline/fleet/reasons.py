@@ -1,9 +1,12 @@
 """Why a stage has to run, in the user's terms."""
 
+from pipeline.scheduler.stage import Stage, found_in
+from pipeline.store.artifact import Artifact
+
 # The fields of stages that are not named as a key of the zoo is.
 _FIELDS = {
     "its files": ("files", "location", "commit"),
-    "the checkpoint": ("source", "loading"),
+    "the checkpoint": ("source", "loading", "task"),
     "your code": ("code",),
     "the model's inputs": ("signature",),
     "the preprocessing": ("preprocess", "tokenizer"),
@@ -12,9 +15,9 @@ _FIELDS = {
     "the samples": ("samples", "corners", "outlines", "shard"),
     "the graph": ("graph", "template", "exported", "rewritten", "lowered", "exact", "variant", "chosen"),
     "what calibration measured": ("statistics", "ranges", "shards"),
-    "the tolerance or the samples that it is tried on": ("audition",),
+    "the tolerance or its trial samples": ("audition",),
     "the choice of scales": ("scheme",),
-    "what it is compared with": ("evidence", "reference", "real_outputs"),
+    "what it is compared with": ("evidence", "reference", "real_outputs", "answers"),
     "the builder or its GPU": ("probe", "driver_version", "pinned_version", "compute_capability"),
     "the engine": ("built",),
     "convert-fleet itself": ("convert-fleet's code",),
@@ -23,10 +26,19 @@ _FIELDS = {
 _SAID = {field: words for words, fields in _FIELDS.items() for field in fields}
 
 
-def why_it_runs(changed_fields: list[str] | None) -> str:
+def why_it_runs(stage: Stage, changed_fields: list[str] | None) -> str:
     if changed_fields is None:
         return "new"
     if not changed_fields:
         return "its cached result is missing or corrupt"
-    *others, last = dict.fromkeys(_SAID.get(name, f"`{name}`") for name in changed_fields)
+    # In a plan, what an earlier stage has yet to make may well come out as it was.
+    known = [name for name in changed_fields if not _is_pending(getattr(stage, name, None))]
+    if not known:
+        return "an earlier stage runs"
+    *others, last = dict.fromkeys(_SAID.get(name, f"`{name}`") for name in known)
     return f"{', '.join(others)} and {last} changed" if others else f"{last} changed"
+
+
+def _is_pending(field: object) -> bool:
+    items = field if isinstance(field, tuple) else (field,)
+    return any(artifact.pending for item in items for artifact in found_in(item, Artifact))

@@ -71,7 +71,7 @@ class _Run:
         self.report = RunReport(new_run_id(), time.time(), time.time(), only=only, zoo=zoo.path)
         self._accept_breaking = accept_breaking
         self._marker = marker_path(self.report.run_id)
-        self._executor = RayExecutor(zoo, self.cache, address, self._marker)
+        self._executor = RayExecutor(self.cache, address, self._marker)
         listings = Listings(zoo.buckets, Path(zoo.path).parent)
         self._resolver = Resolver(self.cache, listings, self._executor, force=force)
         self._variants: list[Variant] = []

@@ -9,7 +9,6 @@ from pipeline.core import hardware
 from pipeline.scheduler.execution import Execution
 from pipeline.scheduler.inputs.code import code_roots
 from pipeline.scheduler.stage import Stage
-from pipeline.zoo.schema import Resources
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,10 @@ class Job:
     key: str
     priority: int  # lower goes first
     checkpoint_bytes: int
-    resources: Resources
     timeout: float
     pin: Pin | None = None
+    cpus: int | None = None  # these two are estimated where the zoo does not give them
+    memory: int | None = None
 
     @cached_property
     def code_roots(self) -> tuple[str, ...]:
@@ -54,9 +54,9 @@ class Job:
         return " ".join((self.key, *self.code_roots))
 
     @property
-    def conditions(self) -> tuple[Resources, float, Pin | None]:
+    def conditions(self) -> tuple[object, ...]:
         """What is in no key, and yet can make a stage fail."""
-        return self.resources, self.timeout, self.pin
+        return self.cpus, self.memory, self.timeout, self.pin
 
 
 class Executor(Protocol):

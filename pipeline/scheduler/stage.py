@@ -1,9 +1,9 @@
 """What a stage is, and how its cache key is made."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, get_args
 
 from pydantic import BaseModel
 
@@ -15,6 +15,7 @@ from pipeline.store.artifact import Artifact, digest_of
 if TYPE_CHECKING:
     from pipeline.scheduler.workspace import Workspace
 
+T = TypeVar("T")
 # Field metadata for what only words a message, and so must not change the key.
 NOT_IN_KEY = {"in_key": False}
 # Not float: 0.0 and -0.0 are equal, and their digests are not.
@@ -91,6 +92,17 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value
+
+
+def found_in(value: Any, kind: type[T]) -> Iterator[T]:
+    """Every instance of `kind` in a stage or one of its fields, at any depth."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, Mapping):
+        for item in value.values():
+            yield from found_in(item, kind)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Artifact):
+        yield from found_in(vars(value), kind)
 
 
 def _keyed_fields(instance: Any) -> dict[str, Any]:

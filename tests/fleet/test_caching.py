@@ -45,6 +45,7 @@ def test_only_what_a_change_touches_runs_again(fleet):
     fleet.onnx_model("other", seed=1)
     assert {name for name, _, _ in planned(fleet)} == {"other"}
     assert planned(fleet)["other", None, "fetch"] == "source: its files changed"
+    assert planned(fleet)["other", None, "rewrite"] == "an earlier stage runs"
     assert {row.model for row in fleet.run().stages if row.outcome == "ran"} == {"other"}
 
     release = fleet.current("net/cpu/fp32")["release"]

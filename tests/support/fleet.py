@@ -198,7 +198,7 @@ class InProcess:
         self.folder = folder
         self.before = lambda job: None
 
-    def __call__(self, zoo, cache, *_):
+    def __call__(self, cache, *_):
         self.cache = cache
         return self
 

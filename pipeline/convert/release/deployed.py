@@ -8,22 +8,24 @@ from typing import TypeVar
 from pipeline.convert.context import StageFailedError, Steps
 from pipeline.convert.release.compatibility import input_breaks
 from pipeline.convert.release.standing import Standing
-from pipeline.convert.results import Attempt, Made, Order, Prepared
+from pipeline.convert.results import Attempt, Order, Prepared
 from pipeline.convert.validate.check_stage import Check
 from pipeline.convert.validate.remeasure_stage import Remeasure
 from pipeline.convert.validate.steps import MISSES_SHOWN, gather_evidence
 from pipeline.convert.validate.validate_stage import Validate
 from pipeline.core.backends import TRAITS
 from pipeline.core.filenames import GRAPH_FILE
-from pipeline.core.tasks import ONLY_GRAPH
+from pipeline.core.tasks import ONLY_GRAPH, folder_of
 from pipeline.core.wording import first_line, some_of
 from pipeline.runtime.judging.figures import Metrics, finite, output_called
-from pipeline.runtime.judging.verdict import judge
+from pipeline.runtime.judging.verdict import judge, judge_measured
+from pipeline.runtime.manifest import FileDigest
 from pipeline.scheduler.stage import Stage
 from pipeline.store.artifact import Artifact
 
 T = TypeVar("T")
 _FEWEST_SAMPLES = 8
+_ON_RECORD = "by the figures in its manifest"
 
 
 async def judge_deployed(
@@ -37,11 +39,28 @@ async def judge_deployed(
         warnings.append("The current release stays, and its manifest holds the `args` of a metric.")
     if not standing.is_whole:
         return "has lost a file, or one was overwritten.", warnings
+    if attempt.stop and _has_the_rejected_files(standing, attempt):
+        return f"has the very files that were rejected. {first_line(attempt.stop.message)}", warnings
     for name in standing.manifest.graphs:
         if fault := await _Graph(steps.for_graph(name), order, standing, name, warnings).fault(attempt):
             return (fault if name == ONLY_GRAPH else f"has a {name} graph that {fault}"), warnings
     together = standing.manifest.task_metrics
-    return _misses_on_record(together, order) if together else None, warnings
+    missed = judge_measured(together, replace(order.tolerance.limits, metric=None)) if together else []
+    return _worded(missed, _ON_RECORD), warnings
+
+
+def _has_the_rejected_files(standing: Standing, attempt: Attempt) -> bool:
+    """Those of the graph that missed the tolerance, or of all if they missed it only together."""
+    stop = attempt.stop
+    if not stop or stop.status != "rejected" or stop.stage not in (Check.name, Validate.name):
+        return False
+    blamed = [name for name, made in attempt.graphs.items() if made.stop][:1] or attempt.graphs
+    return all(
+        standing.manifest.files.get(folder_of(name) + path) == FileDigest(blob.sha256, blob.size)
+        for name in blamed
+        for result in filter(None, (attempt.graphs[name].lowered, attempt.graphs[name].built))
+        for path, blob in result.artifact.files.items()
+    )
 
 
 class _Graph:
@@ -55,9 +74,6 @@ class _Graph:
         self._warnings = warnings
 
     async def fault(self, attempt: Attempt) -> str | None:
-        made, precision = attempt.graphs.get(self._name), self._order.variant.precision
-        if made and made.stop and self._was_rejected_as(made):
-            return f"has the very files that were rejected. {first_line(made.stop.message)}"
         model = attempt.prepared
         prepared = model.graphs.get(self._name) if model else None
         is_same_source = model and model.source.artifact.digest == self._standing.manifest.source.digest
@@ -71,24 +87,10 @@ class _Graph:
                 cause = first_line(str(error))
                 self._warnings.append(f"The current release could not be measured again: {cause}")
         if self._was_run_blind(undescribed):
+            precision = self._order.variant.precision
             return f"was only ever run on made-up inputs, which prove nothing of {precision}."
         missed = _misses_on_record(self._record.metrics, self._order)
         return missed if missed or self._record.metrics.has_signal else await self._lost_signal()
-
-    def _was_rejected_as(self, made: Made) -> bool:
-        if (
-            not made.stop
-            or made.stop.status != "rejected"
-            or made.stop.stage not in (Check.name, Validate.name)
-        ):
-            return False
-        published = self._standing.artifact(self._name, "").files
-        judged = (result.artifact.files for result in (made.lowered, made.built) if result)
-        return all(
-            path in published and published[path].sha256 == blob.sha256
-            for files in judged
-            for path, blob in files.items()
-        )
 
     def _is_measured_by(self, prepared: Prepared) -> bool:
         """Whether today's samples and true outputs fit it."""
@@ -152,7 +154,7 @@ def _misses_on_record(metrics: Metrics, order: Order) -> str | None:
         limits = replace(limits, max_signal_error=None)
     if metrics.metric is None:
         limits = replace(limits, metric=None)
-    return _worded(judge(metrics, limits), "by the figures in its manifest")
+    return _worded(judge(metrics, limits), _ON_RECORD)
 
 
 def _worded(missed: list[str], evidence: str) -> str | None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from pipeline.scheduler.stage import NOT_IN_KEY
+from pipeline.scheduler.stage import NOT_IN_KEY, found_in
 from pipeline.scheduler.usercode import (
     importing,
     watch,  # noqa: F401 - a result is only as sound as the watch that it ran under
@@ -38,13 +38,8 @@ class Code:
                 yield partial(function, **self.args)
 
 
-def codes_in(value: Any) -> Iterator[Code]:
-    """A stage's, at any depth."""
-    if isinstance(value, Code):
-        yield value
-    elif is_dataclass(value) and not isinstance(value, Artifact):
-        for item in vars(value).values():
-            yield from codes_in(item)
+def codes_in(stage: Any) -> Iterator[Code]:
+    return found_in(stage, Code)
 
 
 def code_roots(stage: Any) -> tuple[str, ...]:

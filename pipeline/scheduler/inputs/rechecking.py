@@ -9,7 +9,6 @@ from pipeline.scheduler.results import Result
 from pipeline.scheduler.usercode.facts import Fact, holds
 from pipeline.scheduler.usercode.seen import Seen
 from pipeline.store.artifact import digest_of
-from pipeline.zoo.schema import Resources
 
 _CHANGES_SHOWN = 3
 
@@ -58,7 +57,7 @@ class Rechecker:
             return await asyncio.to_thread(_changed, list(facts))
         stage = Recheck(facts)
         small = replace(job, stage=stage, key=digest_of(stage.key_parts()), checkpoint_bytes=0)
-        result = (await self._executor.execute(replace(small, resources=Resources()), lambda: None)).result
+        result = (await self._executor.execute(replace(small, cpus=None, memory=None), lambda: None)).result
         if not isinstance(result, Result):
             return None
         return {fact for fact, is_so in zip(facts, result.info, strict=True) if not is_so}

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class RayExecutor:
-    def __init__(self, zoo: object, cache: Cache, address: str | None, marker: str) -> None:
+    def __init__(self, cache: Cache, address: str | None, marker: str) -> None:
         self._cache = cache
         self._output = cache.store.uri()
         self._marker = cache.store.uri(marker) if is_local(self._output) else None

@@ -74,19 +74,19 @@ class Need:
 def estimated_memory(job: Job) -> int:
     """In powers of two, so that models of a similar size can share a worker."""
     wanted = _BASE_MEMORY + _COPIES_OF_THE_WEIGHTS * job.checkpoint_bytes
-    return job.resources.memory or 1 << (wanted - 1).bit_length()
+    return job.memory or 1 << (wanted - 1).bit_length()
 
 
 def need_of(job: Job, nodes: Sequence[Node]) -> Need:
     if job.pin and job.pin.uses_gpu:
         return Need(0, 0, job.pin)  # so that it never waits behind the CPU workers on its node
-    cpus, memory = job.resources.cpus or min(1 + job.checkpoint_bytes // GIB, 8), estimated_memory(job)
+    cpus, memory = job.cpus or min(1 + job.checkpoint_bytes // GIB, 8), estimated_memory(job)
     # An estimate is no reason to wait for a node larger than any there is; what the zoo states is.
     if largest := max((node for node in nodes if node.cpus >= 1), key=lambda node: node.memory, default=None):
-        cpus = job.resources.cpus or min(cpus, int(largest.cpus))
-        memory = job.resources.memory or min(memory, int(largest.memory))
+        cpus = job.cpus or min(cpus, int(largest.cpus))
+        memory = job.memory or min(memory, int(largest.memory))
     return Need(cpus, memory, job.pin)
 
 
 def memory_limit(job: Job, node: Node) -> int:
-    return job.resources.memory or max(2 * estimated_memory(job), int(node.memory) // 2)
+    return job.memory or max(2 * estimated_memory(job), int(node.memory) // 2)

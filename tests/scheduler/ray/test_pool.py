@@ -148,6 +148,6 @@ def test_a_freed_worker_goes_to_the_first_in_priority(story):
 def test_needs_follow_the_checkpoint_unless_the_zoo_states_them(
     checkpoint_gib, stated, cpus, memory_gib, limit_gib
 ):
-    job = Job(None, "", 0, int(checkpoint_gib * GIB), Resources(**stated), 60)
+    job = Job(None, "", 0, int(checkpoint_gib * GIB), 60, **dict(Resources(**stated)))
     assert need_of(job, [CPU_NODE, GPU_NODE]) == Need(cpus, memory_gib * GIB)
     assert memory_limit(job, CPU_NODE) == limit_gib * GIB
