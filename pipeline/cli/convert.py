@@ -25,8 +25,8 @@ def plan(
 ) -> None:
     """Show what a run would do, and why.
 
-    It writes nothing and starts no Ray. A stage after one that will run is counted as one to run, though the
-    run may find it cached. Example: `convert-fleet plan zoo.yaml`
+    It writes nothing and starts no Ray. What follows a stage that will run is a forecast: the run may find
+    some of it cached, or need a few more stages. Example: `convert-fleet plan zoo.yaml`
 
     Exits with 0 whatever the plan holds, or with 2 if the zoo or its output cannot be used.
     """

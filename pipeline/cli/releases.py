@@ -89,11 +89,11 @@ def rollback(
     variant, store = Variant(model, target, precision), open_store(output)
     before, after = roll_back(store, variant, release)
     if after == before:
-        _say("unchanged", variant, f"{after.release} is current already.")
+        _say("unchanged", variant, f"Release {after.release[:12]} is current already.")
         return
     hold = " No run publishes that checkpoint again until `convert-fleet reinstate` allows it."
-    replaced = f"{after.release} ({after.status}) replaces {before.release[:12]}."
-    _say("written", variant, replaced + (hold if after.rolled_back else ""))
+    replaced = f"Release {after.release[:12]} ({after.status}) replaces {before.release[:12]}."
+    _say("rolled back", variant, replaced + (hold if after.rolled_back else ""))
     if kept_its_checkpoint(store, model, before.release):
         _say("note", variant, "Both are of one checkpoint. If the checkpoint is at fault, roll back further.")
     for other in still_serving(store, model):
@@ -117,7 +117,7 @@ def reinstate(
 
     lifted = rollback.reinstate(open_store(output), model, release)
     for variant, name in dict.fromkeys((Variant(model, e.target, e.precision), e.release) for e in lifted):
-        _say("written", variant, f"Runs may publish the checkpoint of {name[:12]} again.")
+        _say("reinstated", variant, f"Runs may publish the checkpoint of {name[:12]} again.")
     if not lifted:
         _say("unchanged", model, "Nothing is withdrawn.")
 

@@ -19,6 +19,12 @@ Action = Literal["run", "cached", "skip", "fail"]
 _ACTIONS: dict[str, Action] = {"ran": "run", "cached": "cached", "skipped": "skip", "failed": "fail"}
 _SHARED = "shared with "  # in a row's reason only where the work is not in the cache
 _WINDOW = 16
+# Stages are asked for in parallel, so a plan sorts them. One that is not named here comes last.
+_FLOW = (
+    *("fetch", "unpack", "list-parts", "describe", "samples", "reference", "export", "bind", "rewrite"),
+    *("calibrate", "merge", "ranges", "rehearse", "quantize", "lower", "check", "probe", "build"),
+    *("validate", "outline", "golden"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class PlannedStage:
 
 @dataclass
 class Plan:
-    """A stage that follows one that will run is listed as `run`, though it may prove to be cached."""
+    """What follows a stage that will run is a forecast: it may prove to be cached, or to need more stages."""
 
     stages: list[PlannedStage] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)  # the variants already known not to pass, and why
@@ -70,6 +76,10 @@ class _PlanCollector:
             self.plan.problems[str(row.variant)] = f"{row.status}: {row.error}"
 
 
+def _place(stage: PlannedStage) -> tuple[str, int, str]:
+    return stage.model or "", _FLOW.index(stage.stage) if stage.stage in _FLOW else len(_FLOW), repr(stage)
+
+
 def make_plan(zoo: Zoo, only: Sequence[str] = ()) -> Plan:
     collector = _PlanCollector()
 
@@ -79,5 +89,5 @@ def make_plan(zoo: Zoo, only: Sequence[str] = ()) -> Plan:
         await convert_all(zoo, models, resolver, collector, ThisRun("", cache.store), _WINDOW)
 
     drive(look())
-    collector.plan.stages.sort(key=lambda stage: stage.model or "")
+    collector.plan.stages.sort(key=_place)
     return collector.plan

@@ -141,7 +141,7 @@ def _change(old: VariantRow, new: VariantRow, thresholds: Thresholds) -> Change:
     if old.ok and new.ok:
         change.regressions += _worse_figures(old, new, thresholds)
         if old.release != new.release:
-            change.notes.append("its current release is a different one")
+            change.notes.append("a different release is now current")
     if shared := [name for name in new.inputs if name in old.inputs]:
         change.inputs = [name for name in shared if old.inputs[name] != new.inputs[name]]
     return change

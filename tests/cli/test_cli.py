@@ -90,6 +90,8 @@ def test_work_that_models_share_is_planned_once_and_is_cached_only_after_a_run(f
     for name in "ab":
         fleet.onnx_model(name)
     plan = fleet.plan()
+    flow = ["fetch", "samples", "export", "validate", "publish"]
+    assert list(dict.fromkeys(stage.stage for stage in plan.stages if stage.stage in flow)) == flow
     assert {stage.action for stage in plan.stages} == {"run", "skip"}
     assert len([stage for stage in plan.to_run if stage.reason.startswith("validation data")]) == 1
     assert "shared" in plan_text(plan) and "cached" not in plan_text(plan, everything=True)

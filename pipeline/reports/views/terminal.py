@@ -12,7 +12,7 @@ from rich.text import Text
 from pipeline.core.wording import printable
 
 STYLES = {
-    **dict.fromkeys(("validated", "passed", "written"), "green"),
+    **dict.fromkeys(("validated", "passed", "written", "rolled back", "reinstated"), "green"),
     **dict.fromkeys(("unschedulable", "warning", "graph only", "inconclusive", "note"), "yellow"),
     **dict.fromkeys(("failed", "deployed"), "bold red"),
     "built": "cyan",
