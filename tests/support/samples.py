@@ -36,6 +36,8 @@ class Sampled:
         (described / "signature").mkdir(parents=True)
         signature.save(described / "signature")
         if preprocess:
+            if preprocess["kind"] == "image":
+                preprocess = dict.fromkeys(("size", "resize", "mean", "std")) | preprocess
             (described / "assets/preprocess").mkdir(parents=True)
             (described / "assets/preprocess/preprocess.json").write_text(json.dumps(preprocess))
         if assets:

@@ -1,29 +1,56 @@
 """Describing any source: its signature, and the assets that turn raw data into its inputs."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from pipeline.convert.checkpoint.description import Description, Overrides, resolve_signature
 from pipeline.convert.checkpoint.kinds import Kind, kind_of
 from pipeline.convert.checkpoint.source import Source
+from pipeline.convert.data.preprocess.settings import (
+    AudioSettings,
+    ImageSettings,
+    PreprocessSettings,
+    TextSettings,
+    save_settings,
+)
+from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
+from pipeline.core.tasks import ONLY_GRAPH, OnePass, TwoTowers
+
+
+def graphs_of(source: Source) -> tuple[str, ...]:
+    if kind_of(source) is not Kind.TRANSFORMERS:
+        return OnePass.graphs
+    from pipeline.convert.checkpoint.formats import two_towers
+
+    return TwoTowers.graphs if two_towers.is_present(source) else OnePass.graphs
 
 
 def describe(source: Source, overrides: Overrides, assets: Path) -> Signature:
-    """Writes `preprocess/` and `labels.json` under `assets`, where there is something to write."""
+    """Of one graph. Writes `preprocess/` and `labels.json` under `assets`, if it has them."""
     folder = assets / "preprocess"
     folder.mkdir(parents=True)
-    description = _own_description(source, overrides, folder)
-    description = replace(description, preprocess=_preprocessing(description, overrides, folder))
+    if source.graph != ONLY_GRAPH:
+        from pipeline.convert.checkpoint.formats import two_towers
+
+        overrides = two_towers.own_overrides(overrides, source.graph)
+        description = two_towers.describe(source, overrides, folder)
+    elif overrides.tokenizer and overrides.shapes_images:
+        raise ModelError("`preprocess` mixes kinds of data", "Keep the image keys, or tokenizer.")
+    else:
+        description = _own_description(source, overrides, folder)
+    settings = description.preprocess or _settings_from_zoo(overrides, folder)
     signature = resolve_signature(description, overrides)
-    if description.preprocess:
-        (folder / "preprocess.json").write_text(json.dumps(description.preprocess, indent=2))
+    if settings:
+        save_settings(settings, folder)
     if description.labels:
         (assets / "labels.json").write_text(json.dumps(description.labels, indent=2))
-    return signature
+    if source.graph == ONLY_GRAPH:
+        return signature
+    # Profiles that differ only in the other tower's dims.
+    distinct = [each for at, each in enumerate(signature.profiles) if each not in signature.profiles[:at]]
+    return replace(signature, profiles=tuple(distinct))
 
 
 def _own_description(source: Source, overrides: Overrides, folder: Path) -> Description:
@@ -48,17 +75,15 @@ def _own_description(source: Source, overrides: Overrides, folder: Path) -> Desc
     return Description()
 
 
-def _preprocessing(description: Description, overrides: Overrides, folder: Path) -> Mapping[str, Any] | None:
-    """Folders have applied the zoo's `preprocess` to their own; for other sources it stands alone."""
-    given = overrides.preprocess
-    if description.preprocess or given is None:
-        return description.preprocess
+def _settings_from_zoo(overrides: Overrides, folder: Path) -> PreprocessSettings | None:
+    """For a source that has no preprocessing of its own. Folders apply the zoo's `preprocess` to theirs."""
     if overrides.tokenizer:
         from pipeline.convert.checkpoint.formats.transformers_inputs import save_tokenizer
 
         save_tokenizer(overrides.tokenizer, folder)
-        return {"kind": "text"}
+        return TextSettings()
+    if (given := overrides.preprocess) is None:
+        return None
     if given.sample_rate:
-        return {"kind": "audio", "sample_rate": given.sample_rate}
-    # What is null here comes from the input's shape, or is left undone.
-    return {"kind": "image", "size": given.image_size, "resize": None, "mean": given.mean, "std": given.std}
+        return AudioSettings(given.sample_rate)
+    return ImageSettings(size=given.image_size, resize=None, mean=given.mean, std=given.std)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
+from pipeline.convert.data.preprocess.settings import PreprocessSettings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, Profile, Signature, TensorSpec, dims_in, sum_of, terms_of
 from pipeline.zoo.schema import Dim, Input, Preprocess
@@ -29,6 +29,10 @@ class Overrides:
     def image_size(self) -> tuple[int, int] | None:
         return self.preprocess.image_size if self.preprocess else None
 
+    @property
+    def shapes_images(self) -> bool:
+        return bool(self.preprocess and (self.image_size or self.preprocess.mean or self.preprocess.std))
+
     def specs(self) -> tuple[TensorSpec, ...]:
         return tuple(TensorSpec(name, i.dtype, i.shape, i.range) for name, i in self.inputs.items())
 
@@ -40,7 +44,7 @@ class Description:
     inputs: tuple[TensorSpec, ...] = ()
     dims: Profile = field(default_factory=dict)  # defaults
     limits: Mapping[str, int] = field(default_factory=dict)  # the largest sizes that the model can take
-    preprocess: Mapping[str, Any] | None = None  # the content of preprocess.json
+    preprocess: PreprocessSettings | None = None
     labels: list[str] | None = None
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of optional inputs
 

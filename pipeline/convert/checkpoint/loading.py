@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +11,7 @@ from pipeline.convert.checkpoint.formats import (
     sentence_embedding,
     timm_folder,
     transformers_folder,
+    two_towers,
 )
 from pipeline.convert.checkpoint.kinds import Kind, kind_of, no_architecture
 from pipeline.convert.checkpoint.locating import find_checkpoint, first_few
@@ -26,6 +25,7 @@ from pipeline.convert.checkpoint.weights.checkpoints import read_checkpoint
 from pipeline.convert.checkpoint.weights.state_dicts import select
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
+from pipeline.core.tasks import ONLY_GRAPH
 
 
 @contextmanager
@@ -50,24 +50,29 @@ def build_network(source: Source, signature: Signature, outputs: Sequence[str | 
 
 
 def _make(source: Source, signature: Signature, outputs: Sequence[str | int], with_weights: bool) -> Network:
-    wrap = partial(Network, inputs=[spec.name for spec in signature.inputs], outputs=outputs)
-    kind, path = kind_of(source), source.loading.submodule or ""
-    options: dict[str, Any] = {}
+    inputs, kind, path = (
+        [spec.name for spec in signature.inputs],
+        kind_of(source),
+        source.loading.submodule or "",
+    )
+    unsaved: dict[str, torch.Tensor] = {}
+    call, pooling, output_name = None, None, UNNAMED
     if source.factory:
-        module, options["unsaved"] = factory.build(source.factory)
+        module, unsaved = factory.build(source.factory)
     elif kind is Kind.TIMM:
-        module = timm_folder.build(source, random_start=not with_weights)
-        options["default_output"] = UNNAMED if path else timm_folder.output_name(module)
+        module = timm_folder.build(source)
+        output_name = UNNAMED if path else timm_folder.output_name(module)
     elif kind is Kind.TRANSFORMERS:
-        make = transformers_folder.load if with_weights else transformers_folder.build
-        module, options["unsaved"] = make(source)
-        if path:
+        module, unsaved = (transformers_folder.load if with_weights else transformers_folder.build)(source)
+        if source.graph != ONLY_GRAPH:
+            call, outputs = two_towers.tower(source.graph, outputs), ()
+        elif path:
             path = transformers_folder.submodule_path(module, path)
         elif sentence_embedding.is_present(source.folder):
-            options["sentence_embedding"] = sentence_embedding.load(source, with_weights).eval()
+            pooling = sentence_embedding.load(source, with_weights).eval()
     elif kind is Kind.EXPORTED_PROGRAM:
         module, call = exported_program.load(source)
-        return wrap(module, call=call)
+        return Network(module, inputs, outputs, call=call)
     else:
         module = _saved_module(source)
     if with_weights and kind in (Kind.FACTORY, Kind.TIMM):
@@ -75,7 +80,18 @@ def _make(source: Source, signature: Signature, outputs: Sequence[str | int], wi
     with Reads() as read:
         module.eval()
     quantized.prepare(module)
-    return wrap(find_submodule(module, path) if path else module, path=path, folded=read.ids, **options)
+    return Network(
+        find_submodule(module, path) if path else module,
+        inputs,
+        outputs,
+        path=path,
+        call=call,
+        sentence_embedding=pooling,
+        default_output=output_name,
+        unsaved=unsaved,
+        folded=read.ids,
+        is_tower=source.graph != ONLY_GRAPH,
+    )
 
 
 def _saved_module(source: Source) -> nn.Module:

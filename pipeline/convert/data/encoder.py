@@ -11,6 +11,7 @@ from pipeline.convert.data.batches.spool import Parked, Spool
 from pipeline.convert.data.conforming import Warnings, as_array, by_input, cast, in_order, samples_in
 from pipeline.convert.data.layout import Layout, Sample, shown_inputs
 from pipeline.convert.data.preprocess.preprocessing import Preprocessor, load_preprocessor
+from pipeline.convert.data.preprocess.settings import TextSettings, load_settings
 from pipeline.convert.data.readers.factories import factory_records
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.selection import file_records
@@ -28,11 +29,23 @@ _SORTED_STREAM_TIMES = 16
 
 
 class Encoder:
-    def __init__(self, signature: Signature, preprocess: Path | None, columns: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        signature: Signature,
+        preprocess: Path | None,
+        columns: tuple[str, ...] = (),
+        is_tower: bool = False,
+    ) -> None:
+        """A tower takes its own part of data that it shares with another."""
         self.layout = Layout(signature)
         self.warnings: Warnings = {}
-        self._preprocessor = load_preprocessor(preprocess, self.layout) if preprocess else None
-        self.stand_ins = StandIns(self.layout, self._preprocessor)
+        settings = load_settings(preprocess) if preprocess else None
+        self._preprocessor = (
+            load_preprocessor(settings, preprocess, self.layout) if settings and preprocess else None
+        )
+        end_token = settings.end_token_id if isinstance(settings, TextSettings) else None
+        self.stand_ins = StandIns(self.layout, self._preprocessor, end_token)
+        self._is_tower = is_tower
         self._columns = columns
         self._preprocessed = False
 
@@ -55,7 +68,7 @@ class Encoder:
     def read(self, source: DataSource, limit: int, spool: Spool) -> list[Parked]:
         """At most `limit` samples from all over the source, and at least one."""
         raw = self._preprocessor.takes if self._preprocessor else None
-        reading = Reading(self.layout, raw, self._columns, limit, self.warnings)
+        reading = Reading(self.layout, raw, self._columns, limit, self.warnings, self._is_tower)
         if isinstance(source, FactorySource):
             records, ends = factory_records(source, reading)
         else:
@@ -70,6 +83,8 @@ class Encoder:
             # A record that is passed over is taken to hold as many samples as the last.
             if not reservoir.passes_over(count):
                 count = self._offer(Record(where, value), reservoir)
+        if not reservoir.seen and self._is_tower:
+            raise reading.nothing_of_its_own().at(str(source))
         if not reservoir.seen:
             raise ModelError(f"{source} holds no samples", "Fill it, or remove it from the model's data.")
         return reservoir.samples()
@@ -101,7 +116,7 @@ class Encoder:
         """Preprocessing is put off until a sample is known to be wanted."""
         signature = self.layout.signature
         if isinstance(value, Mapping):
-            value = by_input(value, signature, self.warnings)
+            value = by_input(value, signature, {} if self._is_tower else self.warnings)
             value = next(iter(value.values())) if len(value) == 1 else tuple(value.values())
         elif isinstance(value, list | tuple) and len(value) == 1 and _is_whole_input(value[0]):
             value = value[0]

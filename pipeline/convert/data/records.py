@@ -3,9 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pipeline.core.errors import ModelError
+
+RawKind = Literal["images", "text", "audio"]  # what a model's preprocessing takes
+MEDIA_SUFFIXES: dict[RawKind, tuple[str, ...]] = {
+    "images": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"),
+    "audio": (".wav", ".flac", ".ogg", ".mp3"),
+}
 
 
 class Record(NamedTuple):

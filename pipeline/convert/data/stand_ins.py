@@ -16,9 +16,12 @@ from pipeline.core.made_up import is_known, made_up_inputs
 class StandIns:
     """A stated range wins over the preprocessing's description."""
 
-    def __init__(self, layout: Layout, preprocessor: Preprocessor | None) -> None:
+    def __init__(
+        self, layout: Layout, preprocessor: Preprocessor | None, end_token: int | None = None
+    ) -> None:
         self._layout = layout
         self._preprocessor = preprocessor
+        self._end_token = end_token
 
     @cached_property
     def described(self) -> list[str]:
@@ -43,6 +46,8 @@ class StandIns:
             row = self._row(sizes, generator)
             for name in self.described:
                 arrays[name][position] = stretched(row[name][0], arrays[name].shape[1:])
+        if self._end_token is not None:  # without it, CLIP would answer from the first token alone
+            arrays["input_ids"][:, -1] = self._end_token
         return arrays
 
     def _row(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from pipeline.convert.checkpoint.locating import inside_folder, read_json
 from pipeline.convert.checkpoint.source import CONFIG_FILE, Loading, Source
 from pipeline.convert.checkpoint.weights.assigning import load_weights
+from pipeline.convert.data.preprocess.settings import TextSettings
 from pipeline.core.errors import ModelError, import_extra
 
 _MODULES_FILE = "modules.json"
 _SETTINGS_FILE = "config_sentence_transformers.json"
+_TEXT_FILE = "sentence_bert_config.json"
 _REMEDY = "Set `architecture:` to a factory that builds this model."
 
 # Older folders have a flag for each mode. The results are joined in this order.
@@ -85,30 +87,35 @@ def is_present(folder: Path) -> bool:
     return (folder / _MODULES_FILE).is_file() and len(_steps(folder)) > 1
 
 
-def text_settings(folder: Path) -> dict[str, Any]:
-    file = folder / "sentence_bert_config.json"
-    return read_json(file) if file.is_file() else {}
+def longest_text(folder: Path) -> int | None:
+    return _optional_json(folder / _TEXT_FILE).get("max_seq_length")
 
 
-def prompt_settings(folder: Path) -> dict[str, Any]:
-    """For preprocess.json: the `prompt` that goes before every text by default, and all `prompts` by name."""
-    file = folder / _SETTINGS_FILE
-    settings = read_json(file) if file.is_file() else {}
+def text_settings(folder: Path) -> TextSettings:
+    settings = _optional_json(file := folder / _SETTINGS_FILE)
     prompts, name = settings.get("prompts") or {}, settings.get("default_prompt_name")
     if name is not None and name not in prompts:
         raise ModelError(f"{file} has no prompt called {name}, its default", "Correct default_prompt_name.")
-    found = {"prompt": prompts.get(name), "prompts": {key: text for key, text in prompts.items() if text}}
-    return {key: value for key, value in found.items() if value}
+    pooling = _optional_json(_steps(folder)[1][1] / CONFIG_FILE) if is_present(folder) else {}
+    return TextSettings(
+        lower_case=bool(_optional_json(folder / _TEXT_FILE).get("do_lower_case")),
+        prompt=prompts.get(name) or "",
+        prompts={key: text for key, text in prompts.items() if text},
+        include_prompt=bool(pooling.get("include_prompt", True)),
+    )
+
+
+def _optional_json(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.is_file() else {}
 
 
 def unpooled_tokens(source: Source) -> int:
     """How many tokens the pooling skips: with `include_prompt: false`, the prompt's and any before them."""
-    if not is_present(source.folder):
+    settings = text_settings(source.folder)
+    if settings.include_prompt:
         return 0
-    file = _steps(source.folder)[1][1] / CONFIG_FILE
-    if not file.is_file() or read_json(file).get("include_prompt", True):
-        return 0
-    if not (prompt := prompt_settings(source.folder).get("prompt")):
+    if not settings.prompt:
+        file = _steps(source.folder)[1][1] / CONFIG_FILE
         raise ModelError(
             f"{file} leaves a prompt out of the pooling, and the model has no default prompt",
             f"Set default_prompt_name in {_SETTINGS_FILE}: the graph is made for that one prompt.",
@@ -116,7 +123,7 @@ def unpooled_tokens(source: Source) -> int:
     tokenizer = import_extra("transformers", "hub", "A prompt").AutoTokenizer.from_pretrained(
         source.folder, trust_remote_code=source.loading.trust_remote_code
     )
-    ids = tokenizer(prompt.lower() if text_settings(source.folder).get("do_lower_case") else prompt).input_ids
+    ids = tokenizer(settings.prompt.lower() if settings.lower_case else settings.prompt).input_ids
     return len(ids) - (ids[-1] in tokenizer.all_special_ids)
 
 
@@ -130,7 +137,7 @@ def load(source: Source, with_weights: bool) -> SentenceEmbedding:
             _REMEDY,
         )
     settings = source.folder / _SETTINGS_FILE
-    if settings.is_file() and read_json(settings).get("truncate_dim"):
+    if _optional_json(settings).get("truncate_dim"):
         raise ModelError(f"{settings} shortens the embedding with truncate_dim", _REMEDY)
     layers: list[nn.Module] = []
     for kind, folder in steps[2:]:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from pipeline.convert.checkpoint.formats.transformers_folder import (
 from pipeline.convert.checkpoint.locating import read_json, refuse_placeholder
 from pipeline.convert.checkpoint.module.network import find_submodule
 from pipeline.convert.checkpoint.source import Source
+from pipeline.convert.data.preprocess.settings import ProcessorSettings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, TensorSpec
 
@@ -40,7 +42,6 @@ _LONGEST_DEFAULT_SEQUENCE = 512
 
 def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
     """Saves the tokenizer or the processor to `folder`."""
-    _refuse_broken(source.folder, _PROCESSOR_FILES)
     config = read_config(source)
     cls = model_class(source, config)
     if submodule := source.loading.submodule:
@@ -56,16 +57,16 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
     labels = _labels(config) if not submodule and not sentence_embedding.is_present(source.folder) else None
     match parameters[0]:
         case "input_ids":
-            found = _text(source, overrides, config, cls, folder)
+            found = text(source, overrides, config, cls.forward, folder, _scores_vocabulary(cls))
         case "pixel_values":
-            found = _image(source, overrides, config, folder)
+            found = image(source, overrides, config, folder)
         case "input_values" | "input_features":
             found = _audio(source, parameters[0], folder)
         case _:
             found = Description()
     vocabulary = getattr(config.get_text_config(decoder=True), "vocab_size", None)
     ranges = {"decoder_input_ids": (0, vocabulary - 1)} if vocabulary else {}
-    return Description(found.inputs, found.dims, found.limits, found.preprocess, labels, ranges)
+    return replace(found, labels=labels, ranges=ranges)
 
 
 def save_tokenizer(origin: Path, folder: Path, trusted: bool = False, longest: int | None = None) -> Any:
@@ -85,8 +86,15 @@ def save_tokenizer(origin: Path, folder: Path, trusted: bool = False, longest: i
     return tokenizer
 
 
-def _text(source: Source, overrides: Overrides, config: Any, cls: Any, folder: Path) -> Description:
-    settings = sentence_embedding.text_settings(source.folder)
+def _scores_vocabulary(cls: Any) -> bool:
+    return any(part in cls.__name__ for part in ("CausalLM", "MaskedLM", "LMHead", "Generation"))
+
+
+def text(
+    source: Source, overrides: Overrides, config: Any, method: Any, folder: Path, is_heavy: bool = False
+) -> Description:
+    """`method` is what takes the tokens. A heavy model gets small sizes by default."""
+    config = config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None) or 0
     # Models like RoBERTa keep two positions for padding, and count them.
     longest = positions - 2 if positions % 64 == 2 else max(positions, 0)
@@ -95,30 +103,26 @@ def _text(source: Source, overrides: Overrides, config: Any, cls: Any, folder: P
     names, preprocess = ["input_ids", "attention_mask"], None
     if overrides.tokenizer or _has(source.folder, _TOKENIZER_FILES):
         origin, trusted = overrides.tokenizer or source.folder, source.loading.trust_remote_code
-        tokenizer = save_tokenizer(origin, folder, trusted, settings.get("max_seq_length"))
+        tokenizer = save_tokenizer(origin, folder, trusted, sentence_embedding.longest_text(source.folder))
         names, longest = tokenizer.model_input_names, min(longest, tokenizer.model_max_length)
-        preprocess = {"kind": "text", **({"lower_case": True} if settings.get("do_lower_case") else {})}
-        preprocess |= sentence_embedding.prompt_settings(source.folder)
-    if skipped := sentence_embedding.unpooled_tokens(source):
-        if overrides.tokenizer:
-            raise ModelError(
-                "The model's pooling skips its prompt, as counted by its own tokenizer",
-                "Remove `preprocess.tokenizer`.",
-            )
-        preprocess = {**(preprocess or {}), "include_prompt": False}
+        preprocess = sentence_embedding.text_settings(source.folder)
+    if (skipped := sentence_embedding.unpooled_tokens(source)) and overrides.tokenizer:
+        raise ModelError(
+            "The model's pooling skips its prompt, as counted by its own tokenizer",
+            "Remove `preprocess.tokenizer`.",
+        )
     ranges = {
-        "input_ids": (0, config.get_text_config().vocab_size - 1),
+        "input_ids": (0, config.vocab_size - 1),
         "attention_mask": (1, 1),
         "token_type_ids": (0, max(getattr(config, "type_vocab_size", 1) - 1, 0)),
     }
-    taken = [name for name in ranges if name in names and name in inspect.signature(cls.forward).parameters]
-    scores_vocabulary = any(part in cls.__name__ for part in ("CausalLM", "MaskedLM", "LMHead", "Generation"))
-    if scores_vocabulary:
+    taken = [name for name in ranges if name in names and name in inspect.signature(method).parameters]
+    if is_heavy:
         longest = min(longest, 128)
     return Description(
         inputs=tuple(TensorSpec(name, "int64", (BATCH, SEQUENCE), ranges[name]) for name in taken),
         dims={
-            BATCH: _SMALL_BATCH if scores_vocabulary else DEFAULT_BATCH,
+            BATCH: _SMALL_BATCH if is_heavy else DEFAULT_BATCH,
             SEQUENCE: DimRange(min(1 + skipped, longest, 128), min(longest, 128), longest),
         },
         limits=limits,
@@ -126,7 +130,7 @@ def _text(source: Source, overrides: Overrides, config: Any, cls: Any, folder: P
     )
 
 
-def _image(source: Source, overrides: Overrides, config: Any, folder: Path) -> Description:
+def image(source: Source, overrides: Overrides, config: Any, folder: Path) -> Description:
     if not _has(source.folder, _PROCESSOR_FILES):
         size = overrides.image_size or getattr(config, "image_size", None)
         if size is None:
@@ -134,11 +138,17 @@ def _image(source: Source, overrides: Overrides, config: Any, folder: Path) -> D
         shape = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
         return Description((TensorSpec("pixel_values", "float32", (BATCH, *shape)),))
     trusted = source.loading.trust_remote_code
+    _refuse_broken(source.folder, _PROCESSOR_FILES)
     processor = library().AutoImageProcessor.from_pretrained(source.folder, trust_remote_code=trusted)
     if given := overrides.preprocess:
         processor.image_mean = given.mean or processor.image_mean
         processor.image_std = given.std or processor.image_std
     shape = _image_shape(processor, 64, 64)
+    if len(shape) != 3:
+        raise ModelError(
+            f"{type(processor).__name__} makes {list(shape)} of an image, and not channels, height and width",
+            "Set `architecture:` and `inputs:`, and give the data as arrays.",
+        )
     # An engine has one image size, so a processor that keeps the aspect ratio is told to squash instead.
     if overrides.image_size or shape != _image_shape(processor, 64, 96):
         height, width = overrides.image_size or shape[1:]
@@ -151,7 +161,7 @@ def _image(source: Source, overrides: Overrides, config: Any, folder: Path) -> D
     return Description(
         inputs=(TensorSpec("pixel_values", "float32", (BATCH, *shape)),),
         dims={BATCH: _SMALL_BATCH if shape[1] * shape[2] > _LARGE_IMAGE_PIXELS else DEFAULT_BATCH},
-        preprocess={"kind": "processor"},
+        preprocess=ProcessorSettings(),
     )
 
 
@@ -164,6 +174,7 @@ def _audio(source: Source, name: str, folder: Path) -> Description:
     if not _has(source.folder, _PROCESSOR_FILES):
         return Description()
     trusted = source.loading.trust_remote_code
+    _refuse_broken(source.folder, _PROCESSOR_FILES)
     extractor = library().AutoFeatureExtractor.from_pretrained(source.folder, trust_remote_code=trusted)
     extractor.save_pretrained(folder)
     rate = extractor.sampling_rate
@@ -183,7 +194,7 @@ def _audio(source: Source, name: str, folder: Path) -> Description:
         inputs.append(
             TensorSpec(key, "int64" if is_mask else "float32", tuple(shape), (1, 1) if is_mask else None)
         )
-    return Description(tuple(inputs), dims, preprocess={"kind": "processor"})
+    return Description(tuple(inputs), dims, preprocess=ProcessorSettings())
 
 
 def _labels(config: Any) -> list[str] | None:

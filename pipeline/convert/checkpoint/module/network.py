@@ -35,6 +35,7 @@ class Network(nn.Module):
         default_output: str = UNNAMED,
         unsaved: Mapping[str, Tensor] | None = None,
         folded: Set[int] = frozenset(),
+        is_tower: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
@@ -46,6 +47,7 @@ class Network(nn.Module):
         # In a closure, where the exporter does not take them for constants of this module.
         self.unsaved = lambda: unsaved or {}
         self.folded = frozenset(folded)
+        self.is_tower = is_tower  # `call` runs one part of the model, and other graphs have the rest
         self.call = call or call_by_name(model, self.input_names)
         # Not eval(), which a module from torch.export refuses.
         self.training = False

@@ -14,8 +14,9 @@ from pipeline.convert.data.batches.batching import Padding
 from pipeline.convert.data.conforming import as_array
 from pipeline.convert.data.layout import Layout, shown_inputs, shown_shape
 from pipeline.convert.data.preprocess.produced import for_inputs
-from pipeline.convert.data.readers.reading import RawKind, unreadable
-from pipeline.convert.data.records import SampleError, is_media
+from pipeline.convert.data.preprocess.settings import ImageSettings
+from pipeline.convert.data.readers.reading import unreadable
+from pipeline.convert.data.records import RawKind, SampleError, is_media
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import import_extra
 
@@ -48,7 +49,7 @@ class _TakesImages:
 class ImagePreprocessor(_TakesImages):
     """Resize, crop the centre, scale to 0-1 and normalize."""
 
-    def __init__(self, settings: Mapping[str, Any], layout: Layout) -> None:
+    def __init__(self, settings: ImageSettings, layout: Layout) -> None:
         super().__init__(layout)
         self._settings = settings
 
@@ -82,16 +83,16 @@ class ImagePreprocessor(_TakesImages):
 
     def _size(self, axes: tuple[int, int]) -> list[int]:
         ranges = [self._layout.axis_range(self._spec, axis) for axis in axes]
-        wanted = self._settings.get("size") or [allowed.opt for allowed in ranges]
+        wanted = self._settings.size or [allowed.opt for allowed in ranges]
         return [
             min(max(size, allowed.min), allowed.max) for size, allowed in zip(wanted, ranges, strict=True)
         ]
 
     def _resized(self, image: Any, height: int, width: int) -> np.ndarray:
-        method = _pillow().Resampling[(self._settings.get("interpolation") or "bilinear").upper()]
-        if not self._settings.get("crop_pct"):
+        method = _pillow().Resampling[(self._settings.interpolation or "bilinear").upper()]
+        if not (crop_pct := self._settings.crop_pct):
             return np.asarray(image.resize((width, height), method))
-        resized = self._size_before_crop(image, width, height)
+        resized = self._size_before_crop(image, width, height, crop_pct)
         # A side that is too short is padded, with the odd pixel at its end.
         left, top = (
             round((have - want) / 2) if have >= want else -((want - have) // 2)
@@ -101,16 +102,16 @@ class ImagePreprocessor(_TakesImages):
             scale = image.width / resized[0], image.height / resized[1]
             box = (left * scale[0], top * scale[1], (left + width) * scale[0], (top + height) * scale[1])
             return np.asarray(image.resize((width, height), method, box))
-        means = self._settings["mean"] if self._settings.get("crop_mode") == "border" else [0]
+        means = (self._settings.crop_mode == "border" and self._settings.mean) or (0,)
         fill = tuple(round(255 * mean) for mean in np.resize(means, len(image.getbands())))
         canvas = _pillow().new(image.mode, (width, height), fill)
         canvas.paste(image.resize(resized, method), (-left, -top))
         return np.asarray(canvas)
 
-    def _size_before_crop(self, image: Any, width: int, height: int) -> list[int]:
+    def _size_before_crop(self, image: Any, width: int, height: int, crop_pct: float) -> list[int]:
         """The width and height, rounded as timm rounds them."""
-        mode = self._settings.get("crop_mode")
-        target = [math.floor(side / self._settings["crop_pct"]) for side in (width, height)]
+        mode = self._settings.crop_mode
+        target = [math.floor(side / crop_pct) for side in (width, height)]
         if mode == "squash":
             return target
         if mode != "border" and target[0] == target[1]:
@@ -119,10 +120,8 @@ class ImagePreprocessor(_TakesImages):
         return [max(round(side / ratio), 1) for side in image.size]
 
     def _normalized(self, pixels: np.ndarray) -> np.ndarray:
-        mean, std = (
-            np.array(self._settings.get(key) or [unset], np.float32)
-            for key, unset in (("mean", 0), ("std", 1))
-        )
+        mean = np.array(self._settings.mean or [0], np.float32)
+        std = np.array(self._settings.std or [1], np.float32)
         if not {mean.size, std.size} <= {1, pixels.shape[2]}:
             raise SampleError(
                 f"the model takes {pixels.shape[2]} channel(s), "

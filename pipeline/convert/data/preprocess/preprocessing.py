@@ -11,8 +11,14 @@ from pipeline.convert.data.batches.batching import Padding
 from pipeline.convert.data.layout import Layout
 from pipeline.convert.data.preprocess.audio import AudioPreprocessor
 from pipeline.convert.data.preprocess.images import ImagePreprocessor, ImageProcessor
+from pipeline.convert.data.preprocess.settings import (
+    AudioSettings,
+    ImageSettings,
+    PreprocessSettings,
+    TextSettings,
+)
 from pipeline.convert.data.preprocess.tokens import TextPreprocessor
-from pipeline.convert.data.readers.reading import RawKind
+from pipeline.convert.data.records import RawKind
 from pipeline.core.batches import Arrays
 
 
@@ -33,14 +39,14 @@ class Preprocessor(Protocol):
     def padding(self) -> Padding: ...
 
 
-def load_preprocessor(folder: Path, layout: Layout) -> Preprocessor:
-    settings = json.loads((folder / "preprocess.json").read_text())
-    if settings["kind"] == "text":
-        return TextPreprocessor(folder, layout, settings.get("lower_case", False), settings.get("prompt", ""))
-    if settings["kind"] == "image":
-        return ImagePreprocessor(settings, layout)
-    if settings["kind"] == "audio":
-        return AudioPreprocessor(settings["sample_rate"], layout)
+def load_preprocessor(settings: PreprocessSettings, folder: Path, layout: Layout) -> Preprocessor:
+    match settings:
+        case TextSettings():
+            return TextPreprocessor(folder, layout, settings)
+        case ImageSettings():
+            return ImagePreprocessor(settings, layout)
+        case AudioSettings():
+            return AudioPreprocessor(settings.sample_rate, layout)
     processor = json.loads((folder / "preprocessor_config.json").read_text())
     if "sampling_rate" in processor:
         return AudioPreprocessor(processor["sampling_rate"], layout, folder)

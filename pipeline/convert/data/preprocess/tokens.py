@@ -10,8 +10,8 @@ import numpy as np
 from pipeline.convert.data.batches.batching import Padding
 from pipeline.convert.data.layout import Layout
 from pipeline.convert.data.preprocess.produced import for_inputs
-from pipeline.convert.data.readers.reading import RawKind
-from pipeline.convert.data.records import SampleError
+from pipeline.convert.data.preprocess.settings import TextSettings
+from pipeline.convert.data.records import RawKind, SampleError
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import import_extra
 
@@ -28,10 +28,9 @@ _PRODUCT_BY_WORD = {
 class TextPreprocessor:
     takes: RawKind = "text"
 
-    def __init__(self, folder: Path, layout: Layout, lower_case: bool, prompt: str) -> None:
+    def __init__(self, folder: Path, layout: Layout, settings: TextSettings) -> None:
         self._folder = folder
-        self._lower_case = lower_case
-        self._prompt = prompt
+        self._settings = settings
         self._layout = layout
         self._products = {spec.name: _product(spec.name) for spec in layout.signature.inputs}
         self._ids = next((s for s in layout.signature.inputs if not self._products[s.name]), None)
@@ -54,10 +53,11 @@ class TextPreprocessor:
             "".join(texts).encode()
         except UnicodeEncodeError:
             raise SampleError("its text holds half a surrogate pair", "Repair or remove it.") from None
-        texts[0] = self._prompt + texts[0]
+        texts[0] = self._settings.prompt + texts[0]
         tokens = self._tokenizer(
-            *(text.lower() if self._lower_case else text for text in texts),
+            *(text.lower() if self._settings.lower_case else text for text in texts),
             truncation=True,
+            padding=self._settings.padding or False,
             max_length=self._layout.axis_range(self._ids, -1).max,
             return_attention_mask=True,
             return_token_type_ids=True,

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib import format as npy
 from safetensors import SafetensorError, safe_open
 
-from pipeline.convert.data.conforming import by_input, in_order, wrong_shape
+from pipeline.convert.data.conforming import in_order, wrong_shape
 from pipeline.convert.data.layout import shown_shape
 from pipeline.convert.data.readers.reading import MAX_SAMPLE_BYTES, Reading, blamed_on, too_large
 from pipeline.convert.data.readers.spread import Part
@@ -36,9 +36,6 @@ class _Stored(NamedTuple):
     row: Callable[[int], np.ndarray]
 
 
-_Opener = Callable[[], _Stored]
-
-
 def named_parts(files: list[DataFile], reading: Reading) -> list[Part]:
     return [_part(file, partial(_open_named, file, reading), reading) for file in files]
 
@@ -48,7 +45,7 @@ def npy_parts(files: list[DataFile], reading: Reading) -> list[Part]:
     signature = reading.layout.signature
     by_stem = {file.path.stem: file for file in files}
     if len(by_stem) == len(files) and all(spec.name in by_stem for spec in signature.inputs):
-        chosen = by_input(by_stem, signature, reading.warnings)
+        chosen = replace(reading, columns=()).by_input(by_stem)
         shown = " and ".join(file.shown for file in chosen.values())
         together = chosen[signature.inputs[0].name]._replace(shown=shown)
         return [_part(together, partial(_open_npy, chosen), replace(reading, file_count=1))]
@@ -82,15 +79,7 @@ def _open_named(file: DataFile, reading: Reading, held: ExitStack) -> dict[str, 
     else:
         tensors = held.enter_context(safe_open(file.path, "numpy"))
         found = {name: partial(_from_safetensors, tensors, name) for name in tensors.keys()}  # noqa: SIM118
-    return _for_inputs(found, reading)
-
-
-def _for_inputs(found: Mapping[str, _Opener], reading: Reading) -> dict[str, _Stored]:
-    if reading.columns:
-        found = reading.renamed(found)
-    return {
-        name: opener() for name, opener in by_input(found, reading.layout.signature, reading.warnings).items()
-    }
+    return {name: opener() for name, opener in reading.by_input(found).items()}
 
 
 def _part(file: DataFile, opener: Callable[[ExitStack], Mapping[str, _Stored]], reading: Reading) -> Part:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.convert.data.conforming import as_array, by_input
+from pipeline.convert.data.conforming import as_array
 from pipeline.convert.data.readers.reading import Reading, blamed_on
 from pipeline.convert.data.readers.spread import Part, spread
 from pipeline.convert.data.records import DataFile, Record, SampleError
@@ -123,6 +123,8 @@ def _plan(schema: pa.Schema, reading: Reading) -> tuple[list[str], Callable[[_Ro
         raise SampleError("two of its columns have the same name", "Rename one.")
     specs = reading.layout.signature.inputs
     named = reading.chosen(schema.names) or schema.names
+    if reading.is_tower and not reading.has_inputs(schema.names):
+        return _plan_for_tower(schema, reading)
     texts = [name for name in named if _is_text(schema.field(name).type)]
     media = [name for name in named if _is_media(schema.field(name).type)]
     if reading.raw == "text" and texts and not reading.has_inputs(schema.names):
@@ -130,17 +132,37 @@ def _plan(schema: pa.Schema, reading: Reading) -> tuple[list[str], Callable[[_Ro
         return columns, lambda row: reading.text_value([row[name].as_py() for name in columns])
     if reading.raw and len(media) == 1 and not reading.has_inputs(schema.names):
         return media, lambda row: _content(row[media[0]])
-    if len(specs) == 1 and len(reading.columns) > 1:
+    if len(specs) == 1 and len(reading.columns) > 1 and not reading.is_tower:
         return named, lambda row: np.hstack([_cell(row, name) for name in named])
-    names = {name: name for name in schema.names}
-    sources = (
-        reading.renamed(names)
-        if reading.columns
-        else by_input(names, reading.layout.signature, reading.warnings)
-    )
+    sources = reading.by_input({name: name for name in schema.names})
     return list(sources.values()), lambda row: {
         spec.name: _unflattened(_cell(row, sources[spec.name]), spec) for spec in specs
     }
+
+
+def _plan_for_tower(schema: pa.Schema, reading: Reading) -> tuple[list[str], Callable[[_Row], Any]]:
+    """Of an image's list of captions, the first is read."""
+    is_own = _is_text if reading.raw == "text" else _is_media
+    own = [
+        field.name
+        for field in schema
+        if is_own(field.type.value_type if _is_list(field.type) else field.type)
+    ]
+    if not own or not reading.raw:
+        raise reading.nothing_of_its_own(schema.names)
+    column = reading.own_column(own)
+
+    def value(row: _Row) -> Any:
+        cell = row[column]
+        if _is_list(cell.type) and (cell := next(iter(cell.values or ()), None)) is None:
+            return None
+        return reading.text_value([cell.as_py()]) if reading.raw == "text" else _content(cell)
+
+    return [column], value
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind)
 
 
 def _is_text(kind: pa.DataType) -> bool:

@@ -37,6 +37,9 @@ def unused_weights(model: ir.Model, network: Network, signature: Signature) -> d
         unused = [name for name, weight in weights.items() if id(weight) not in read.ids]
     else:
         unused = _not_in_graph(weights, model, network)
+    if network.is_tower:
+        own_parts = {name.split(".")[1] for name in weights.keys() - unused}
+        unused = [name for name in unused if name.split(".")[1] in own_parts]
     _refuse_skipped_cross_attention(unused, list(weights), network, signature)
     exempt = network.folded | {id(tensor) for tensor in network.unsaved().values()}
     return {
