@@ -5,6 +5,7 @@
                                └─ export ─ rewrite ─ calibrate
     for each variant                        lower ─ check ─ build ─ validate ─ golden ─ release
 
+A model of several graphs also gets a `reference` and a `check` for what its task computes from them together.
 A key depends on earlier results, so the stages are not known beforehand, and the flow is ordinary async code.
 `run` and `plan` both go through it. In a plan, what is not cached is `Pending`, and so is all that follows.
 """
@@ -28,9 +29,16 @@ from pipeline.convert.release.holding import require_not_withdrawn
 from pipeline.convert.release.standing import Published
 from pipeline.convert.release.steps import Releaser, Settled, ThisRun
 from pipeline.convert.results import Attempt, Made, Order, Prepared, PreparedModel, Stop
-from pipeline.convert.validate.steps import check, reference, require_tolerance, validate
+from pipeline.convert.validate.steps import (
+    check,
+    check_task,
+    reference,
+    reference_of_task,
+    require_tolerance,
+    validate,
+)
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import ONLY_GRAPH, OnePass, folder_of
+from pipeline.core.tasks import ONLY_GRAPH, folder_of
 from pipeline.scheduler.results import Eventual
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Model
@@ -66,7 +74,8 @@ async def prepare(steps: Steps, model: Model, *, will_calibrate: bool = False) -
         _prepare_graph(steps.for_graph(name), model, opened, described.artifact, name, takes, will_calibrate)
         for name, takes in signatures.items()
     )
-    return PreparedModel(opened.fetched, dict(zip(signatures, graphs, strict=True)), OnePass())
+    whole = await reference_of_task(steps, opened, graphs)
+    return PreparedModel(opened.fetched, {graph.name: graph for graph in graphs}, whole)
 
 
 async def _prepare_graph(
@@ -94,7 +103,7 @@ async def _prepare_graph(
     graphs = asyncio.create_task(float_graph())
     truth = asyncio.create_task(reference(steps, model, opened, signature, samples.artifact))
     await all_of([graphs, truth])
-    return Prepared(own, takes, samples, *graphs.result(), truth.result())
+    return Prepared(graph, own, takes, samples, *graphs.result(), truth.result())
 
 
 async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:
@@ -104,7 +113,8 @@ async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:
     )
     graphs = dict(zip(prepared.graphs, made, strict=True))
     stops = (graph.stop.in_graph(name) for name, graph in graphs.items() if graph.stop)
-    return Attempt(prepared, graphs, stop=next(stops, None))
+    attempt = Attempt(prepared, graphs, stop=next(stops, None))
+    return attempt if attempt.stop else await check_task(steps, order, attempt)
 
 
 async def _make_graph(steps: Steps, order: Order, prepared: Prepared) -> Made:

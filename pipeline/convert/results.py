@@ -18,7 +18,7 @@ from pipeline.core.backends import TRAITS, Traits
 from pipeline.core.errors import FleetError
 from pipeline.core.precisions import PRECISIONS, Numerics
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import ONLY_GRAPH, Task
+from pipeline.core.tasks import ONLY_GRAPH, OnePass, Task, TwoTowers
 from pipeline.core.variants import Status, Variant
 from pipeline.scheduler.execution import failure_of
 from pipeline.scheduler.inputs.fetch_stage import Fetched
@@ -64,6 +64,7 @@ class Order:
 class Prepared:
     """One graph of a model, with all that its variants share."""
 
+    name: str
     described: Artifact  # signature/ and assets/
     takes: Signature | None  # None until `describe` has run
     samples: Eventual[Sampled]  # calibration/, validation/, shapes/
@@ -74,6 +75,12 @@ class Prepared:
     @property
     def signature(self) -> Artifact:
         return self.described.subfolder("signature")
+
+    @property
+    def declared(self) -> Signature | None:
+        """What it takes, and once it has been exported, what it gives."""
+        outputs = self.rewritten.info.outputs if self.rewritten.info else ()
+        return self.takes and replace(self.takes, outputs=outputs)
 
     @property
     def came_quantized(self) -> bool:
@@ -88,7 +95,12 @@ class Prepared:
 class PreparedModel:
     source: Eventual[Fetched]
     graphs: dict[str, Prepared]  # in a plan, one until `describe` has run
-    task: Task | None  # None until it is known
+    whole: Eventual[TwoTowers] | None  # the outputs of the whole model, where it has several graphs
+
+    @property
+    def task(self) -> Task | None:
+        """None until it is known."""
+        return self.whole.info if self.whole else OnePass()
 
 
 @dataclass(frozen=True)

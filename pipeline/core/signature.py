@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -98,6 +98,13 @@ class Signature:
     profiles: tuple[Profile, ...] = ({},)
     outputs: tuple[OutputSpec, ...] = ()  # none until the graph is exported, and in older releases
 
+    def __post_init__(self) -> None:
+        """An ONNX file may call a dim `past + 1`. With a range of its own, that is a name and no sum."""
+        if names := {dim: dim.replace("+", "plus") for dim in self.profiles[0] if is_sum(dim)}:
+            inputs = (replace(s, shape=tuple(names.get(str(a), a) for a in s.shape)) for s in self.inputs)
+            profiles = ({names.get(dim, dim): bounds for dim, bounds in p.items()} for p in self.profiles)
+            vars(self).update(inputs=tuple(inputs), profiles=tuple(profiles))
+
     def sizes(self, point: Point, profile: int = 0) -> dict[str, int]:
         return _sizes_at(point, self.profiles[profile])
 
@@ -147,14 +154,8 @@ class Signature:
                 "Split or pad the inputs, or widen `dims` and run again.",
             )
 
-    def to_json(self) -> dict[str, Any]:
-        return msgspec.json.decode(msgspec.json.encode(self))
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Signature":
-        return msgspec.convert(data, cls)
-
     def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / SIGNATURE_FILE).write_bytes(msgspec.json.encode(self, order="deterministic"))
 
     @classmethod

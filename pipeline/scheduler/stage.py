@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, get_args
 
+import msgspec
 from pydantic import BaseModel
 
 from pipeline.core.installed import installed_version
@@ -84,6 +85,8 @@ def plain(value: Any) -> Any:
         return value.digest
     if isinstance(value, BaseModel):
         return {name: plain(item) for name, item in value}
+    if isinstance(value, msgspec.Struct):
+        return msgspec.to_builtins(value)
     if dataclasses.is_dataclass(value):
         return _keyed_fields(value)
     if isinstance(value, Mapping):

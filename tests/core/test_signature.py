@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 
 from pipeline.core.errors import ModelError
@@ -21,7 +22,15 @@ def test_a_signature_that_was_stored_without_outputs_opens():
         "profiles": [{"batch": {"min": 1, "opt": 2, "max": 3}}],
     }
     expected = Signature((TensorSpec("x", "int64", ("batch", 4), (0, 9)),), ({"batch": DimRange(1, 2, 3)},))
-    assert Signature.from_json(stored) == expected
+    assert msgspec.convert(stored, Signature) == expected
+
+
+def test_a_stored_dim_that_only_looks_like_a_sum_keeps_its_own_range():
+    stored = {
+        "inputs": [{"name": "mask", "dtype": "int64", "shape": ["past + 1"], "value_range": None}],
+        "profiles": [{"past + 1": {"min": 1, "opt": 2, "max": 3}}],
+    }
+    assert msgspec.convert(stored, Signature).shapes("max") == {"mask": (3,)}
 
 
 def test_it_is_saved_whole(tmp_path):

@@ -30,10 +30,9 @@ def features(count, seed=0):
 class Sampled:
     """What the samples stage makes of a model's `data`. `assets` saves files beside preprocess.json."""
 
-    def __init__(self, folder, signature, data, preprocess=None, assets=None, **model_keys):
+    def __init__(self, folder, signature, data, preprocess=None, assets=None, graph=ONLY_GRAPH, **model_keys):
         root = Path(tempfile.mkdtemp(dir=folder, prefix=".stages"))
         described = root / "described"
-        (described / "signature").mkdir(parents=True)
         signature.save(described / "signature")
         if preprocess:
             if preprocess["kind"] == "image":
@@ -46,7 +45,7 @@ class Sampled:
         data = {key: str(entry) if isinstance(entry, Path) else entry for key, entry in data.items()}
         model = Model(name="m", source="/m.pt", targets=("cpu",), tolerance={}, data=data, **model_keys)
         stages = LocalStages(root)
-        self.result = stages.recipe(sample, model, stages.add(described), ONLY_GRAPH)
+        self.result = stages.recipe(sample, model, stages.add(described), graph)
         self.info = self.result.info
         self._folder = stages.folder(self.result)
 

@@ -1,12 +1,12 @@
 """The stage that says what a model takes, and how raw data becomes that."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from pipeline.convert.checkpoint.model_stage import ModelStage
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import ONLY_GRAPH
+from pipeline.core.tasks import folder_of
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Dim, Input, Preprocess
@@ -19,7 +19,7 @@ class Described:
 
 @dataclass(frozen=True, kw_only=True)
 class Describe(ModelStage[Described]):
-    """Writes `signature/`, `assets/`, and a folder's `architecture/`. The zoo overrides what the source says.
+    """Writes each graph's `signature/` and `assets/`, and a folder's `architecture/`.
 
     It reads no weights, so `source` may leave them out, and fine-tunes then share one result.
     """
@@ -34,7 +34,7 @@ class Describe(ModelStage[Described]):
     tokenizer: Artifact | None = None
 
     def run(self, workspace: Workspace) -> Described:
-        from pipeline.convert.checkpoint.describing import describe
+        from pipeline.convert.checkpoint.describing import describe, graphs_of
         from pipeline.convert.checkpoint.description import Overrides
         from pipeline.convert.checkpoint.formats.architecture import write_architecture
         from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, kind_of
@@ -43,10 +43,12 @@ class Describe(ModelStage[Described]):
             workspace.open(self.tokenizer, shown_as="preprocess.tokenizer") if self.tokenizer else None
         )
         overrides = Overrides(self.inputs, self.dims, self.preprocess, tokenizer, self.inherited_dims)
+        signatures = {}
         with self.open_source(workspace) as source:
-            signature = describe(source, overrides, workspace.out / "assets")
+            for graph in graphs_of(source):
+                folder = workspace.out / folder_of(graph)
+                signatures[graph] = describe(replace(source, graph=graph), overrides, folder / "assets")
+                signatures[graph].save(folder / "signature")
             if kind_of(source) in FOLDER_KINDS:
                 write_architecture(source, workspace.out / "architecture")
-        (workspace.out / "signature").mkdir()
-        signature.save(workspace.out / "signature")
-        return Described({ONLY_GRAPH: signature})
+        return Described(signatures)

@@ -61,7 +61,8 @@ def resolve_signature(description: Description, overrides: Overrides) -> Signatu
             "Add `inputs:`, as in `inputs: {features: {dtype: float32, shape: [batch, 128]}}`.",
         )
     axes = [axis for spec in inputs for axis in spec.shape]
-    names = dims_in(axes)
+    ranged = {name for dims in overrides.dims for name in dims}
+    names = list(dict.fromkeys(dim for a in axes for dim in ([str(a)] if a in ranged else dims_in([a]))))
     if hidden := [name for name in names if name not in axes]:
         raise ModelError(
             f"The dim {hidden[0]} is only part of a sum in `inputs`, so no input shows its size",
@@ -110,7 +111,7 @@ def _with_fixed_dims_folded(inputs: tuple[TensorSpec, ...], profiles: list[dict[
     }
 
     def folded(axis: int | str) -> int | str:
-        return sum_of([fixed.get(term, term) for term in terms_of(axis)])
+        return sum_of([fixed.get(term, term) for term in ([axis] if axis in profiles[0] else terms_of(axis))])
 
     return Signature(
         tuple(replace(spec, shape=tuple(map(folded, spec.shape))) for spec in inputs),

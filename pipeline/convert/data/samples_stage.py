@@ -14,6 +14,7 @@ from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 
 if TYPE_CHECKING:
+    from pipeline.convert.data.batches.spool import Parked
     from pipeline.convert.data.records import DataSource
 
 _PREPROCESSING_LIBRARIES = ("pillow", "soundfile", "soxr", "tokenizers", "transformers")
@@ -67,11 +68,11 @@ class Samples(Stage[Sampled]):
 
         signature = Signature.load(workspace.open(self.signature))
         preprocess = workspace.open(self.preprocess) if self.preprocess.files else None
-        encoder = Encoder(signature, preprocess, self.columns)
+        encoder = Encoder(signature, preprocess, self.columns, is_tower=self.graph != ONLY_GRAPH)
         to_hold_out = 0 if self.validation else self.validation_samples
         with Spool(workspace.scratch / "samples") as spool:
 
-            def read(entry: DataEntry | None, limit: int) -> list:
+            def read(entry: DataEntry | None, limit: int) -> list["Parked"]:
                 if entry is None:
                     return []
                 with _opened(entry, workspace) as source:
@@ -80,7 +81,7 @@ class Samples(Stage[Sampled]):
             calibration = read(self.calibration, self.calibration_samples + to_hold_out)
             validation = read(self.validation, self.validation_samples)
             limits = (self.calibration_samples, self.validation_samples)
-            return Sampled(**write_sets(workspace.out, encoder, calibration, validation, limits))
+            return write_sets(workspace.out, encoder, calibration, validation, limits)
 
 
 @contextmanager

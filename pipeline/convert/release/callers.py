@@ -1,6 +1,6 @@
 """Holding back a model that would break the callers of its current release."""
 
-from typing import Any
+from dataclasses import replace
 
 from pipeline.convert.checkpoint.description import Description, Overrides, resolve_signature
 from pipeline.convert.context import StageFailedError, Steps
@@ -8,10 +8,11 @@ from pipeline.convert.release.compatibility import input_breaks, output_breaks
 from pipeline.convert.release.holding import HeldBackError
 from pipeline.convert.release.interface_stage import Interface
 from pipeline.convert.release.standing import Standing
-from pipeline.convert.results import Attempt, Order
+from pipeline.convert.results import Attempt, Made, Order
 from pipeline.core.errors import ModelError
 from pipeline.core.filenames import GRAPH_FILE
-from pipeline.core.signature import Signature
+from pipeline.core.signature import OutputSpec, Signature
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Model
 
@@ -21,12 +22,11 @@ async def require_compatible(steps: Steps, order: Order, standing: Standing, att
     breaks, is_described = [], all(made.prepared.takes for made in attempt.graphs.values())
     for name, published in standing.manifest.graphs.items():
         if made := attempt.graphs.get(name):
-            old = published.signature
-            breaks += input_breaks(old, made.prepared.takes or _foreseen(order.model, old))
-            if made.lowered:
-                breaks += await _output_breaks(
-                    steps.for_graph(name), order, standing, name, made.lowered.artifact
-                )
+            old, new = published.signature, made.prepared.declared
+            breaks += input_breaks(old, new or (_foreseen(order.model, old) if name == ONLY_GRAPH else old))
+            if new and new.outputs:
+                outputs = old.outputs or await _outputs_of(steps.for_graph(name), order, standing, name, made)
+                breaks += output_breaks(replace(old, outputs=outputs), new)
         elif is_described:
             breaks = [
                 f"its graphs were {', '.join(standing.manifest.graphs)} and are {', '.join(attempt.graphs)}"
@@ -47,22 +47,20 @@ def _foreseen(model: Model, old: Signature) -> Signature:
         return old
 
 
-async def _output_breaks(
-    steps: Steps, order: Order, standing: Standing, name: str, lowered: Artifact
-) -> list[str]:
-    published, record = standing.artifact(name, GRAPH_FILE), standing.manifest.graphs[name]
-    if lowered.pending or lowered.files[GRAPH_FILE].sha256 == published.files[GRAPH_FILE].sha256:
-        return []
-
-    async def outputs_of(graph: Artifact, part: str = "") -> dict[str, Any] | None:
-        stage, variant = Interface(Artifact({GRAPH_FILE: graph.files[GRAPH_FILE]})), order.variant
-        return (await steps.run(stage, target=variant.target, precision=variant.precision, part=part)).info
-
+async def _outputs_of(
+    steps: Steps, order: Order, standing: Standing, name: str, made: Made
+) -> tuple[OutputSpec, ...]:
+    """Of a release whose manifest does not list them. None where they cannot have changed, or in a plan."""
+    published = standing.artifact(name, GRAPH_FILE).files[GRAPH_FILE]
+    lowered = made.lowered and made.lowered.artifact.files.get(GRAPH_FILE)
+    if not lowered or lowered.sha256 == published.sha256:
+        return ()
+    stage, (_, target, precision) = Interface(Artifact({GRAPH_FILE: published})), order.variant
     try:
-        old = await outputs_of(published, "current release")
+        return (await steps.run(stage, target=target, precision=precision, part="current release")).info or ()
     except StageFailedError:
         if standing.is_whole:
             raise
-        old = {output: {} for output in record.metrics.outputs}  # its graph is lost, but not their names
-    new = await outputs_of(lowered)
-    return [] if old is None or new is None else list(output_breaks(old, new, record.signature))
+        return tuple(
+            map(OutputSpec, standing.manifest.graphs[name].metrics.outputs)
+        )  # only its graph is lost

@@ -55,7 +55,7 @@ def draft_manifest(order: Order, attempt: Attempt, run_id: str) -> Manifest | No
 
 
 def _record(made: Made) -> GraphRecord | None:
-    signature, rewritten, measured = made.prepared.takes, made.prepared.rewritten.info, made.measured
+    signature, rewritten, measured = made.prepared.declared, made.prepared.rewritten.info, made.measured
     lowered, built = made.lowered and made.lowered.info, made.built and made.built.info
     if not (signature and rewritten and measured and lowered and built):
         return None

@@ -1,13 +1,22 @@
 """What would break, for the callers of one release, if they were given another. Callers go by names."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pipeline.core.signature import Profile, Signature, TensorSpec
-from pipeline.runtime.judging.figures import output_called
+from pipeline.core.signature import (
+    Axis,
+    Profile,
+    Signature,
+    TensorSpec,
+    dims_in,
+    is_sum,
+    range_of,
+    same_sum,
+    sum_of,
+    terms_of,
+)
 
 Box = Mapping[str, tuple[int, int]]  # the least and the greatest size of each dim
-Outputs = Mapping[str, Mapping[str, Any]]  # as the `interface` stage gives them
 
 
 def input_breaks(old: Signature, new: Signature) -> list[str]:
@@ -21,23 +30,35 @@ def input_breaks(old: Signature, new: Signature) -> list[str]:
     return breaks or list(dict.fromkeys(_lost_sizes(old, new, pairs)))
 
 
-def output_breaks(old: Outputs, new: Outputs, taken: Signature) -> Iterator[str]:
-    """`taken` is what the old one takes. What either graph does not declare is no change."""
-    dims = {f"{spec.name}[{axis}]": dim for spec in taken.inputs for axis, dim in enumerate(spec.shape)}
-    for name, was in old.items():
-        if name not in new:
-            yield f"{output_called(name)} is gone"
+def output_breaks(old: Signature, new: Signature) -> Iterator[str]:
+    """What either graph does not declare is no change."""
+    outputs, in_old_terms = {spec.name: spec for spec in new.outputs}, _translator(old, new)
+    for was in old.outputs:
+        if not (now := outputs.get(was.name)):
+            yield f"output {was.name} is gone"
             continue
-        now = new[name]
-        if was.get("dtype", now["dtype"]) != now["dtype"]:
-            yield f"{output_called(name)} was {was['dtype']} and is {now['dtype']}"
-        if was.get("shape") is None or now["shape"] is None:
+        if was.dtype and was.dtype != now.dtype:
+            yield f"output {was.name} was {was.dtype} and is {now.dtype}"
+        if was.shape is None or now.shape is None:
             continue
-        before, after = ([dims.get(axis, axis) for axis in side["shape"]] for side in (was, now))
-        if len(before) != len(after) or any(
-            a != b and None not in (a, b) for a, b in zip(before, after, strict=True)
+        after = [axis and in_old_terms(axis) for axis in now.shape]
+        if len(was.shape) != len(after) or any(
+            a and b and not same_sum(a, b) for a, b in zip(was.shape, after, strict=True)
         ):
-            yield f"{output_called(name)} was {_shown(before)} and is {_shown(after)}"
+            yield f"output {was.name} was {_shown(was.shape)} and is {_shown(after)}"
+
+
+def _translator(old: Signature, new: Signature) -> Callable[[Axis], Axis | None]:
+    """From an axis of `new` to what `old` would call its size: a dim may have been renamed."""
+    shapes = {spec.name: spec.shape for spec in old.inputs}
+    pairs = [pair for s in new.inputs for pair in zip(s.shape, shapes.get(s.name, ()), strict=False)]
+    olds = {after: before for after, before in reversed(pairs) if isinstance(after, str)}
+
+    def translated(axis: Axis) -> Axis | None:
+        terms = [part for term in terms_of(axis) for part in terms_of(olds.get(str(term), term))]
+        return sum_of(terms) if olds.keys() >= set(dims_in([axis])) else None
+
+    return translated
 
 
 def _changes(was: TensorSpec, now: TensorSpec) -> Iterator[str]:
@@ -62,10 +83,13 @@ def _lost_sizes(old: Signature, new: Signature, pairs: list[tuple[TensorSpec, Te
         for was, now in pairs
         for axis, dims in enumerate(zip(was.shape, now.shape, strict=True))
     }
-    tied: dict[str, tuple[str, int | str]] = {}
-    for axis, (before, after) in axes.items():
-        if isinstance(after, str) and (first := tied.setdefault(after, (axis, before)))[1] != before:
-            yield f"{axis} must now have the size of {first[0]}"
+    in_old_terms = _translator(old, new)
+    for axis, (before, after) in list(axes.items()):
+        if isinstance(after, str) and not same_sum(before, in_old_terms(after) or before):
+            first = next(other for other, (_, dim) in axes.items() if dim == after)
+            yield f"{axis} must now have the size of {after if is_sum(after) else first}"
+        elif is_sum(after):  # its range follows from those of its terms
+            del axes[axis]
 
     # Each new profile as the sizes that it leaves to the old dims.
     boxes = [_allowed(list(axes.values()), profile) for profile in new.profiles]
@@ -83,11 +107,12 @@ def _lost_sizes(old: Signature, new: Signature, pairs: list[tuple[TensorSpec, Te
         yield from narrowed or [f"the profiles no longer cover {spans}"]
 
 
-def _sizes(dim: int | str, profile: Profile) -> tuple[int, int]:
-    return (profile[dim].min, profile[dim].max) if isinstance(dim, str) else (dim, dim)
+def _sizes(axis: Axis, profile: Profile) -> tuple[int, int]:
+    bounds = range_of(axis, profile)
+    return bounds.min, bounds.max
 
 
-def _allowed(axes: list[tuple[int | str, int | str]], profile: Profile) -> Box:
+def _allowed(axes: list[tuple[Axis, Axis]], profile: Profile) -> Box:
     box: dict[str, tuple[int, int]] = {}
     for before, after in axes:
         low, high = _sizes(after, profile)

@@ -1,6 +1,6 @@
 """The stage that records the truth: what the source itself computes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
@@ -12,7 +12,7 @@ from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 
 if TYPE_CHECKING:
-    from pipeline.core.batches import Arrays
+    from pipeline.core.batches import Run
 
 BATCH_FOLDERS = ("validation", "shapes")
 
@@ -31,7 +31,7 @@ class Reference(ModelStage[Referenced]):
     libraries: ClassVar[tuple[str, ...]] = (*ModelStage.libraries, "onnxruntime")
 
     signature: Artifact
-    samples: Artifact  # validation/, shapes/ or both
+    samples: Artifact  # validation/ and shapes/
     outputs: tuple[str | int, ...] = ()
     logits: tuple[str, ...] = ()
 
@@ -41,13 +41,12 @@ class Reference(ModelStage[Referenced]):
         from pipeline.core.batches import read_batches, remembering_first, write_batches
 
         samples = workspace.open(self.samples)
-        folders = [folder for folder in BATCH_FOLDERS if (samples / folder).is_dir()]
         with self._model(workspace) as (model, own_logits):
             run = remembering_first(model)
-            for folder in folders:
+            for folder in BATCH_FOLDERS:
                 batches = read_batches(samples / folder)
                 write_batches(workspace.out / folder, (replace(b, arrays=run(b.arrays)) for b in batches))
-        outputs = next(read_batches(workspace.out / folders[0])).arrays
+        outputs = next(read_batches(workspace.out / BATCH_FOLDERS[0])).arrays
         if unknown := [name for name in self.logits if name not in outputs]:
             raise ModelError(
                 f"`logits` lists {', '.join(unknown)}, but the model's outputs are {', '.join(outputs)}",
@@ -65,7 +64,7 @@ class Reference(ModelStage[Referenced]):
         return Referenced(list(outputs), list(self.logits) or own)
 
     @contextmanager
-    def _model(self, workspace: Workspace) -> Iterator[tuple[Callable[["Arrays"], "Arrays"], bool]]:
+    def _model(self, workspace: Workspace) -> Iterator[tuple["Run", bool]]:
         """The source as a function, and whether its outputs named `...logits` are known to be logits."""
         from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, Kind, kind_of
 
@@ -80,8 +79,4 @@ class Reference(ModelStage[Referenced]):
                 from pipeline.convert.checkpoint.loading import load_network, torch_threads
 
                 with torch_threads(workspace.threads):
-                    network = load_network(source, signature, self.outputs)
-                    yield (
-                        network.run_channels_last if kind is Kind.TIMM else network.run,
-                        kind in FOLDER_KINDS,
-                    )
+                    yield load_network(source, signature, self.outputs).run, kind in FOLDER_KINDS

@@ -7,11 +7,13 @@ from pipeline.convert.checkpoint.steps import Opened
 from pipeline.convert.context import RejectedError, StageFailedError, Steps
 from pipeline.convert.engine.steps import Hardware
 from pipeline.convert.precision.calibrate.steps import has_calibration_data
-from pipeline.convert.results import Made, Order, Prepared
+from pipeline.convert.results import Attempt, Made, Order, Prepared, Stop
 from pipeline.convert.validate.check_stage import Check, Evidence, Measured
 from pipeline.convert.validate.diagnose_stage import Diagnose
 from pipeline.convert.validate.reference_stage import BATCH_FOLDERS, Reference, Referenced
+from pipeline.convert.validate.task_stage import SCORES, CheckTask, TaskReference
 from pipeline.convert.validate.validate_stage import Validate
+from pipeline.core.tasks import ONLY_GRAPH, TwoTowers
 from pipeline.core.wording import some_of
 from pipeline.runtime.judging.verdict import judge
 from pipeline.scheduler.results import Eventual
@@ -29,15 +31,48 @@ async def reference(
         signature=signature,
         samples=_held_out(samples),
         outputs=model.outputs,
-        logits=model.logits,
+        logits=tuple(name for name in model.logits if name != SCORES or opened.graph == ONLY_GRAPH),
     )
     return await steps.run(stage)
+
+
+async def reference_of_task(
+    steps: Steps, opened: Opened, graphs: list[Prepared]
+) -> Eventual[TwoTowers] | None:
+    if len(graphs) == 1:
+        return None
+    stage = TaskReference(
+        **opened.fields,
+        samples={graph.name: graph.samples.artifact.subfolder("validation") for graph in graphs},
+        answers={graph.name: graph.reference.artifact.subfolder("validation") for graph in graphs},
+    )
+    return await steps.run(stage)
+
+
+async def check_task(steps: Steps, order: Order, attempt: Attempt) -> Attempt:
+    """Graphs that each pass may still miss together. The user's metric has judged each of them already."""
+    if not (whole := attempt.prepared and attempt.prepared.whole):
+        return attempt
+    measured = {name: made.validated or made.checked for name, made in attempt.graphs.items()}
+    stage = CheckTask(
+        whole.info or TwoTowers(1),  # in a plan, `reference` is then pending too
+        {name: result.artifact for name, result in measured.items() if result},
+        whole.artifact,
+    )
+    checked = await steps.run(stage, target=order.variant.target, precision=order.variant.precision)
+    missed = judge(checked.info.metrics, replace(order.tolerance.limits, metric=None)) if checked.info else []
+    reason = (
+        f"Its graphs pass one by one, but together they miss the {order.variant.precision} tolerance: "
+        f"{some_of(missed, MISSES_SHOWN, '; ')}. List some layers in keep_float, or use a wider precision."
+    )
+    return replace(attempt, task=checked, stop=Stop("rejected", stage.name, reason) if missed else None)
 
 
 async def gather_evidence(steps: Steps, order: Order, prepared: Prepared) -> Evidence:
     metric = order.tolerance.metric
     code = await steps.code(metric.function, metric.args) if metric else None
-    return Evidence(_held_out(prepared.samples.artifact), prepared.reference.artifact, prepared.logits, code)
+    inputs, is_one_of_several = _held_out(prepared.samples.artifact), prepared.name != ONLY_GRAPH
+    return Evidence(inputs, prepared.reference.artifact, prepared.logits, code, is_one_of_several)
 
 
 async def check(steps: Steps, order: Order, prepared: Prepared, graph: Artifact) -> Eventual[Measured] | None:
@@ -83,7 +118,7 @@ async def diagnose(steps: Steps, order: Order, prepared: Prepared, lowered: Arti
         prepared.exported.artifact,
         prepared.rewritten.artifact,
         lowered,
-        replace(await gather_evidence(steps, order, prepared), metric=None),
+        replace(await gather_evidence(steps, order, prepared), metric=None, keeps_answers=False),
         dialect,
         precision,
         replace(order.tolerance.limits, metric=None),

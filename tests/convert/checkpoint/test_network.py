@@ -91,15 +91,3 @@ def test_inputs_that_do_not_fit_are_refused(names, message):
 def test_a_failure_in_forward_names_the_inputs_and_the_line():
     with pytest.raises(ModelError, match=r"on x int64\[\].*test_network\.py:\d+"):
         run(lambda self, x: x[3], "x")
-
-
-@pytest.mark.parametrize("flatten", [lambda x: x.flatten(1), lambda x: x.view(len(x), -1)])
-def test_the_layout_of_images_changes_no_output(flatten):
-    class Convolved(torch.nn.Conv2d):
-        def forward(self, x):
-            return flatten(super().forward(x))
-
-    network = Network(Convolved(3, 4, 3), ["x"])
-    inputs = {"x": np.random.default_rng(0).normal(size=(2, 3, 6, 5)).astype(np.float32)}
-    (actual,), (expected,) = network.run_channels_last(inputs).values(), network.run(inputs).values()
-    np.testing.assert_allclose(actual, expected, atol=1e-5)

@@ -1,6 +1,7 @@
 """ONNX sources: the graph as it is, with the zoo's names for its dims and its choice of outputs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -16,7 +17,7 @@ from pipeline.convert.checkpoint.locating import (
 from pipeline.convert.checkpoint.module.outputs import named_outputs
 from pipeline.convert.checkpoint.source import Source
 from pipeline.core.errors import ModelError
-from pipeline.core.signature import Signature, TensorSpec
+from pipeline.core.signature import Axis, Signature, TensorSpec, dims_in, is_sum, sum_of, terms_of
 from pipeline.runtime.graph.storage import load_graph
 
 
@@ -39,13 +40,25 @@ def describe(source: Source, overrides: Overrides) -> Description:
                 shape.append(names.setdefault(own, _usual_name(own, axis, given, names)))
         mask = (1, 1) if value.name == "attention_mask" else None
         inputs.append(TensorSpec(str(value.name), value.type.dtype.numpy().name, tuple(shape), mask))
-    return Description(tuple(inputs))
+
+    # A sum of the other dims follows their new names. Any other formula is a dim of its own.
+    def named(axis: Axis, fallback: str) -> Axis:
+        if axis in given or not is_sum(axis):
+            return axis
+        is_known = names.keys() >= set(dims_in([axis]))
+        return sum_of([names.get(str(term), term) for term in terms_of(axis)]) if is_known else fallback
+
+    return Description(
+        tuple(
+            replace(s, shape=tuple(named(a, f"{s.name}_{n}") for n, a in enumerate(s.shape))) for s in inputs
+        )
+    )
 
 
 def _usual_name(own: str, axis: int, given: set[str], names: dict[str, str]) -> str:
     """Graphs say batch_size, N or s77. Unless `dims` uses that name, it gets the one that folders have."""
     usual = BATCH if axis == 0 else SEQUENCE if own.lower().startswith("seq") else own
-    return own if own in given or usual in names.values() else usual
+    return own if own in given or is_sum(own) or usual in names.values() else usual
 
 
 def external_files(file: Path) -> dict[str, int]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -75,17 +74,6 @@ class Network(nn.Module):
                 "Check `inputs`, `dims` and the data against what its forward() takes.",
             ) from error
         return {name: tensor.detach().numpy().copy() for name, tensor in outputs.items()}
-
-    def run_channels_last(self, inputs: Arrays) -> Arrays:
-        """`run`, with images laid out as a CPU convolves them fastest. For code that never reads strides."""
-        laid_out = {
-            name: np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1) if array.ndim == 4 else array
-            for name, array in inputs.items()
-        }
-        try:
-            return self.run(laid_out)
-        except ModelError:  # `view` refuses that layout
-            return self.run(inputs)
 
     def users_path(self, path: str) -> str:
         """The name that the checkpoint's module has for one of this module's tensors or submodules."""

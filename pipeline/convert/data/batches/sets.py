@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 from pipeline.convert.data.batches.batching import batches, samples_a_batch
 from pipeline.convert.data.batches.corners import corner_batches
 from pipeline.convert.data.batches.spool import Parked
 from pipeline.convert.data.encoder import Encoder
 from pipeline.convert.data.layout import Layout
+from pipeline.convert.data.samples_stage import Sampled
 from pipeline.convert.data.stand_ins import StandIns
 from pipeline.core.batches import Batch, write_batches
 
@@ -19,8 +19,8 @@ _MAX_RANDOM_BATCHES = 8
 
 def write_sets(
     out: Path, encoder: Encoder, calibration: list[Parked], validation: list[Parked], limits: tuple[int, int]
-) -> dict[str, Any]:
-    """`limits` are the most samples wanted for calibration and for validation. Returns the stage's info."""
+) -> Sampled:
+    """`limits` are the most samples wanted for calibration and for validation."""
     layout, stand_ins, warnings = encoder.layout, encoder.stand_ins, list(encoder.warnings)
     padding = encoder.padding if calibration or validation else encoder.padding_of_stand_ins
     # Sorted by content, so that the order of the data changes no batch, and so no scale.
@@ -44,14 +44,8 @@ def write_sets(
     )
     validation_samples = write_batches(out / "validation", checked)
     write_batches(out / "shapes", corner_batches(validation, layout, padding, stand_ins))
-    return {
-        "calibration_samples": len(calibration),
-        "validation_samples": validation_samples,
-        "validation_data": origin,
-        "undescribed_inputs": [] if validation else stand_ins.undescribed,
-        "overlap": overlap,
-        "warnings": warnings,
-    }
+    undescribed = [] if validation else stand_ins.undescribed
+    return Sampled(len(calibration), validation_samples, origin, undescribed, overlap, warnings)
 
 
 def _hold_out(

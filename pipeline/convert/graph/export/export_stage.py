@@ -19,7 +19,6 @@ CHECKPOINT_FOLDER = "checkpoint"  # in an exported graph: the source's files tha
 
 @dataclass(frozen=True)
 class Exported:
-    outputs: list[str] = field(default_factory=list)
     quantized: bool = False
     warnings: list[str] = field(default_factory=list)
     declined: bool = False  # no template will do, so each checkpoint needs an `Export`
@@ -57,7 +56,6 @@ class _GraphStage(ModelStage[Exported]):
         save_graph(model, workspace.out, elsewhere=elsewhere)
         left_out = f"{len(unused)} of the model's weights ({sum(unused.values()):,} values)"
         return Exported(
-            outputs=[value.name or "" for value in model.graph.outputs],
             quantized=any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()),
             warnings=[f"The graph does not use {left_out}: {first_few(unused)}."] if unused else [],
         )
