@@ -121,7 +121,7 @@ async def _make_graph(steps: Steps, order: Order, prepared: Prepared) -> Made:
     made, hardware = Made(prepared), Hardware(steps, order)
     try:
         lowered = made.lowered = await lower(
-            steps, order.model, prepared, order.traits.dialect, order.variant.precision
+            steps, order.model, prepared, order.target.backend, order.variant.precision
         )
         require_buildable(order, lowered)
 

@@ -9,7 +9,7 @@ from pipeline.convert.data.samples_stage import Sampled
 from pipeline.convert.engine.build_stage import Built
 from pipeline.convert.graph.export.export_stage import Exported
 from pipeline.convert.graph.rewrite_stage import Rewritten
-from pipeline.convert.precision.lower_stage import Lowered
+from pipeline.convert.precision.lowered import Lowered
 from pipeline.convert.release.golden.golden_stage import Cases
 from pipeline.convert.validate.check_stage import Measured
 from pipeline.convert.validate.reference_stage import Referenced

@@ -2,11 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
-
-import msgspec
 
 from pipeline.core.errors import ModelError
 
@@ -154,10 +152,17 @@ class Signature:
                 "Split or pad the inputs, or widen `dims` and run again.",
             )
 
+    def to_json(self) -> object:
+        return asdict(self)
+
     def save(self, folder: Path) -> None:
+        import msgspec  # a machine that only tests a backend does without it
+
         folder.mkdir(parents=True, exist_ok=True)
         (folder / SIGNATURE_FILE).write_bytes(msgspec.json.encode(self, order="deterministic"))
 
     @classmethod
     def load(cls, folder: Path) -> "Signature":
+        import msgspec
+
         return msgspec.json.decode((folder / SIGNATURE_FILE).read_bytes(), type=cls)

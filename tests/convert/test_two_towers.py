@@ -47,8 +47,14 @@ def test_clip_in_every_precision_and_on_tensorrt(tmp_path, in_process):
 
     with pytest.warns(RuntimeWarning), pipeline.load(fleet.out / "models/clip/gpu/int8") as release:
         manifest = release.manifest
-    assert {"text/model.plan", "image/model.plan", "text/assets/preprocess/tokenizer.json"} <= manifest.files.keys()
-    assert manifest.graphs["image"].signature.outputs == (OutputSpec("image_embeds", "float32", ("batch", 32)),)
+    assert {
+        "text/model.plan",
+        "image/model.plan",
+        "text/assets/preprocess/tokenizer.json",
+    } <= manifest.files.keys()
+    assert manifest.graphs["image"].signature.outputs == (
+        OutputSpec("image_embeds", "float32", ("batch", 32)),
+    )
     assert manifest.task.logit_scale == pytest.approx(model.logit_scale.exp().item())
     assert 0 < manifest.task_metrics.outputs["logits_per_image"].signal_error < 0.4
 
@@ -68,42 +74,33 @@ def test_siglip_keeps_its_padding_and_its_bias(fleet, in_process):
     assert_answers_as(model, release, inputs, 1e-5)
 
 
-def test_fine_tunes_share_the_exports_and_a_fault_in_one_tower_publishes_neither(fleet, in_process):
-    model = add_clip(fleet, precisions=["fp16"], tolerance={"search": False})
+def test_a_fault_in_one_tower_or_in_the_two_together_publishes_neither(fleet, in_process):
+    model = add_clip(fleet, precisions=["fp16"])
     assert statuses(fleet.run()) == {"clip/cpu/fp16": "validated"}
     published = fleet.current("clip/cpu/fp16")
 
-    model.text_projection.weight.data.neg_()
-    model.vision_model.encoder.layers[0].mlp.fc2.weight.data *= 1e7  # beyond fp16
+    # A fine-tune whose scores are the small difference of two large products.
+    for projection, factor in ((model.text_projection, 1), (model.visual_projection, -0.9999)):
+        projection.weight.data[16:] = factor * projection.weight.data[:16]
     model.save_pretrained(fleet.folder / "clip")
     report = fleet.run()
     assert (ran(report)["export"], ran(report)["bind"]) == (0, 2)
     [row] = report.variants
-    assert (row.status, row.error.partition(":")[0]) == ("rejected", "The image graph")
-    assert fleet.current("clip/cpu/fp16") == published
+    assert (row.status, fleet.current("clip/cpu/fp16")) == ("rejected", published)
+    assert row.error.startswith("Its graphs pass one by one, but together they miss the fp16 tolerance")
 
-
-def test_graphs_that_pass_alone_and_miss_together_are_not_published(fleet, in_process, monkeypatch):
-    def ignoring_the_scale(task, answers, workspace):
-        return scores(type(task)(1.0), answers, workspace)
-
-    from pipeline.convert.validate.task_stage import CheckTask
-    from pipeline.convert.validate.task_stage import _scores as scores
-
-    def before(job):
-        if isinstance(job.stage, CheckTask):
-            monkeypatch.setattr("pipeline.convert.validate.task_stage._scores", ignoring_the_scale)
-
-    add_clip(fleet)
-    in_process.before = before
+    strict = {"fp16": {"max_relative_error": 2e-5, "search": False}}
+    fleet.models["clip"] |= {"keep_float": ["text_*"], "tolerance": strict}
     [row] = fleet.run().variants
-    assert (row.status, fleet.current("clip/cpu/fp32")) == ("rejected", None)
-    assert "together they miss the fp32 tolerance: output logits_per_image" in row.error
+    assert (row.status, fleet.current("clip/cpu/fp16")) == ("rejected", published)
+    assert "The image graph: It misses" in row.error
 
 
 def test_a_model_that_combines_its_towers_otherwise_is_refused(stages, tmp_path, monkeypatch):
     def squashed(self, input_ids, pixel_values, attention_mask):
-        return {"logits_per_image": forward(self, input_ids, pixel_values, attention_mask).logits_per_image.tanh()}
+        return {
+            "logits_per_image": forward(self, input_ids, pixel_values, attention_mask).logits_per_image.tanh()
+        }
 
     forward = tf.CLIPModel.forward
     save_clip(tmp_path / "clip")
@@ -133,7 +130,8 @@ def test_the_zoo_applies_to_the_graph_that_has_the_name(tmp_path):
         Preprocess(mean=[0.25]),
     )
     text, image = (
-        describe(Source(tmp_path / "clip", graph=graph), overrides, tmp_path / graph) for graph in ("text", "image")
+        describe(Source(tmp_path / "clip", graph=graph), overrides, tmp_path / graph)
+        for graph in ("text", "image")
     )
     assert [spec.name for spec in text.inputs] == ["input_ids", "attention_mask"]
     assert [profile["sequence"] for profile in text.profiles] == [DimRange(2, 2, 5), DimRange(6, 6, 9)]

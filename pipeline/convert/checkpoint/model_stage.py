@@ -10,7 +10,6 @@ from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.results import Info
 from pipeline.scheduler.stage import NOT_IN_KEY, Stage
-from pipeline.scheduler.usercode import importing
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 
@@ -36,7 +35,6 @@ class ModelStage(Stage[Info]):
         with ExitStack() as stack:
             if self.loading.trust_pickle or self.loading.trust_remote_code:
                 stack.enter_context(workspace.watch.over())
-                stack.enter_context(importing.noticing_patches([], self.location))
             factory = stack.enter_context(self.code.load(workspace)) if self.code else None
             yield Source(
                 workspace.open(self.source, shown_as=self.location), factory, self.loading, self.graph

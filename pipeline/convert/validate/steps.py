@@ -15,7 +15,7 @@ from pipeline.convert.validate.task_stage import SCORES, CheckTask, TaskReferenc
 from pipeline.convert.validate.validate_stage import Validate
 from pipeline.core.tasks import ONLY_GRAPH, TwoTowers
 from pipeline.core.wording import some_of
-from pipeline.runtime.judging.verdict import judge
+from pipeline.runtime.judging.verdict import judge, judge_measured
 from pipeline.scheduler.results import Eventual
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Model
@@ -60,7 +60,8 @@ async def check_task(steps: Steps, order: Order, attempt: Attempt) -> Attempt:
         whole.artifact,
     )
     checked = await steps.run(stage, target=order.variant.target, precision=order.variant.precision)
-    missed = judge(checked.info.metrics, replace(order.tolerance.limits, metric=None)) if checked.info else []
+    limits = replace(order.tolerance.limits, metric=None)
+    missed = judge_measured(checked.info.metrics, limits) if checked.info else []
     reason = (
         f"Its graphs pass one by one, but together they miss the {order.variant.precision} tolerance: "
         f"{some_of(missed, MISSES_SHOWN, '; ')}. List some layers in keep_float, or use a wider precision."

@@ -60,7 +60,8 @@ def test_a_factory_and_a_sagemaker_archive(stages, tmp_path):
     )
     prepared = stages.prepare(model)
     assert prepared.reference.info.logits == ["score"]
-    assert prepared.exported.info == Exported(outputs=["score"])
+    assert prepared.exported.info == Exported()
+    assert [output.name for output in prepared.declared.outputs] == ["score"]
     inputs, outputs = (
         read_batches(stages.folder(r) / "validation") for r in (prepared.samples, prepared.reference)
     )

@@ -1,9 +1,11 @@
 """A model that would break the callers of its current release is held back."""
 
+from dataclasses import replace
+
 import pytest
 
 from pipeline.convert.release.compatibility import input_breaks, output_breaks
-from pipeline.core.signature import DimRange, Signature, TensorSpec
+from pipeline.core.signature import DimRange, OutputSpec, Signature, TensorSpec
 from tests.support.fleet import ran
 from tests.support.reports import command
 
@@ -59,13 +61,29 @@ def test_inputs_that_take_all_that_the_old_ones_did(new):
     assert input_breaks(OLD, new) == []
 
 
+def test_a_sum_breaks_callers_only_if_it_is_new():
+    def with_mask(axis, **sizes):
+        return takes({**SIZES, **sizes}, x=ROWS, ids=IDS, mask=("bool", (axis,)))
+
+    assert input_breaks(with_mask("b + s"), with_mask("s + b")) == []
+    assert input_breaks(with_mask("b + s"), with_mask("all", all=(2, 72))) == []
+    assert input_breaks(with_mask("all", all=(2, 72)), with_mask("b + s"))[0] == (
+        "axis 0 of mask must now have the size of b + s"
+    )
+
+
 def test_outputs_are_compared_as_the_old_callers_see_them():
     def breaks(dtype, shape):
-        old = {"y": {"dtype": "float32", "shape": ["ids[0]", 32, None]}}
-        return list(output_breaks(old, {"y": {"dtype": dtype, "shape": shape}, "extra": {}}, OLD))
+        old = replace(OLD, outputs=(OutputSpec("y", "float32", ("b", 32, None)),))
+        new = takes(
+            {"n": (1, 8), "t": (1, 64), "w": (1, 32)}, x=("float32", ("n", "w")), ids=("int64", ("n", "t"))
+        )
+        return list(
+            output_breaks(old, replace(new, outputs=(OutputSpec("y", dtype, shape), OutputSpec("extra"))))
+        )
 
-    assert breaks("float32", ["x[0]", "x[1]", 5]) == breaks("float32", None) == []
-    assert breaks("int64", ["x[0]", "ids[1]", 5]) == [
+    assert breaks("float32", ("n", "w", 5)) == breaks("float32", None) == []
+    assert breaks("int64", ("n", "t", 5)) == [
         "output y was float32 and is int64",
         "output y was [b, 32, ?] and is [b, s, 5]",
     ]
