@@ -89,8 +89,8 @@ def test_a_fault_in_one_tower_or_in_the_two_together_publishes_neither(fleet, in
     assert (row.status, fleet.current("clip/cpu/fp16")) == ("rejected", published)
     assert row.error.startswith("Its graphs pass one by one, but together they miss the fp16 tolerance")
 
-    strict = {"fp16": {"max_relative_error": 2e-5, "search": False}}
-    fleet.models["clip"] |= {"keep_float": ["text_*"], "tolerance": strict}
+    (fleet.folder / "score.py").write_text("def is_text(outputs, _):\n    return 'text_embeds' in outputs\n")
+    fleet.models["clip"]["tolerance"] = {"fp16": {"metric": {"function": "score.py:is_text", "min": 1}}}
     [row] = fleet.run().variants
     assert (row.status, fleet.current("clip/cpu/fp16")) == ("rejected", published)
     assert "The image graph: It misses" in row.error
