@@ -13,6 +13,7 @@ from pipeline.convert.data.layout import Layout, Sample, shown_inputs
 from pipeline.convert.data.preprocess.preprocessing import Preprocessor, load_preprocessor
 from pipeline.convert.data.preprocess.settings import TextSettings, load_settings
 from pipeline.convert.data.readers.factories import factory_records
+from pipeline.convert.data.readers.pairs import TowerReading
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.selection import file_records
 from pipeline.convert.data.records import DataSource, FactorySource, Record, SampleError, is_media
@@ -45,7 +46,7 @@ class Encoder:
         )
         end_token = settings.end_token_id if isinstance(settings, TextSettings) else None
         self.stand_ins = StandIns(self.layout, self._preprocessor, end_token)
-        self._is_tower = is_tower
+        self._reading = TowerReading if is_tower else Reading
         self._columns = columns
         self._preprocessed = False
 
@@ -68,7 +69,7 @@ class Encoder:
     def read(self, source: DataSource, limit: int, spool: Spool) -> list[Parked]:
         """At most `limit` samples from all over the source, and at least one."""
         raw = self._preprocessor.takes if self._preprocessor else None
-        reading = Reading(self.layout, raw, self._columns, limit, self.warnings, self._is_tower)
+        reading = self._reading(self.layout, raw, self._columns, limit, self.warnings)
         if isinstance(source, FactorySource):
             records, ends = factory_records(source, reading)
         else:
@@ -83,7 +84,7 @@ class Encoder:
             # A record that is passed over is taken to hold as many samples as the last.
             if not reservoir.passes_over(count):
                 count = self._offer(Record(where, value), reservoir)
-        if not reservoir.seen and self._is_tower:
+        if not reservoir.seen and isinstance(reading, TowerReading):
             raise reading.nothing_of_its_own().at(str(source))
         if not reservoir.seen:
             raise ModelError(f"{source} holds no samples", "Fill it, or remove it from the model's data.")
@@ -116,7 +117,7 @@ class Encoder:
         """Preprocessing is put off until a sample is known to be wanted."""
         signature = self.layout.signature
         if isinstance(value, Mapping):
-            value = by_input(value, signature, {} if self._is_tower else self.warnings)
+            value = by_input(value, signature, self.warnings)
             value = next(iter(value.values())) if len(value) == 1 else tuple(value.values())
         elif isinstance(value, list | tuple) and len(value) == 1 and _is_whole_input(value[0]):
             value = value[0]

@@ -72,3 +72,9 @@ def test_a_factory_model_gets_the_zoos_preprocessing(tmp_path, given, written):
     overrides = Overrides(inputs={"x": Input(shape=("batch", 1, 8, 8))}, preprocess=Preprocess(**given))
     describe(Source(tmp_path, factory=object), overrides, tmp_path / "assets")
     assert json.loads((tmp_path / "assets/preprocess/preprocess.json").read_text()).items() >= written.items()
+
+
+def test_only_a_model_with_two_towers_may_mix_kinds_of_preprocessing(tmp_path):
+    overrides = Overrides(preprocess=Preprocess(image_size=8), tokenizer=tmp_path)
+    with pytest.raises(ModelError, match="mixes kinds of data"):
+        describe(Source(tmp_path, factory=object), overrides, tmp_path / "assets")

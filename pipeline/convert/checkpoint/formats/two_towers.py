@@ -90,9 +90,12 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
         return transformers_inputs.image(source, overrides, getattr(config, "vision_config", config), folder)
     found = transformers_inputs.text(source, overrides, config, method, folder)
     settings = found.preprocess if isinstance(found.preprocess, TextSettings) else None
-    tokenizer = library().AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if settings else None
+    origin, trusted = overrides.tokenizer or source.folder, source.loading.trust_remote_code
     if not _depends_on_padding(cls, config, [spec.name for spec in found.inputs]):
-        end = tokenizer.eos_token_id if tokenizer else None
+        end = (
+            settings
+            and library().AutoTokenizer.from_pretrained(origin, trust_remote_code=trusted).eos_token_id
+        )
         return replace(found, preprocess=settings and msgspec.structs.replace(settings, end_token_id=end))
     length = found.dims[SEQUENCE].max
     if any(spec.shape[1:] != (length,) for spec in overrides.specs()):
@@ -100,8 +103,8 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
             f"{cls.__name__} gives its trained answers only for texts that are padded to {length} tokens",
             f"Give its text inputs the shape [batch, {length}], or take them out of `inputs`.",
         )
-    if tokenizer:  # so that `padding="max_length"` gives that length
-        transformers_inputs.save_tokenizer(overrides.tokenizer or source.folder, folder, longest=length)
+    if settings:  # so that `padding="max_length"` gives that length
+        transformers_inputs.save_tokenizer(origin, folder, trusted, length)
     return replace(
         found,
         inputs=tuple(replace(spec, shape=(spec.shape[0], length)) for spec in found.inputs),

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.convert.data.conforming import Warnings, by_input, in_order, some
-from pipeline.convert.data.layout import Layout, shown_inputs
-from pipeline.convert.data.readers.pairs import parts_of, without_file_columns
+from pipeline.convert.data.layout import Layout
 from pipeline.convert.data.records import DataFile, RawKind, Record, SampleError, is_media
 from pipeline.zoo.text.tree import suggestion
 
@@ -28,7 +27,6 @@ _TEXT_COLUMNS = (
     ("sentence",),
     ("caption",),
 )
-_TOWER_COLUMNS = (("text",), ("caption",), ("captions",), ("sentence",), ("image",))
 
 
 @dataclass(frozen=True)
@@ -38,31 +36,23 @@ class Reading:
     columns: tuple[str, ...]
     limit: int
     warnings: Warnings
-    is_tower: bool = False  # the data is also another graph's, whose part is passed over in silence
     file_count: int = 1
 
     def has_inputs(self, names: Sequence[str]) -> bool:
         """Whether the data is the model's inputs already."""
-        return (self.is_tower or not self.columns) and all(
-            spec.name in names for spec in self.layout.signature.inputs
-        )
+        return not self.columns and all(spec.name in names for spec in self.layout.signature.inputs)
 
     def by_input(self, found: Mapping[str, T]) -> dict[str, T]:
         """Of named arrays: the zoo's `columns` in the order of the inputs, or else those named after them."""
-        if self.is_tower and not self.has_inputs(list(found)):
-            raise self.nothing_of_its_own(list(found))
-        if self.columns and not self.is_tower:
+        if self.columns:
             return in_order([found[name] for name in self.chosen(list(found))], self.layout.signature)
-        return by_input(found, self.layout.signature, {} if self.is_tower else self.warnings)
+        return by_input(found, self.layout.signature, self.warnings)
 
     def picked(self, records: Iterable[Record]) -> Iterator[Record]:
         """For records that may be rows with labels and ids: only what the model takes of each."""
         first_keys: list[str] = []
         for where, row in records:
             try:
-                if self.is_tower:
-                    yield from (Record(where, part) for part in self._own_parts(row))
-                    continue
                 if keys := self._text_keys(row):
                     first_keys = first_keys or keys
                     if keys != first_keys:
@@ -73,39 +63,6 @@ class Reading:
                 raise error.at(where) from None
             if value is not None:
                 yield Record(where, value)
-
-    def _own_parts(self, row: Any) -> list[Any]:
-        if isinstance(row, Mapping) and self.has_inputs(list(row)):
-            return [row]
-        if self.raw and isinstance(row, Mapping):
-            self.chosen(list(row))
-            keys = [key for key, cell in row.items() if list(parts_of(cell, self.raw))]
-            row = row[self.own_column(keys)] if keys and self._may_be_own(keys) else None
-        parts = parts_of(row, self.raw) if self.raw else ()
-        return [part.strip() if isinstance(part, str) else part for part in parts if not _is_blank(part)]
-
-    def _may_be_own(self, names: Sequence[str]) -> list[str]:
-        return without_file_columns(names) if self.raw == "text" else list(names)
-
-    def own_column(self, names: Sequence[str]) -> str:
-        """A tower's one column, among those that hold its kind of data."""
-        asked = [name for name in names if _folded(name) in map(_folded, self.columns)]
-        if not (found := self._may_be_own(asked) or self._may_be_own(names)):
-            raise self.nothing_of_its_own(names)
-        if usual := found if len(found) == 1 else _among(_TOWER_COLUMNS, found):
-            return usual[0]
-        raise SampleError(
-            f"it is not clear which column holds the {self.raw}: it has {some(found)}",
-            "Name the columns to read, as in data: {columns: [image, caption]}.",
-        )
-
-    def nothing_of_its_own(self, found: Sequence[str] = ()) -> SampleError:
-        wanted = self.raw or shown_inputs(self.layout.signature)
-        return SampleError(
-            f"it has no {wanted}{f', only {some(found)}' if found else ''}",
-            "This model needs both images and texts: a folder that holds image files and a text, CSV or "
-            "JSONL file; a Parquet file with the images in it; or a factory that yields (image, text) pairs.",
-        )
 
     def _text_keys(self, row: Any) -> list[str]:
         if self.raw != "text" or not isinstance(row, Mapping) or self.has_inputs(list(row)):
@@ -136,14 +93,11 @@ class Reading:
 
     def text_columns(self, names: Sequence[str]) -> list[str]:
         """One column, or two for a model that compares texts. `names` are those that could be text."""
-        if self.is_tower:
-            self.chosen(names)
-            return [self.own_column(names)]
         if len(self.columns) > 2:
             raise SampleError("a tokenizer takes one text or a pair", "Name one or two data.columns.")
         if self.columns:
             return self.chosen(names)
-        if columns := _among(_TEXT_COLUMNS, names):
+        if columns := among(_TEXT_COLUMNS, names):
             return columns
         if len(names) == 1:
             self.warnings[f"The data's only text column, '{some(names)}', was taken for its text."] = None
@@ -154,7 +108,7 @@ class Reading:
         )
 
     def names_text(self, names: Sequence[str]) -> bool:
-        return bool(_among([self.columns] if self.columns else _TEXT_COLUMNS, names))
+        return bool(among([self.columns] if self.columns else _TEXT_COLUMNS, names))
 
     def text_value(self, cells: Sequence[Any]) -> str | tuple[str, ...] | None:
         """A text or a pair; None, with a warning, if one is blank."""
@@ -167,15 +121,11 @@ class Reading:
         return texts[0] if len(texts) == 1 else texts
 
 
-def _among(choices: Iterable[Sequence[str]], names: Sequence[str]) -> list[str]:
+def among(choices: Iterable[Sequence[str]], names: Sequence[str]) -> list[str]:
     """The first choice of columns that are all there, as `names` spells them."""
     by_folded = _by_folded(names)
     complete = (choice for choice in choices if all(_folded(column) in by_folded for column in choice))
     return [by_folded[_folded(column)] for column in next(complete, ())]
-
-
-def _is_blank(part: Any) -> bool:
-    return isinstance(part, str) and not part.strip()
 
 
 def _folded(name: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.convert.data.readers import arrays, csv_rows, tables, texts
+from pipeline.convert.data.readers.pairs import TowerReading
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.spread import Part, records_across
 from pipeline.convert.data.records import MEDIA_SUFFIXES, DataFile, FileSource, RawKind, Record
@@ -22,11 +23,11 @@ def file_records(source: FileSource, reading: Reading) -> Iterator[Record]:
     """The files of the first kind that is there are read, and the rest are strays."""
     files = source.files()
     candidates = [file for file in files if not _is_paperwork(file.path, reading)] or files
-    if reading.is_tower:
+    if isinstance(reading, TowerReading):
         candidates = _of_tower(files, reading)
     for suffixes, reader in _kinds(reading.raw):
         if chosen := [file for file in candidates if file.path.suffix.lower() in suffixes]:
-            if (strays := len(files) - len(chosen)) and not reading.is_tower:
+            if (strays := len(files) - len(chosen)) and not isinstance(reading, TowerReading):
                 reading.warnings[f"{strays} file(s) among the data were skipped, as not of its kind."] = None
             return records_across(reader(chosen, replace(reading, file_count=len(chosen))), reading.limit)
     raise _nothing_to_read(source, files, reading)
@@ -68,7 +69,7 @@ def _media(files: list[DataFile], reading: Reading) -> list[Part]:
 
 def _nothing_to_read(source: FileSource, files: list[DataFile], reading: Reading) -> ModelError:
     found = sorted({Path(file.shown).suffix.lower() or "files with no extension" for file in files})
-    if reading.is_tower:
+    if isinstance(reading, TowerReading):
         return reading.nothing_of_its_own(found).at(str(source))
     readable = ", ".join(suffix for suffixes, _ in _kinds(reading.raw) for suffix in suffixes)
     remedy = f"Its data can be {readable}."

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.convert.data.conforming import as_array
+from pipeline.convert.data.readers.pairs import TowerReading
 from pipeline.convert.data.readers.reading import Reading, blamed_on
 from pipeline.convert.data.readers.spread import Part, spread
 from pipeline.convert.data.records import DataFile, Record, SampleError
@@ -123,7 +124,7 @@ def _plan(schema: pa.Schema, reading: Reading) -> tuple[list[str], Callable[[_Ro
         raise SampleError("two of its columns have the same name", "Rename one.")
     specs = reading.layout.signature.inputs
     named = reading.chosen(schema.names) or schema.names
-    if reading.is_tower and not reading.has_inputs(schema.names):
+    if isinstance(reading, TowerReading) and not reading.has_inputs(schema.names):
         return _plan_for_tower(schema, reading)
     texts = [name for name in named if _is_text(schema.field(name).type)]
     media = [name for name in named if _is_media(schema.field(name).type)]
@@ -132,7 +133,7 @@ def _plan(schema: pa.Schema, reading: Reading) -> tuple[list[str], Callable[[_Ro
         return columns, lambda row: reading.text_value([row[name].as_py() for name in columns])
     if reading.raw and len(media) == 1 and not reading.has_inputs(schema.names):
         return media, lambda row: _content(row[media[0]])
-    if len(specs) == 1 and len(reading.columns) > 1 and not reading.is_tower:
+    if len(specs) == 1 and len(reading.columns) > 1 and not isinstance(reading, TowerReading):
         return named, lambda row: np.hstack([_cell(row, name) for name in named])
     sources = reading.by_input({name: name for name in schema.names})
     return list(sources.values()), lambda row: {
@@ -140,7 +141,7 @@ def _plan(schema: pa.Schema, reading: Reading) -> tuple[list[str], Callable[[_Ro
     }
 
 
-def _plan_for_tower(schema: pa.Schema, reading: Reading) -> tuple[list[str], Callable[[_Row], Any]]:
+def _plan_for_tower(schema: pa.Schema, reading: TowerReading) -> tuple[list[str], Callable[[_Row], Any]]:
     """Of an image's list of captions, the first is read."""
     is_own = _is_text if reading.raw == "text" else _is_media
     own = [
@@ -148,9 +149,7 @@ def _plan_for_tower(schema: pa.Schema, reading: Reading) -> tuple[list[str], Cal
         for field in schema
         if is_own(field.type.value_type if _is_list(field.type) else field.type)
     ]
-    if not own or not reading.raw:
-        raise reading.nothing_of_its_own(schema.names)
-    column = reading.own_column(own)
+    column = reading.own_column(own if reading.raw else [], schema.names)
 
     def value(row: _Row) -> Any:
         cell = row[column]
