@@ -1,4 +1,4 @@
-# A Ray cluster on EC2, without Kubernetes. See docs/deploying.md.
+# A Ray cluster on EC2, without Kubernetes. See docs/guides/deploying.md.
 #   ray up infra/aws/cluster.yaml
 #   ray exec infra/aws/cluster.yaml 'RAY_ADDRESS=auto /app/jobs/convert_fleet.py /app/configs/nightly.yaml'
 cluster_name: convert-fleet

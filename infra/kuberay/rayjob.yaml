@@ -1,4 +1,4 @@
-# One run, on a cluster that lives only as long as the run. See docs/deploying.md.
+# One run, on a cluster that lives only as long as the run. See docs/guides/deploying.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
