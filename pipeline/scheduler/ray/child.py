@@ -28,7 +28,6 @@ from pipeline.store.artifact import digest_of
 STACK_SIGNAL = signal.SIGUSR1
 _PR_SET_PDEATHSIG = 1
 _GARBAGE_BYTES = 256 << 20
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting is a third of importing PyTorch
 _MANY_MODULES = 100
 # Importing these takes seconds, and leaves nothing that a fork would break.
 WORTH_PRELOADING = (
@@ -106,7 +105,6 @@ def main(connection_fd: str, threads: str) -> None:
     os.set_inheritable(connection.fileno(), False)
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     process, settled, frozen_modules = psutil.Process(), 0, 0
     facts.environment = process.environ()
 

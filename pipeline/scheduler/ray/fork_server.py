@@ -80,12 +80,10 @@ def main(socket_fd: str, threads: str) -> None:
 
 
 def _preload(libraries: Sequence[str]) -> None:
-    gc.disable()  # imports make many objects and no garbage
     for library in libraries:
         with suppress(Exception):  # the import that needs it will say what is wrong
             importlib.import_module(library)
-    gc.freeze()
-    gc.enable()
+    gc.freeze()  # or a child's first collection would copy all these pages
 
 
 def _reseed() -> None:

@@ -13,9 +13,6 @@ _QUIET_AND_OFFLINE = {
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONUNBUFFERED": "1",
 }
-# Tensors come and go by the megabyte. By default glibc gives each back, and takes it again page by page.
-_MALLOC = {"hugetlb": 1, "mmap_threshold": 128 << 20, "trim_threshold": 256 << 20, "top_pad": 16 << 20}
-_TUNABLES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
 
 
 def command_for(module: str, *arguments: str) -> list[str]:
@@ -29,7 +26,7 @@ def command_for(module: str, *arguments: str) -> list[str]:
 
 
 def stage_environment(threads: int, *, uses_gpu: bool) -> dict[str, str]:
-    settings = _QUIET_AND_OFFLINE | _TUNABLES | os.environ
+    settings = _QUIET_AND_OFFLINE | os.environ
     settings |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
     if home := os.environ.get("CONVERT_FLEET_WORKER_HOME"):  # a private Ray runs under another
         settings["HOME"] = home
