@@ -12,7 +12,7 @@ test: lint
 	$(BIN)/pytest $(ARGS)
 
 test-fast: .venv/dev-installed
-	$(BIN)/python -m pytest -p tests.support.fast -n auto --dist worksteal -q -rfE $(ARGS)
+	$(BIN)/python -m pytest -p tests.support.fast -n auto --dist worksteal -q -rfE --disable-warnings $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -32,6 +32,7 @@ def test_the_policy_protects_sources_releases_and_other_prefixes(minio):
             operation(Bucket=bucket, Key=key)
 
 
+@pytest.mark.slow
 def test_a_job_on_the_local_cluster_converts_the_starter_zoo_under_the_policy():
     steps = "ray job submit jobs/convert_fleet.py >&2; convert-fleet report s3://ml-fleet/converted"
     command = [sys.executable, REPOSITORY / "infra/local_cluster.py", "--", "sh", "-ec", steps]
