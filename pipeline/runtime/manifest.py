@@ -14,7 +14,7 @@ import msgspec
 from pipeline.core.errors import NotFoundError
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import ONLY_GRAPH, OnePass, Task
+from pipeline.core.tasks import ONLY_GRAPH, OnePass, Task, folder_of
 from pipeline.core.tolerance import Limits
 from pipeline.core.variants import BackendName, Precision, Status, Variant
 from pipeline.runtime.current import RELEASE_ID, validation_path
@@ -81,6 +81,13 @@ class Manifest:
     @property
     def variant(self) -> Variant:
         return Variant(self.model, self.target, self.precision)
+
+    def files_of(self, graph: str) -> dict[str, FileDigest]:
+        """By path within that graph's folder."""
+        folder = folder_of(graph)
+        return {
+            path.removeprefix(folder): file for path, file in self.files.items() if path.startswith(folder)
+        }
 
     def to_bytes(self) -> bytes:
         return _sealed(self)

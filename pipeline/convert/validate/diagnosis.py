@@ -8,18 +8,19 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.editing import Editor, name_of
-from pipeline.convert.graph.names import LAYOUT_MARK, layer_name
-from pipeline.convert.graph.storage import load_graph, save_graph
+from pipeline.convert.graph.edit import add_constant, name_of
+from pipeline.convert.graph.names import LAYOUT_MARK, FreshNames, layer_name
 from pipeline.convert.validate.measure import summarize
 from pipeline.core.batches import Arrays, Batch
 from pipeline.core.errors import ModelError
+from pipeline.core.precisions import EXACT
 from pipeline.core.tolerance import Limits
+from pipeline.runtime.graph.storage import load_graph, save_graph
 from pipeline.runtime.judging.verdict import judge_outputs
 from pipeline.runtime.runners.emulation import faithful_session
 from pipeline.zoo.schema import DEFAULT_TOLERANCES
 
-_FLOAT_LIMITS = replace(Limits(**DEFAULT_TOLERANCES["fp32"]), min_decisive_agreement=0)
+_FLOAT_LIMITS = replace(Limits(**DEFAULT_TOLERANCES[EXACT.name]), min_decisive_agreement=0)
 _LAYERS_NAMED = 3
 _INPUT_VALUES_FOR_EACH_SKIPPED = 1 << 14  # the larger the batch, the fewer of a tensor's values are compared
 
@@ -112,9 +113,11 @@ class Diagnosis:
     def _tensors(self, graph: Path, inputs: Arrays) -> Arrays:
         """Evenly spaced values of each float tensor that has the name it was calibrated under."""
         model = load_graph(graph)
-        editor = Editor(model)
+        fresh = FreshNames(model)
         step = sum(array.size for array in inputs.values()) // _INPUT_VALUES_FOR_EACH_SKIPPED | 1
-        flat, *bounds = (editor.constant("probe", np.array([n], np.int64)) for n in (-1, 0, 2**62, 0, step))
+        flat, *bounds = (
+            add_constant(model.graph, "probe", np.array([n], np.int64)) for n in (-1, 0, 2**62, 0, step)
+        )
         names: dict[str, str] = {}
         for node in list(model.graph):
             for value in node.outputs:
@@ -122,10 +125,10 @@ class Diagnosis:
                 if is_float and LAYOUT_MARK not in name_of(value) and node.op_type != "QuantizeLinear":
                     cast = ir.node("Cast", [value], {"to": ir.DataType.FLOAT.value})
                     reshape = ir.node("Reshape", [cast.outputs[0], flat])
-                    probe = ir.val(editor.fresh(f"probe {len(names)}"), ir.DataType.FLOAT)
+                    probe = ir.val(fresh(f"probe {len(names)}"), ir.DataType.FLOAT)
                     cast.outputs[0].dtype = reshape.outputs[0].dtype = ir.DataType.FLOAT
                     for added in (cast, reshape):
-                        added.outputs[0].name = editor.fresh(f"{probe.name} {added.op_type}")
+                        added.outputs[0].name = fresh(f"{probe.name} {added.op_type}")
                     taken = ir.node("Slice", [reshape.outputs[0], *bounds], outputs=[probe])
                     model.graph.insert_after(node, [cast, reshape, taken])
                     model.graph.outputs.append(probe)

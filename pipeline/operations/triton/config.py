@@ -7,14 +7,12 @@ import numpy as np
 import onnx
 from google.protobuf.text_encoding import CEscape
 
+from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError
-from pipeline.core.signature import Signature, TensorSpec
-from pipeline.core.tasks import ONLY_GRAPH
-from pipeline.core.variants import BackendName
+from pipeline.core.filenames import GRAPH_FILE
+from pipeline.core.signature import Signature, TensorSpec, dims_in, is_sum
 from pipeline.runtime.checkout import Checkout
-from pipeline.runtime.runners.traits import GRAPH_FILE
 
-PLATFORMS: dict[BackendName, str] = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
 _TYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -26,26 +24,13 @@ _TYPES = {
 Example = tuple[Mapping[str, Sequence[int]], Mapping[str, Sequence[int]]]
 
 
-def config_of(release: Checkout) -> str:
-    manifest = release.manifest
-    examples = [
-        (
-            {name: a.shape for name, a in case.inputs.items()},
-            {name: a.shape for name, a in case.outputs.items()},
-        )
-        for case in release.golden_cases(ONLY_GRAPH)
-    ]
-    signature = manifest.graphs[ONLY_GRAPH].signature
-    return _config(manifest.model, manifest.backend, signature, release.path / GRAPH_FILE, examples)
-
-
-def _config(
-    name: str, backend: BackendName, signature: Signature, graph: Path, examples: Sequence[Example]
-) -> str:
-    taken, outputs = _graph_interface(graph, examples)
+def config_of(release: Checkout, graph: str, name: str) -> str:
+    traits, signature = TRAITS[release.manifest.backend], release.manifest.graphs[graph].signature
+    examples = [(_shapes(case.inputs), _shapes(case.outputs)) for case in release.golden_cases(graph)]
+    taken, outputs = _graph_interface(release.folder(graph) / GRAPH_FILE, examples)
     inputs = [spec for spec in signature.inputs if spec.name in taken]
     max_batch_size = _max_batch_size(signature, inputs, outputs, examples)
-    if backend == "tensorrt":
+    if traits.gpu != "none":
         profiles = ", ".join(f'"{index}"' for index in range(len(signature.profiles)))
         placement = f"kind: KIND_GPU profile: [ {profiles} ]" if signature.profiles[1:] else "kind: KIND_GPU"
     else:
@@ -53,13 +38,17 @@ def _config(
     return "".join(
         [
             f"name: {_quoted(name)}\n",
-            f'platform: "{PLATFORMS[backend]}"\n',
+            f'platform: "{traits.triton_platform}"\n',
             f"max_batch_size: {max_batch_size}\n",
             *(_tensor("input", spec, max_batch_size > 0) for spec in inputs),
             *(_tensor("output", spec, max_batch_size > 0) for spec in outputs),
             f"instance_group {{ {placement} }}\n",
         ]
     )
+
+
+def _shapes(arrays: Mapping[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in arrays.items()}
 
 
 def _graph_interface(graph: Path, examples: Sequence[Example]) -> tuple[set[str], list[TensorSpec]]:
@@ -81,10 +70,10 @@ def _max_batch_size(
 ) -> int:
     """Zero, for no batching, unless Triton may join requests along axis 0 into any size up to the maximum."""
     batch = inputs[0].shape[0] if inputs and inputs[0].shape else None
-    if not isinstance(batch, str):
+    if not isinstance(batch, str) or is_sum(batch):
         return 0
     if any(spec.shape[:1] != (batch,) for spec in inputs) or any(
-        batch in spec.shape[1:] for spec in (*inputs, *outputs)
+        batch in dims_in(spec.shape[1:]) for spec in (*inputs, *outputs)
     ):
         return 0
     sizes = [given[inputs[0].name][0] for given, _ in examples]

@@ -3,103 +3,109 @@
 import hashlib
 import os
 import re
-import shlex
 from contextlib import suppress
-from typing import Any
+from dataclasses import asdict, dataclass, replace
 
 import msgspec
 
+from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError, NotFoundError
-from pipeline.core.tasks import ONLY_GRAPH
-from pipeline.core.variants import Variant
+from pipeline.core.filenames import GRAPH_FILE
 from pipeline.operations.own_files import own_manifest
 from pipeline.operations.triton.config import config_of
 from pipeline.operations.triton.pin import names_its_versions, pinned, unpinned, version_being_written
-from pipeline.runtime.checkout import Checkout, check_out
-from pipeline.runtime.current import Current
-from pipeline.runtime.manifest import Manifest
-from pipeline.runtime.runners.traits import GRAPH_FILE, TRAITS
-from pipeline.runtime.sealed import DamagedError, seal, unseal
+from pipeline.operations.triton.shipment import Shipment
+from pipeline.runtime.sealed import DamagedError, seal, typed, unseal
 from pipeline.store import Store, is_local
 from pipeline.store.artifact import digest_of
 from pipeline.store.base import LocalFile
 
 CONFIG_FILE = "config.pbtxt"
 RECORD_FILE = "release.json"  # in a version's folder, and written last
-_ARTIFACTS = (GRAPH_FILE, TRAITS["tensorrt"].artifact)
+_ARTIFACTS = sorted({traits.artifact for traits in TRAITS.values() if traits.triton_platform})
 _VERSION = re.compile(r"0|[1-9][0-9]*")
 
 
+@dataclass(frozen=True)
+class _Origin:
+    """What a version was written from."""
+
+    release: str  # its folder in the output
+    content: str  # a digest of the files that Triton loads, the graph and its inputs
+    config: str = ""  # a digest of the config as it was generated
+    output: str | None = None  # older records name none
+
+
 class TritonModel:
-    def __init__(
-        self, repository: Store, output: Store, variant: Variant, current: Current, manifest: Manifest
-    ) -> None:
-        self.repository, self.output, self.variant = repository, output, variant
-        self.current, self.manifest = current, manifest
-        self.name, self.release = variant.model, f"{variant.folder}/{current.release}"
-        self._config_path = f"{self.name}/{CONFIG_FILE}"
+    """The folder of one graph. Hold the repository's lock from `other_owner` to the end of `update`."""
+
+    def __init__(self, repository: Store, shipment: Shipment, graph: str) -> None:
+        self.repository, self.graph, self.name = repository, graph, shipment.names[graph]
+        self._shipment, self._config_path = shipment, f"{self.name}/{CONFIG_FILE}"
+        manifest, output = shipment.manifest, shipment.output.uri()
+        files, signature = manifest.files_of(graph), manifest.graphs[graph].signature
         # The longer name first: a graph needs its data file as soon as it appears.
-        self._served = {
-            name: manifest.files[name]
-            for name in sorted(manifest.files, reverse=True)
-            if name.startswith(TRAITS[manifest.backend].artifact)
-        }
-        signature = manifest.graphs[ONLY_GRAPH].signature
-        interface = {"inputs": signature.inputs, "profiles": signature.profiles}
-        self._origin = {
-            "release": self.release,
-            "output": os.path.realpath(output.uri()) if is_local(output.uri()) else output.uri(),
-            "content": digest_of(msgspec.to_builtins([self._served, manifest.files[GRAPH_FILE], interface])),
-        }
+        names = (
+            name for name in sorted(files, reverse=True) if name.startswith(TRAITS[manifest.backend].artifact)
+        )
+        self._served = {name: files[name] for name in names}
+        content = [
+            self._served,
+            files[GRAPH_FILE],
+            {"inputs": signature.inputs, "profiles": signature.profiles},
+        ]
+        self._origin = _Origin(
+            shipment.folder,
+            digest_of(msgspec.to_builtins(content)),
+            output=os.path.realpath(output) if is_local(output) else output,
+        )
 
     def follows_this_output(self) -> bool:
         self._look()
-        return bool(self._record) and self._is_ours(self._record)
+        return self._record is not None and self._is_ours(self._record)
 
     def has_the_release(self) -> bool:
-        return self.follows_this_output() and self._record["content"] == self._origin["content"]
+        return self.follows_this_output() and self._has_our_content(self._record)
 
-    def update(self, *, take_over: bool) -> tuple[bool, list[str]]:
+    def wrote(self, name: str) -> bool:
+        """Whether another folder of the repository was last written from this variant of this output."""
+        versions = reversed(_versions_of(self.repository, name))
+        record = next(filter(None, (_read_record(self.repository, name, each) for each in versions)), None)
+        return record is not None and self._is_ours(record)
+
+    def update(self, *, is_ours: bool) -> tuple[bool, list[str]]:
         """Whether anything was written, and what to say."""
-        with self.repository.exclusively():
-            self.repository.tidy("")
-            self._look()
-            if (owner := self._other_owner()) and not take_over:
-                raise FleetError(
-                    f"{self.repository.uri(self.name)} {owner}, and was left as it is",
-                    f"Use another repository, or replace it with --take-over {shlex.quote(self.name)}.",
-                )
-            try:
+        try:
+            self._undo_unfinished()
+            return self._bring_up_to_date(is_ours=is_ours)
+        except BaseException:
+            with suppress(FleetError):  # the next call does it then
+                self._look()
                 self._undo_unfinished()
-                return self._bring_up_to_date(is_ours=not owner)
-            except BaseException:
-                with suppress(FleetError):  # the next call does it then
-                    self._look()
-                    self._undo_unfinished()
-                raise
+            raise
 
     def _look(self) -> None:
         stored = ""
         with suppress(NotFoundError):
             stored = self.repository.read(self._config_path).decode(errors="surrogateescape")
         self._config, self._begun = unpinned(stored), version_being_written(stored)
-        self._versions = sorted(map(int, filter(_VERSION.fullmatch, self.repository.folders(self.name))))
+        self._versions = _versions_of(self.repository, self.name)
         finished = (version for version in reversed(self._versions) if version != self._begun)
-        records = ((version, self._read_record(version)) for version in finished)
-        self._last_finished, self._record = next((pair for pair in records if pair[1]), (0, {}))
+        records = ((version, _read_record(self.repository, self.name, version)) for version in finished)
+        self._last_finished, self._record = next((pair for pair in records if pair[1]), (0, None))
         self._unrecorded = [version for version in self._versions if version > self._last_finished]
 
     def _bring_up_to_date(self, *, is_ours: bool) -> tuple[bool, list[str]]:
         highest, found = max(self._versions, default=0), self._config
-        record = self._record if is_ours and not self._unrecorded else {}
-        is_same = record.get("content") == self._origin["content"]
+        record = self._record if is_ours and not self._unrecorded else None
+        is_same, origin = self._has_our_content(record), self._origin
         is_whole = is_same and all(
             self._sha256(f"{self.name}/{highest}/{name}") == file.sha256
             for name, file in self._served.items()
         )
-        if is_whole and record["release"] != self.release and record.get("output") != self._origin["output"]:
+        if is_whole and record and record.release != origin.release and record.output != origin.output:
             # Only its release ties it to this output, and `gc` will remove that.
-            self.repository.write(f"{self.name}/{highest}/{RECORD_FILE}", seal(record | self._origin))
+            self.repository.write(f"{self.name}/{highest}/{RECORD_FILE}", self._sealed_origin(record.config))
         if is_whole and found:
             return False, [f"version {highest}"]
 
@@ -107,24 +113,30 @@ class TritonModel:
         notes = [f"version {version}"]
         if is_same and not is_whole:
             notes.append(f"the files of version {highest} are not those that were written")
-        with check_out(self.output, self.release) as release:
-            config = generated = config_of(release)
-            if found and record.get("config") == _digest(generated):
-                config = found  # with the user's edits
-            elif found and found != generated and _digest(found) != self._record.get("config"):
-                self.repository.write(f"{self._config_path}.before-{version}", _encoded(found))
-                notes.append(f"its edited config was replaced, and is kept as {CONFIG_FILE}.before-{version}")
-            if is_whole:
-                self.repository.write(self._config_path, _encoded(config))
-            else:
-                self._add_version(version, self._files(release, generated), config)
+        config = generated = config_of(self._shipment.checkout, self.graph, self.name)
+        if found and record and record.config == _digest(generated):
+            config = found  # with the user's edits
+        elif found and found != generated and _digest(found) != (self._record and self._record.config):
+            self.repository.write(f"{self._config_path}.before-{version}", _encoded(found))
+            notes.append(f"its edited config was replaced, and is kept as {CONFIG_FILE}.before-{version}")
+        if is_whole:
+            self.repository.write(self._config_path, _encoded(config))
+        else:
+            self._add_version(version, self._files(generated), config)
         if names_its_versions(config):
             notes.append(f"Triton serves only the versions that `version_policy` names in {CONFIG_FILE}")
         return True, notes
 
-    def _files(self, release: Checkout, generated: str) -> dict[str, bytes | LocalFile]:
-        files = {name: LocalFile(release.path / name, file.sha256) for name, file in self._served.items()}
-        return {**files, RECORD_FILE: seal(self._origin | {"config": _digest(generated)})}
+    def _has_our_content(self, record: _Origin | None) -> bool:
+        return record is not None and record.content == self._origin.content
+
+    def _sealed_origin(self, config_digest: str) -> bytes:
+        return seal(asdict(replace(self._origin, config=config_digest)))
+
+    def _files(self, generated: str) -> dict[str, bytes | LocalFile]:
+        folder = self._shipment.checkout.folder(self.graph)
+        files = {name: LocalFile(folder / name, file.sha256) for name, file in self._served.items()}
+        return {**files, RECORD_FILE: self._sealed_origin(_digest(generated))}
 
     def _add_version(self, version: int, files: dict[str, bytes | LocalFile], config: str) -> None:
         repository, found = self.repository, self._config
@@ -156,12 +168,13 @@ class TritonModel:
         if self._unrecorded or self._begun:
             self._look()
 
-    def _other_owner(self) -> str | None:
+    def other_owner(self) -> str | None:
         """None if the folder is free, or follows this variant of this output."""
+        self._look()
         record = self._record
         if record and not self._is_ours(record):
-            variant = "/".join(record["release"].split("/")[1:4])
-            return f"was written from {variant} of {record.get('output', 'an output that it does not name')}"
+            variant = "/".join(record.release.split("/")[1:4])
+            return f"was written from {variant} of {record.output or 'an output that it does not name'}"
         for version in self._unrecorded:
             if version != self._begun and not self._holds_only_our_files(version):
                 return f"has a version {version} that was not written from this output"
@@ -170,33 +183,31 @@ class TritonModel:
         known = {CONFIG_FILE, *map(str, self._versions)}
         if any(entry.path.split("/")[1] not in known for entry in self.repository.list(f"{self.name}/")):
             return "has files that convert-fleet did not write"
-        if self._config:
-            with check_out(self.output, self.release) as release:
-                if self._config != config_of(release):
-                    return "has a config that convert-fleet did not write"
+        if self._config and self._config != config_of(self._shipment.checkout, self.graph, self.name):
+            return "has a config that convert-fleet did not write"
         return None
 
-    def _is_ours(self, record: dict[str, Any]) -> bool:
+    def _is_ours(self, record: _Origin) -> bool:
         """A release's id is of one run's manifest, so it also identifies an output that has been moved."""
-        folder, _, release = record["release"].rpartition("/")
-        return folder == self.variant.folder and (
-            record.get("output") == self._origin["output"]
-            or release in (self.current.release, *self.current.previous)
-            or release in self.output.folders(folder)
+        folder, _, release = record.release.rpartition("/")
+        shipment = self._shipment
+        return folder == shipment.variant.folder and (
+            record.output == self._origin.output
+            or release in (shipment.current.release, *shipment.current.previous)
+            or release in shipment.output.folders(folder)
         )
 
     def _holds_only_our_files(self, version: int) -> bool:
         """For a version with no record: its writing was cut off, or somebody else made it."""
-        manifests = [
-            manifest
-            for release in self.output.folders(self.variant.folder)
-            if (manifest := own_manifest(self.output, f"{self.variant.folder}/{release}"))
-        ]
-        return all(
-            self._sha256(f"{self.name}/{version}/{name}")
-            in {manifest.files[name].sha256 for manifest in manifests if name in manifest.files}
-            for name in self._file_names(version) - {RECORD_FILE}
-        )
+        output, folder = self._shipment.output, self._shipment.variant.folder
+        published = {
+            (name, file.sha256)
+            for release in output.folders(folder)
+            if (manifest := own_manifest(output, f"{folder}/{release}"))
+            for name, file in manifest.files_of(self.graph).items()
+        }
+        names = self._file_names(version) - {RECORD_FILE}
+        return all((name, self._sha256(f"{self.name}/{version}/{name}")) in published for name in names)
 
     def _exists(self) -> bool:
         return bool(self._versions or self.repository.folders(self.name)) or any(
@@ -207,16 +218,21 @@ class TritonModel:
         folder = f"{self.name}/{version}/"
         return {entry.path.removeprefix(folder) for entry in self.repository.list(folder)}
 
-    def _read_record(self, version: int) -> dict[str, Any]:
-        path = f"{self.name}/{version}/{RECORD_FILE}"
-        with suppress(NotFoundError, DamagedError):
-            return unseal(self.repository.read(path), self.repository.uri(path))
-        return {}
-
     def _sha256(self, path: str) -> str | None:
         with suppress(NotFoundError):
             return self.repository.sha256(path)
         return None
+
+
+def _versions_of(repository: Store, name: str) -> list[int]:
+    return sorted(map(int, filter(_VERSION.fullmatch, repository.folders(name))))
+
+
+def _read_record(repository: Store, name: str, version: int) -> _Origin | None:
+    path = f"{name}/{version}/{RECORD_FILE}"
+    with suppress(NotFoundError, DamagedError):
+        return typed(unseal(repository.read(path), repository.uri(path)), _Origin, repository.uri(path))
+    return None
 
 
 def _encoded(config: str) -> bytes:

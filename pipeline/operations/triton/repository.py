@@ -1,30 +1,29 @@
 """A Triton model repository that follows the current releases of one target and precision."""
 
-from collections.abc import Collection, Iterator
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from pipeline.convert.release.withdrawals import is_withdrawn, read_withdrawals
+from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError, NotFoundError, UsageError
+from pipeline.core.tasks import folder_of
 from pipeline.core.variants import Precision, Variant
-from pipeline.operations.triton.config import PLATFORMS
 from pipeline.operations.triton.model_folder import TritonModel
+from pipeline.operations.triton.shipment import Shipment
 from pipeline.reports.past_runs import PastRuns
-from pipeline.runtime.current import Current, read_current
-from pipeline.runtime.manifest import Manifest, read_manifest
+from pipeline.runtime.current import read_current
+from pipeline.runtime.manifest import read_manifest
 from pipeline.runtime.runners.protocol import PLUGINS_FOLDER
 from pipeline.runtime.sealed import DamagedError
 from pipeline.store import Store
 
-_REFUSALS = {
-    "tensorrt-rtx": "Triton's TensorRT backend links TensorRT proper, and cannot load a TensorRT-RTX engine",
-    "vulkan": "Triton has no backend that runs them",
-}
-
 
 @dataclass(frozen=True)
 class Export:
-    model: str
+    model: str  # its name in the repository
     outcome: Literal["written", "unchanged", "skipped", "failed"]
     text: str
 
@@ -33,71 +32,132 @@ def write_repository(
     output: Store, target: str, precision: Precision, repository: Store, take_over: Collection[str] = ()
 ) -> Iterator[Export]:
     """A model that fails keeps what it had, and the others go on."""
-    releases: dict[Variant, tuple[Current, Manifest]] = {}
-    failures = []
+    shipments, failures = [], []
     for model in output.folders("models"):
         variant = Variant(model, target, precision)
         try:
             if current := read_current(output, variant):
-                releases[variant] = current, read_manifest(output, f"{variant.folder}/{current.release}")
+                manifest = read_manifest(output, f"{variant.folder}/{current.release}")
+                shipments.append(Shipment(output, variant, current, manifest))
         except (DamagedError, NotFoundError) as error:
             failures.append(Export(model, "failed", str(error)))
-    if not releases and not failures:
+    if not shipments and not failures:
         raise UsageError(
             f"{output.uri()} has no release for target {target} in {precision}", _choices(output)
         )
-    for model in set(take_over) - {variant.model for variant in releases}:
+    for model in set(take_over) - {each.variant.model for each in shipments}:
         raise UsageError(
             f"--take-over {model}: {output.uri()} has no release of it for target {target} in {precision}",
-            "Check the model's name.",
+            "Give the model's name in the zoo.",
         )
-    past = PastRuns(output)
-    left = {variant for variant, (_, manifest) in releases.items() if past.has_left(variant, manifest.run_id)}
-    # What has left may be of a backend that the target no longer has.
-    backends = {releases[variant][1].backend for variant in releases.keys() - left}
-    for backend in backends - PLATFORMS.keys():
-        raise UsageError(
-            f"Target {target} holds {backend} releases. {_REFUSALS[backend]}",
-            f"Use a target whose backend is {' or '.join(PLATFORMS)}.",
-        )
+    shipper = _Shipper(repository, PastRuns(output), shipments, take_over)
     yield from failures
-    for variant, (current, manifest) in releases.items():
-        folder = TritonModel(repository, output, variant, current, manifest)
+    for shipment in shipments:
         try:
-            if variant in left and not (manifest.backend in PLATFORMS and folder.follows_this_output()):
-                cause = f"{variant} has left the zoo: no zoo's last full run in this output lists it"
-                export = Export(variant.model, "skipped", cause)
-            else:
-                export = _export(folder, past, has_left=variant in left, take_over=variant.model in take_over)
+            with shipment.downloads:
+                exports = shipper.ship(shipment)
         except FleetError as error:
-            export = Export(variant.model, "failed", str(error))
-        yield export
+            exports = [Export(shipment.variant.model, "failed", str(error))]
+        yield from exports
 
 
-def _export(model: TritonModel, past: PastRuns, *, has_left: bool, take_over: bool) -> Export:
-    alarms = _require_fit_to_ship(model, past)
-    written, notes = model.update(take_over=take_over)
-    if written and any(name.startswith(f"{PLUGINS_FOLDER}/") for name in model.manifest.files):
-        notes.append(
-            f"Triton must preload the libraries in {model.output.uri(model.release)}/{PLUGINS_FOLDER}"
+class _Shipper:
+    def __init__(
+        self, repository: Store, past: PastRuns, shipments: Sequence[Shipment], take_over: Collection[str]
+    ) -> None:
+        self._repository, self._past, self._take_over = repository, past, take_over
+        self._left = {each.variant for each in shipments if past.has_left(each.variant, each.manifest.run_id)}
+        self._claims: dict[str, set[str]] = defaultdict(set)  # the models that want each folder
+        for shipment in shipments:
+            # What has left may be of a backend that the target no longer has.
+            if shipment.variant not in self._left:
+                _require_a_platform(shipment)
+                for name in shipment.names.values():
+                    self._claims[name.casefold()].add(shipment.variant.model)
+        self._unclaimed = [name for name in repository.folders() if name.casefold() not in self._claims]
+
+    def ship(self, shipment: Shipment) -> list[Export]:
+        """Graphs work only with those of their own release, so all are checked before one is written."""
+        variant, repository = shipment.variant, self._repository
+        models = [TritonModel(repository, shipment, graph) for graph in shipment.names]
+        if variant in self._left and not (
+            TRAITS[shipment.manifest.backend].triton_platform and any(m.follows_this_output() for m in models)
+        ):
+            cause = f"{variant} has left the zoo: no zoo's last full run in this output lists it"
+            return [Export(variant.model, "skipped", cause)]
+        self._require_names_of_its_own(shipment, models)
+        alarms = _require_fit_to_ship(shipment, models, self._past)
+        exports: list[Export] = []
+        with repository.exclusively():
+            repository.tidy("")
+            owners = {model.name: owner for model in models if (owner := model.other_owner())}
+            if owners and variant.model not in self._take_over:
+                raise FleetError(
+                    ". ".join(
+                        f"{repository.uri(n)} {owner}, and was left as it is" for n, owner in owners.items()
+                    ),
+                    f"Use another repository, or replace it with --take-over {shlex.quote(variant.model)}.",
+                )
+            for model in models:
+                try:
+                    is_new, notes = model.update(is_ours=model.name not in owners)
+                except FleetError as error:
+                    if written := ", ".join(each.model for each in exports if each.outcome == "written"):
+                        cause = f"{model.name} was not written, and does not match the new {written}"
+                        raise FleetError(f"{cause}: {error}", "Run this command again.") from error
+                    raise
+                notes += [*self._notes(shipment, model, is_new=is_new), *alarms]
+                exports.append(Export(model.name, "written" if is_new else "unchanged", "; ".join(notes)))
+        return exports
+
+    def _require_names_of_its_own(self, shipment: Shipment, models: Sequence[TritonModel]) -> None:
+        """A model named `clip-text` wants the folder of a graph of `clip`. Whichever has it keeps it."""
+        for model in models:
+            rivals = self._claims[model.name.casefold()] - {shipment.variant.model}
+            if rivals and not model.follows_this_output():
+                raise FleetError(
+                    f"{shipment.variant.model} and {', '.join(sorted(rivals))} would both be written to "
+                    f"{self._repository.uri(model.name)}",
+                    "Rename one of them in the zoo.",
+                )
+
+    def _notes(self, shipment: Shipment, model: TritonModel, *, is_new: bool) -> Iterator[str]:
+        uri, plugins = self._repository.uri, folder_of(model.graph) + PLUGINS_FOLDER
+        if is_new and any(name.startswith(f"{plugins}/") for name in shipment.manifest.files):
+            yield f"Triton must preload the libraries in {shipment.output.uri(shipment.folder)}/{plugins}"
+        if shipment.variant in self._left:
+            yield f"it has left the zoo: delete {uri(model.name)} to stop serving it"
+        for name in self._unclaimed:
+            may_be_its = (
+                f"{name}-".startswith(f"{shipment.variant.model}-") and name not in shipment.names.values()
+            )
+            if may_be_its and model.wrote(name):
+                yield f"the model once had other graphs: delete {uri(name)} to stop serving that old release"
+
+
+def _require_a_platform(shipment: Shipment) -> None:
+    traits = TRAITS[shipment.manifest.backend]
+    if not traits.triton_platform:
+        served = " or ".join(name for name, each in TRAITS.items() if each.triton_platform)
+        raise UsageError(
+            f"Target {shipment.variant.target} holds {traits.name} releases. {traits.triton_refusal}",
+            f"Use a target whose backend is {served}.",
         )
-    if has_left:
-        notes.append(f"it has left the zoo: delete {model.repository.uri(model.name)} to stop serving it")
-    return Export(model.name, "written" if written else "unchanged", "; ".join(notes + alarms))
 
 
-def _require_fit_to_ship(model: TritonModel, past: PastRuns) -> list[str]:
+def _require_fit_to_ship(shipment: Shipment, models: Sequence[TritonModel], past: PastRuns) -> list[str]:
     """What to say of an unfit release where the model is served already."""
-    alarms = []
-    if is_withdrawn(model.current, model.manifest, read_withdrawals(model.output, model.name)):
-        if not model.has_the_release():
+    alarms, variant = [], shipment.variant
+    if is_withdrawn(shipment.current, shipment.manifest, read_withdrawals(shipment.output, variant.model)):
+        if not all(model.has_the_release() for model in models):
             raise FleetError(
-                f"{model.variant} is of a checkpoint that a rollback withdrew, and was not written",
+                f"{variant} is of a checkpoint that a rollback withdrew, and was not written",
                 "Roll it back too, or allow the checkpoint with `convert-fleet reinstate`.",
             )
         alarms.append("its checkpoint is WITHDRAWN: roll it back too")
-    if fault := past.fault_of(model.variant, model.current.release):
-        if not model.follows_this_output():  # where it does, this may be a rollback that has to arrive
+    if fault := past.fault_of(variant, shipment.current.release):
+        # Where it is served, this may be a rollback that has to arrive.
+        if not any(model.follows_this_output() for model in models):
             raise FleetError(
                 f"{fault} It was not added", "Roll back, or mend the cause and run the zoo again."
             )
