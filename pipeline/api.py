@@ -50,7 +50,7 @@ def run(
 
 
 def _resolved(zoo: Zoo | Location, output: Location | None) -> Zoo:
-    from pipeline.fleet.safe_output import require_safe_output
+    from pipeline.zoo.safe_output import require_safe_output
 
     zoo = zoo if isinstance(zoo, Zoo) else load_zoo(zoo)
     if output is not None:

@@ -13,7 +13,6 @@ from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError
 from pipeline.core.installed import installed_version
 from pipeline.core.variants import BackendName
-from pipeline.fleet.safe_output import require_safe_output
 from pipeline.runtime.runners.registry import load_refusal
 from pipeline.scheduler.inputs.listing import list_matches, list_source
 from pipeline.scheduler.jobs import Pin
@@ -21,58 +20,59 @@ from pipeline.scheduler.ray.connection import Connection
 from pipeline.scheduler.ray.nodes import Need, Node, hardware_seen
 from pipeline.scheduler.ray.private_ray import has_locally, local_gpu, usable_cpus
 from pipeline.store import open_store
+from pipeline.zoo.safe_output import require_safe_output
 from pipeline.zoo.schema import Target, Zoo
 
 
-class Finding(NamedTuple):
+class Remark(NamedTuple):
     level: Literal["ok", "note", "problem"]
     subject: str
     text: str
 
 
-def examine(zoo: Zoo | None, address: str | None) -> Iterator[Finding]:
+def examine(zoo: Zoo | None, address: str | None) -> Iterator[Remark]:
     versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
-    yield Finding(
+    yield Remark(
         "ok", "software", f"Python {platform.python_version()}, ray {installed_version('ray')}, {versions}"
     )
     if not (installed_version("transformers") and installed_version("timm")):
-        yield Finding("note", "hub models", "need the 'hub' extra: pip install '.[hub]'")
-    yield Finding("ok", "this machine", f"{usable_cpus()} CPUs, {local_gpu() or 'no NVIDIA GPU'}")
+        yield Remark("note", "hub models", "need the 'hub' extra: pip install '.[hub]'")
+    yield Remark("ok", "this machine", f"{usable_cpus()} CPUs, {local_gpu() or 'no NVIDIA GPU'}")
     yield from map(_runtime, TRAITS)
 
     nodes = None
     with closing(Connection(address)) as connection:
         if not connection.is_private:
             nodes = connection.open()
-            yield Finding(
+            yield Remark(
                 "ok", "cluster", f"{sum(node.cpus for node in nodes):g} CPUs; {hardware_seen(nodes)}"
             )
     if zoo:
         yield from _locations(zoo)
         for name, target in zoo.targets.items():
             level, text = _on_this_machine(target) if nodes is None else _on(target, nodes)
-            yield Finding(level, f"target {name}", text)
+            yield Remark(level, f"target {name}", text)
 
 
-def _runtime(backend: BackendName) -> Finding:
+def _runtime(backend: BackendName) -> Remark:
     try:
         probed = Probe(backend).ask()
     except FleetError as error:
-        return Finding("note", backend, str(error))
+        return Remark("note", backend, str(error))
     if TRAITS[backend].gpu == "none" and (refusal := load_refusal(backend, probed)):
-        return Finding("note", backend, f"{probed['version']}. {refusal}")
-    return Finding("ok", backend, probed["version"])
+        return Remark("note", backend, f"{probed['version']}. {refusal}")
+    return Remark("ok", backend, probed["version"])
 
 
-def _locations(zoo: Zoo) -> Iterator[Finding]:
+def _locations(zoo: Zoo) -> Iterator[Remark]:
     store, trial = open_store(zoo.output, zoo.buckets), f"cache/doctor-{uuid.uuid4().hex}"
     try:
         require_safe_output(zoo)
         store.write(trial, b"")
         store.delete([trial])
-        yield Finding("ok", "output", f"{zoo.output} can be written")
+        yield Remark("ok", "output", f"{zoo.output} can be written")
     except FleetError as error:
-        yield Finding("problem", "output", str(error))
+        yield Remark("problem", "output", str(error))
     named = ((model.source, model.data.calibration, model.data.validation) for model in zoo.models)
     uris, problems = dict.fromkeys(uri for group in named for uri in group if isinstance(uri, str)), 0
     for uri in uris:
@@ -80,9 +80,9 @@ def _locations(zoo: Zoo) -> Iterator[Finding]:
             (list_matches if "*" in uri else list_source)(uri, zoo.buckets)
         except FleetError as error:
             problems += 1
-            yield Finding("problem", "input", str(error))
+            yield Remark("problem", "input", str(error))
     if not problems:
-        yield Finding("ok", "inputs", f"all {len(uris)} sources and data sets are there")
+        yield Remark("ok", "inputs", f"all {len(uris)} sources and data sets are there")
 
 
 Verdict = tuple[Literal["ok", "note", "problem"], str]

@@ -3,9 +3,9 @@
 import pytest
 
 import pipeline
-from pipeline.fleet.safe_output import require_safe_output
 from pipeline.reports.notify import webhook_payload
 from pipeline.zoo.reader import load_zoo
+from pipeline.zoo.safe_output import require_safe_output
 from tests.support.reports import command
 
 
