@@ -6,7 +6,6 @@ Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 BackendName = Literal["tensorrt", "tensorrt-rtx", "onnxruntime", "vulkan"]
 # The form of graph that a backend takes. Backends of one dialect share their lowered graphs.
 DialectName = Literal["tensorrt", "onnxruntime", "vulkan"]
-Dialect = DialectName
 Status = Literal["validated", "built", "rejected", "failed", "unschedulable"]
 
 PUBLISHED_STATUSES: tuple[Status, ...] = ("validated", "built")

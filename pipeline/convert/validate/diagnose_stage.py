@@ -5,7 +5,7 @@ from functools import partial
 
 from pipeline.convert.validate.check_stage import Evidence
 from pipeline.core.tolerance import Limits
-from pipeline.core.variants import Dialect, Precision
+from pipeline.core.variants import DialectName, Precision
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
@@ -22,14 +22,14 @@ class Diagnose(Stage[str]):
     rewritten: Artifact
     lowered: Artifact
     evidence: Evidence
-    dialect: Dialect
+    dialect: DialectName
     precision: Precision
     tolerance: Limits
     remedy: str  # for an error that the precision causes
     skip_passes: tuple[str, ...] = ()
 
     def run(self, workspace: Workspace) -> str:
-        from pipeline.convert.graph.passes.specialize import replay
+        from pipeline.convert.engine.dialects import get_dialect
         from pipeline.convert.validate.diagnosis import Diagnosis, Graphs
         from pipeline.core.batches import read_batches
 
@@ -37,7 +37,7 @@ class Diagnose(Stage[str]):
             workspace.open(self.exported),
             workspace.open(self.rewritten),
             workspace.open(self.lowered),
-            partial(replay, dialect=self.dialect, precision=self.precision, skip=self.skip_passes),
+            partial(get_dialect(self.dialect).replay, precision=self.precision, skip=self.skip_passes),
         )
         inputs, reference = workspace.open(self.evidence.inputs), workspace.open(self.evidence.reference)
         pairs = (

@@ -42,6 +42,7 @@ class Diagnosis:
         self._limits = replace(limits, min_top1_agreement=None)
         self._scratch = scratch
         self._threads = threads
+        self._only_the_signal_is_lost = False
 
     def explain(self, pairs: Iterable[tuple[Batch, Batch]], remedy: str) -> str:
         """`pairs` are batches of inputs with their reference outputs. `remedy` is for a loss of precision."""
@@ -70,6 +71,8 @@ class Diagnosis:
         for batch, reference in pairs:
             outputs = summarize([(session(batch.arrays), reference)]).outputs
             if judge_outputs(outputs, self._limits):
+                by_norms = replace(self._limits, max_signal_error=None)
+                self._only_the_signal_is_lost = not judge_outputs(outputs, by_norms)
                 return batch.arrays, reference
             error = max(figures.relative_error or 0 for figures in outputs.values())
             if worst is None or error > worst[0]:
@@ -98,7 +101,7 @@ class Diagnosis:
             for value in node.outputs:
                 name = name_of(value)
                 known = name in actual and name in expected
-                errors[value] = _relative_error(actual[name], expected[name]) if known else before
+                errors[value] = self._error(actual[name], expected[name]) if known else before
                 if errors[value] > before:
                     path = layer_name(node)
                     growth[path] = max(growth.get(path, 0), errors[value] - before)
@@ -137,12 +140,15 @@ class Diagnosis:
         outputs = faithful_session(self._scratch / "probed", self._scratch, self._threads)(inputs)
         return {name: outputs[probe] for probe, name in names.items()}
 
-
-def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    if actual.shape != expected.shape:
-        return math.inf
-    ordinary = np.isfinite(expected) & (expected > -1e9)  # masks are clamped on purpose
-    actual, expected = actual[ordinary].astype(np.float64), expected[ordinary].astype(np.float64)
-    if not np.isfinite(actual).all():
-        return math.inf
-    return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1))
+    def _error(self, actual: np.ndarray, expected: np.ndarray) -> float:
+        """Relative to the tensor's size, or to its spread where an offset may be what drowns the signal."""
+        if actual.shape != expected.shape:
+            return math.inf
+        ordinary = np.isfinite(expected) & (expected > -1e9)  # masks are clamped on purpose
+        actual, expected = actual[ordinary].astype(np.float64), expected[ordinary].astype(np.float64)
+        if not np.isfinite(actual).all():
+            return math.inf
+        size = np.linalg.norm(expected)
+        if self._only_the_signal_is_lost and size:
+            size = np.linalg.norm(expected - expected.mean()) or size
+        return float(np.linalg.norm(actual - expected) / (size or 1))
