@@ -16,7 +16,7 @@ from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.signature import Signature
 from pipeline.core.tasks import ONLY_GRAPH, OnePass, Task, folder_of
 from pipeline.core.tolerance import Limits
-from pipeline.core.variants import BackendName, Precision, Status, Variant
+from pipeline.core.variants import BackendName, BuiltFor, Precision, Status, Variant
 from pipeline.runtime.current import RELEASE_ID, validation_path
 from pipeline.runtime.judging.figures import Metrics
 from pipeline.runtime.sealed import DamagedError, seal, typed, unseal
@@ -49,7 +49,7 @@ class Hardware:
 
 @dataclass(frozen=True, kw_only=True)
 class GraphRecord:
-    built_for: dict[str, Any] = field(default_factory=dict)  # decides whether a machine can load the artifact
+    built_for: BuiltFor  # decides whether a machine can load the artifact
     signature: Signature
     passes: dict[str, int] = field(default_factory=dict)
     metrics: Metrics

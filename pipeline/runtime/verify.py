@@ -9,6 +9,7 @@ from pipeline.core.errors import FleetError, UsageError
 from pipeline.core.filenames import GRAPH_FILE, MANIFEST_FILE
 from pipeline.core.tasks import folder_of
 from pipeline.core.variants import Variant
+from pipeline.core.wording import plural
 from pipeline.runtime.checkout import Checkout, check_out
 from pipeline.runtime.current import CURRENT_FILE, RELEASE_ID, VALIDATIONS_FOLDER, WITHDRAWALS_FILE, Current
 from pipeline.runtime.judging.replay import proves_nothing, replay, signal_misses
@@ -33,8 +34,8 @@ class _Replay:
 
     runs_on: str
     missed: list[str]
-    telling: list[str]  # the cases on which a wrong artifact would show
-    blunt: list[str]  # the others
+    telling: int  # the cases on which a wrong artifact would show
+    blunt: list[str]  # the names of the others
     has_samples: bool
 
 
@@ -128,8 +129,9 @@ def _replay_cases(release: Checkout, *, emulated: bool) -> tuple[Kind, str]:
         remedy = "Its files are whole, so it computes otherwise on this machine: do not serve it here."
         raise FleetError(".\n".join(missed), remedy)
     said = []
-    if telling := ", ".join(name for each in replays for name in each.telling):
-        said.append(f"Golden cases {telling} pass on {replays[0].runs_on}.")
+    if telling := sum(each.telling for each in replays):
+        verb = "passes" if telling == 1 else "pass"
+        said.append(f"Its {plural(telling, 'golden case')} {verb} on {replays[0].runs_on}.")
     if blunt := ", ".join(name for each in replays for name in each.blunt):
         said.append(f"The made-up cases {blunt} saturate the model, and prove nothing. {_BETTER_CASES}")
     if any(each.has_samples for each in replays) and release.manifest.validation_data not in (None, "random"):
@@ -156,5 +158,4 @@ def _replay_graph(release: Checkout, graph: str, *, emulated: bool) -> _Replay:
     ]
     missed += [f"{folder}golden/ on {run.runs_on}: {miss}" for miss in signal_misses(cases, answers, limits)]
     blunt = [folder + case.name for case in cases if proves_nothing(case, metrics, limits)]
-    telling = [name for case in cases if (name := folder + case.name) not in blunt]
-    return _Replay(run.runs_on, missed, telling, blunt, has_samples=not cases[0].measured)
+    return _Replay(run.runs_on, missed, len(cases) - len(blunt), blunt, has_samples=not cases[0].measured)

@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import shutil
 import signal
 
@@ -44,7 +45,8 @@ def test_the_old_goes_and_what_is_kept_still_serves(fleet, request, on_s3):
         fleet.zoo["output"] = f"s3://{request.getfixturevalue('minio').new_bucket()}/out"
     output, reports = fleet.zoo["output"], nights(fleet, 3)
     everything = list(open_store(output).list())
-    assert "Would remove 1 releases, 1 runs" in command("gc", output, "--keep", "2", "--dry-run").stdout
+    said = command("gc", output, "--keep", "2", "--dry-run").stdout
+    assert re.search(r"Would remove 1 releases?, 1 runs?,", said)
     assert list(open_store(output).list()) == everything
 
     assert collect(output, 2).cache

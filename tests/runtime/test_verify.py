@@ -21,7 +21,7 @@ def test_an_output_any_folder_of_its_models_and_a_renamed_copy_all_verify(publis
     for path in (out, *release.parents[:4], release, shutil.copytree(release, tmp_path / "served")):
         result = command("verify", path, "--strict")
         assert result.exit_code == 0
-        assert "Golden cases max, min, opt pass on onnxruntime" in result.stdout
+        assert "Its 3 golden cases pass on onnxruntime" in result.stdout
 
 
 def test_one_flipped_byte_in_any_file_is_exit_1_and_names_the_file(publish, out):

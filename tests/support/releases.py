@@ -15,11 +15,11 @@ from pipeline.convert.validate.measure import measure
 from pipeline.core.backends import TRAITS
 from pipeline.core.batches import Batch, write_batches
 from pipeline.core.made_up import made_up_inputs
-from pipeline.core.tasks import ONLY_GRAPH
+from pipeline.core.tasks import ONLY_GRAPH, OnePass, TwoTowers
 from pipeline.core.tolerance import Limits
 from pipeline.core.variants import Variant
 from pipeline.runtime.current import Current, promote
-from pipeline.runtime.manifest import FileDigest, Manifest, Provenance, release_id
+from pipeline.runtime.manifest import FileDigest, GraphRecord, Manifest, Provenance, release_id
 from pipeline.runtime.runners.onnxruntime import Session
 from pipeline.runtime.sealed import seal, unseal
 from pipeline.store import open_store
@@ -27,10 +27,27 @@ from pipeline.store.artifact import Artifact, file_sha256
 from pipeline.zoo.schema import DEFAULT_TOLERANCES
 from tests.support.backend_graphs import ONE_PROFILE, graph, normal, signature_of
 
+TOWERS = TwoTowers(logit_scale=10.0, logit_bias=-2.0)
+
 
 def linear(seed=0, scale=1.0):
     text = "linear (float[batch, 32] x) => (float[batch, 16] y) { y = MatMul(x, w) }"
     return graph(text, w=normal(32, 16, seed=seed) * scale)
+
+
+def towers(text=0, image=0):
+    """The graphs of `TOWERS`, by name. The arguments seed their weights."""
+    reads = """g (float[batch, 32] words, float[batch, 32] mask) => (float[batch, 16] text_embeds) {
+        kept = Mul(words, mask)
+        text_embeds = MatMul(kept, w)
+    }"""
+    sees = (
+        "g (float[batch, 32] pixels) => (float[batch, 16] image_embeds) { image_embeds = MatMul(pixels, w) }"
+    )
+    return {
+        "text": graph(reads, w=normal(32, 16, seed=text)),
+        "image": graph(sees, w=normal(32, 16, seed=100 + image)),
+    }
 
 
 class Publisher:
@@ -41,9 +58,13 @@ class Publisher:
         self._count = itertools.count()
 
     def __call__(self, model=None, *, name="net", backend="onnxruntime", precision="fp32", **options):
-        """Publishes the graph for the target `t`, and returns the release's folder within the output."""
+        """Publishes a graph or `towers` for the target `t`, and returns its folder in the output."""
         variant, run_id = Variant(name, "t", precision), f"{next(self._count):04}"
-        artifact, record = self._make(model or linear(), backend, self.stages.root / run_id, **options)
+        is_several, artifact, records = isinstance(model, dict), Artifact(), {}
+        for part, proto in (model if is_several else {ONLY_GRAPH: model or linear()}).items():
+            own = {key: value[part] if isinstance(value, dict) else value for key, value in options.items()}
+            made, records[part] = self._make(proto, backend, self.stages.root / run_id / part, **own)
+            artifact |= made.under(part) if is_several else made
         manifest = Manifest(
             **variant._asdict(),
             backend=backend,
@@ -52,7 +73,8 @@ class Publisher:
             files={path: FileDigest(blob.sha256, blob.size) for path, blob in artifact.files.items()},
             source=Provenance("", {}),
             tolerance=Limits(**DEFAULT_TOLERANCES[precision]),
-            graphs={ONLY_GRAPH: record},
+            task=TOWERS if is_several else OnePass(),
+            graphs=records,
         )
         release = release_id(manifest.to_bytes())
         folder = f"{variant.folder}/{release}"
@@ -91,8 +113,8 @@ class Publisher:
             probe = stages.call(Probe("tensorrt-rtx")).artifact
             result = stages.call(Build("tensorrt-rtx", lowered, described, probe, self.compute_capability))
             built, built_for = result.artifact, result.info.built_for
-        facts = {"signature": signature.to_json(), "metrics": metrics, "built_for": built_for}
-        return lowered | built | golden.under("golden"), facts
+        record = GraphRecord(signature=signature, metrics=metrics, built_for=built_for)
+        return lowered | built | golden.under("golden"), record
 
 
 def flip(file, position=None):

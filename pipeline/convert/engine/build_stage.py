@@ -3,7 +3,6 @@
 import json
 import shutil
 from dataclasses import dataclass, field
-from typing import Any
 
 from pipeline.convert.engine.probe_stage import PROBE_FILE
 from pipeline.core.errors import StaleInputError
@@ -18,7 +17,7 @@ from pipeline.zoo.schema import Builder
 
 @dataclass(frozen=True)
 class Built:
-    built_for: dict[str, Any]  # what decides whether a machine can load the artifact
+    built_for: BuiltFor  # what decides whether a machine can load the artifact
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Build(Stage[Built]):
             shared=workspace.cache,
             module_paths=lambda: module_paths(load_graph(graph)),
         )
-        return Built(dict(build(self.backend, request)))
+        return Built(build(self.backend, request))
 
 
 def _describe(probe: BuiltFor) -> str:

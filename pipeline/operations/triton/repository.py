@@ -22,7 +22,7 @@ from pipeline.store import Store
 
 
 @dataclass(frozen=True)
-class Export:
+class Shipped:
     model: str  # its name in the repository
     outcome: Literal["written", "unchanged", "skipped", "failed"]
     text: str
@@ -30,7 +30,7 @@ class Export:
 
 def write_repository(
     output: Store, target: str, precision: Precision, repository: Store, take_over: Collection[str] = ()
-) -> Iterator[Export]:
+) -> Iterator[Shipped]:
     """A model that fails keeps what it had, and the others go on."""
     shipments, failures = [], []
     for model in output.folders("models"):
@@ -40,7 +40,7 @@ def write_repository(
                 manifest = read_manifest(output, f"{variant.folder}/{current.release}")
                 shipments.append(Shipment(output, variant, current, manifest))
         except (DamagedError, NotFoundError) as error:
-            failures.append(Export(model, "failed", str(error)))
+            failures.append(Shipped(model, "failed", str(error)))
     if not shipments and not failures:
         raise UsageError(
             f"{output.uri()} has no release for target {target} in {precision}", _choices(output)
@@ -55,10 +55,10 @@ def write_repository(
     for shipment in shipments:
         try:
             with shipment.downloads:
-                exports = shipper.ship(shipment)
+                results = shipper.ship(shipment)
         except FleetError as error:
-            exports = [Export(shipment.variant.model, "failed", str(error))]
-        yield from exports
+            results = [Shipped(shipment.variant.model, "failed", str(error))]
+        yield from results
 
 
 class _Shipper:
@@ -76,7 +76,7 @@ class _Shipper:
                     self._claims[name.casefold()].add(shipment.variant.model)
         self._unclaimed = [name for name in repository.folders() if name.casefold() not in self._claims]
 
-    def ship(self, shipment: Shipment) -> list[Export]:
+    def ship(self, shipment: Shipment) -> list[Shipped]:
         """Graphs work only with those of their own release, so all are checked before one is written."""
         variant, repository = shipment.variant, self._repository
         models = [TritonModel(repository, shipment, graph) for graph in shipment.names]
@@ -84,10 +84,10 @@ class _Shipper:
             TRAITS[shipment.manifest.backend].triton_platform and any(m.follows_this_output() for m in models)
         ):
             cause = f"{variant} has left the zoo: no zoo's last full run in this output lists it"
-            return [Export(variant.model, "skipped", cause)]
+            return [Shipped(variant.model, "skipped", cause)]
         self._require_names_of_its_own(shipment, models)
         alarms = _require_fit_to_ship(shipment, models, self._past)
-        exports: list[Export] = []
+        results: list[Shipped] = []
         with repository.exclusively():
             repository.tidy("")
             owners = {model.name: owner for model in models if (owner := model.other_owner())}
@@ -102,13 +102,13 @@ class _Shipper:
                 try:
                     is_new, notes = model.update(is_ours=model.name not in owners)
                 except FleetError as error:
-                    if written := ", ".join(each.model for each in exports if each.outcome == "written"):
+                    if written := ", ".join(each.model for each in results if each.outcome == "written"):
                         cause = f"{model.name} was not written, and does not match the new {written}"
                         raise FleetError(f"{cause}: {error}", "Run this command again.") from error
                     raise
                 notes += [*self._notes(shipment, model, is_new=is_new), *alarms]
-                exports.append(Export(model.name, "written" if is_new else "unchanged", "; ".join(notes)))
-        return exports
+                results.append(Shipped(model.name, "written" if is_new else "unchanged", "; ".join(notes)))
+        return results
 
     def _require_names_of_its_own(self, shipment: Shipment, models: Sequence[TritonModel]) -> None:
         """A model named `clip-text` wants the folder of a graph of `clip`. Whichever has it keeps it."""

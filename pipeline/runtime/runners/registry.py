@@ -1,8 +1,5 @@
 """Backends by name. A runtime is imported only when its backend is asked for."""
 
-from collections.abc import Mapping
-from typing import Any, cast
-
 from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError, import_extra
 from pipeline.core.variants import BackendName, BuiltFor
@@ -28,9 +25,9 @@ def get_backend(name: BackendName) -> Backend:
     return Vulkan(runtime.__version__)
 
 
-def load_refusal(name: BackendName, built_for: Mapping[str, Any]) -> str | None:
+def load_refusal(name: BackendName, built_for: BuiltFor) -> str | None:
     """Why this machine cannot load an artifact, a missing runtime included, or None if it can."""
     try:
-        return get_backend(name).load_refusal(cast(BuiltFor, built_for))
+        return get_backend(name).load_refusal(built_for)
     except FleetError as error:
         return str(error)

@@ -162,7 +162,7 @@ def test_inputs_that_depend_on_each_other_do_not_fail_the_model(release_of):
     start = random.integers(0, 1000, 80)
     data = {"start": start, "end": start + random.integers(0, 7, 80)}
     release = release_of(graph(text, table=normal(7, 16)), data, "fp32")
-    assert "Golden cases extra1, extra2, extra3, max, min, opt pass" in command("verify", release).stdout
+    assert "Its 6 golden cases pass" in command("verify", release).stdout
 
 
 def test_a_model_that_takes_only_its_real_inputs_is_published_and_not_called_proven(release_of, fleet):
