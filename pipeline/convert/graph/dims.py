@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import constant, input_of, operand, producer
+from pipeline.convert.graph.queries import constant, input_of, operand, producer
 
 # A number, a name, or failing both the tensor and axis that it is the size of. Equal dims are equal sizes.
 Dim = Hashable

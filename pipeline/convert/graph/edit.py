@@ -1,63 +1,13 @@
-"""Reading a graph's nodes and constants, and the small edits that every rewrite is made of."""
+"""The small edits that every rewrite of a graph is made of."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.graph.names import FreshNames
-
-
-def is_op(node: ir.Node | None, *op_types: str) -> bool:
-    return node is not None and node.domain == "" and node.op_type in op_types
-
-
-def is_float(value: ir.Value | None) -> bool:
-    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
-
-
-def name_of(item: ir.Value | ir.Node) -> str:
-    return item.name or ""
-
-
-def nodes_of(model: ir.Model, *op_types: str) -> Iterator[ir.Node]:
-    """The standard nodes of these types, subgraphs included. The graph may be edited meanwhile."""
-    for node in list(model.graph.all_nodes()):
-        if node.graph is not None and is_op(node, *op_types):
-            yield node
-
-
-def input_of(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
-
-
-def operand(node: ir.Node, index: int = 0) -> ir.Value:
-    """An input that the operator requires."""
-    value = node.inputs[index]
-    assert value is not None
-    return value
-
-
-def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """The node that makes `value`, if it is of one of these types."""
-    node = value.producer() if value is not None else None
-    return node if is_op(node, *op_types) else None
-
-
-def only_consumer(value: ir.Value) -> ir.Node | None:
-    """The one node that reads `value`, if nothing else can see it."""
-    uses = list(value.uses())
-    return uses[0].node if len(uses) == 1 and not value.is_graph_output() else None
-
-
-def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
-    return None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
-
-
-def constant(value: ir.Value | None) -> np.ndarray | None:
-    tensor = constant_tensor(value)
-    return None if tensor is None else tensor.numpy()
+from pipeline.convert.graph.queries import name_of, operand
 
 
 def add_constant(
@@ -75,6 +25,11 @@ def add_constant(
     value = ir.Value(name=free, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
     graph.register_initializer(value)
     return value
+
+
+def add_ints(near: ir.Node, *values: int) -> ir.Value:
+    """A constant list of axes or sizes."""
+    return add_constant(near, "_".join(map(str, ("ints", *values))), np.array(values, np.int64))
 
 
 def set_constant(node: ir.Node, index: int, array: np.ndarray, name: str) -> None:
@@ -104,9 +59,8 @@ def insert_before(
     Give `dtype` for an elementwise node, whose output then has its first input's shape.
     Otherwise the output has that input's type, and no shape until one is inferred.
     """
-    node = ir.node(
-        op_type, inputs, attributes, name=f"{anchor.name}/{op_type}", metadata_props={**anchor.metadata_props}
-    )
+    node = ir.node(op_type, inputs, attributes, name=f"{name_of(anchor)}/{op_type}")
+    node.metadata_props.update(anchor.metadata_props)
     anchor.prepend(node)
     first, output = operand(node), node.outputs[0]
     output.name, output.dtype = name, dtype or first.dtype or ir.DataType.UNDEFINED
@@ -128,10 +82,15 @@ def insert_after(
     source = value.producer()
     assert source is not None
     result = insert_before(source, op_type, [value, *more], fresh.like(value, op_type), dtype, **attributes)
-    node = result.producer()
-    assert node is not None
+    return take_over(result, value, fresh.like(value, f"before_{op_type}"))
+
+
+def take_over(result: ir.Value, value: ir.Value, new_name: str) -> ir.Value:
+    """Give the name and the readers of `value` to `result`, which a new node computes from it."""
+    source, node = value.producer(), result.producer()
+    assert source is not None and node is not None
     source.append(node)
-    value.name, result.name = fresh.like(value, f"before_{op_type}"), value.name
+    value.name, result.name = new_name, value.name
     value.replace_all_uses_with(result, replace_graph_outputs=True)
     node.replace_input_with(0, value)
     return result
@@ -148,24 +107,3 @@ def bypass(node: ir.Node, replacement: ir.Value) -> None:
         replacement.name, replacement.type, replacement.shape = output.name, output.type, output.shape
     output.replace_all_uses_with(replacement, replace_graph_outputs=True)
     graph.remove(node, safe=True)
-
-
-def scalar(value: ir.Value | None) -> float | None:
-    """The value of a constant that has only one."""
-    array = constant(value)
-    return float(array.item()) if array is not None and array.size == 1 else None
-
-
-def add_ints(near: ir.Node, *values: int) -> ir.Value:
-    """A constant list of axes or sizes."""
-    return add_constant(near, "_".join(map(str, ("ints", *values))), np.array(values, np.int64))
-
-
-def permutation(value: ir.Value) -> tuple[ir.Value, tuple[int, ...]]:
-    """The tensor behind any Transposes, and the order in which `value` has its axes."""
-    assert value.shape is not None
-    order = tuple(range(len(value.shape)))
-    while node := producer(value, "Transpose"):
-        step = node.attributes.get_ints("perm") or range(len(order))[::-1]
-        value, order = operand(node), tuple(step[axis] for axis in order)
-    return value, order

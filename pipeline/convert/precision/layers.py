@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import constant_tensor, name_of, only_consumer, operand
 from pipeline.convert.graph.names import layer_name
+from pipeline.convert.graph.queries import constant_tensor, name_of, only_consumer, operand
 from pipeline.runtime.graph.operators import CONVOLUTIONS
 
 _PRODUCTS = ("Gemm", "MatMul", "Einsum")

@@ -8,7 +8,6 @@ from pipeline.convert.engine.obstacles import Obstacle
 @dataclass(frozen=True)
 class Chosen:
     style: str = ""  # how the scales were found
-    samples_run: int = 0
     rejection: str | None = None  # why the scheme must not be published
 
 

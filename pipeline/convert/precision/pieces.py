@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import name_of
+from pipeline.convert.graph.queries import name_of
 from pipeline.core.batches import Arrays
 from pipeline.runtime.graph.storage import let_go_of_read_weights
 from pipeline.runtime.graph.wire import write_model

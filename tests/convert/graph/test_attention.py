@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from pipeline.convert.graph.edit import constant
 from pipeline.convert.graph.passes.attention.bias import fold_attention_bias
 from pipeline.convert.graph.passes.cleanup import clean_up
 from pipeline.convert.graph.passes.framework import run_passes
+from pipeline.convert.graph.queries import constant
 from tests.support.graphs import copy, export, floats, ops, parse, run, specialized
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from pipeline.convert.engine.dialects import get_dialect
-from pipeline.convert.graph.edit import constant
 from pipeline.convert.graph.names import layer_name, module_path
 from pipeline.convert.graph.passes.cleanup import MIN_OPSET, clean_up
 from pipeline.convert.graph.passes.framework import run_passes
+from pipeline.convert.graph.queries import constant
 from pipeline.convert.graph.rewrite_stage import Rewrite
 from pipeline.core.errors import ModelError
 from pipeline.runtime.graph.storage import GRAPH_FILE, load_graph, save_graph

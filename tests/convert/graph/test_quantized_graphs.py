@@ -5,8 +5,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from pipeline.convert.graph.edit import constant
 from pipeline.convert.graph.passes.cleanup import clean_up
+from pipeline.convert.graph.queries import constant
 from pipeline.core.errors import ModelError
 from pipeline.runtime.graph.storage import GRAPH_FILE, save_graph
 from tests.support.conversion import Conversion

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pipeline.convert.checkpoint.module import quantized
-from pipeline.convert.graph.edit import constant
+from pipeline.convert.graph.queries import constant
 from pipeline.core.batches import read_batches
 from pipeline.core.errors import ModelError
 from pipeline.runtime.graph.storage import load_graph

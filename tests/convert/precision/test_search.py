@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.convert.graph.edit import constant, nodes_of, set_constant
+from pipeline.convert.graph.edit import set_constant
 from pipeline.convert.graph.passes import cleanup
+from pipeline.convert.graph.queries import constant, nodes_of
 from pipeline.convert.precision.search.fallback import MOST_ROUNDS, cheapest_cover, fall_back
 from pipeline.convert.precision.search.goal import Deviation, Goal
 from pipeline.core.batches import Batch

@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import constant, insert_after, is_op, name_of, only_consumer, operand
+from pipeline.convert.graph.edit import insert_after
 from pipeline.convert.graph.names import original_name
+from pipeline.convert.graph.queries import constant, is_op, name_of, only_consumer, operand
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer, find_layers
 from pipeline.convert.precision.quantize.formats import coarsened

@@ -6,11 +6,11 @@ import onnx_ir as ir
 
 from pipeline.convert.engine.dialect import Dialect
 from pipeline.convert.engine.onnxruntime.cpu_form import CpuWriter
-from pipeline.convert.graph.edit import name_of, producer
 from pipeline.convert.graph.passes.attention.bias import fold_attention_bias
 from pipeline.convert.graph.passes.attention.fusion import fuse_attention
 from pipeline.convert.graph.passes.framework import Pass
 from pipeline.convert.graph.passes.quantized.weights import make_weights_unsigned
+from pipeline.convert.graph.queries import name_of, producer
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer
 from pipeline.convert.precision.quantize.scheme import Scheme

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.engine.obstacles import Obstacle
-from pipeline.convert.graph.edit import constant, input_of, is_op, operand, producer
 from pipeline.convert.graph.names import module_path
+from pipeline.convert.graph.queries import constant, input_of, is_op, operand, producer
 from pipeline.convert.precision.layers import Layer
 from pipeline.runtime.graph.operators import CONVOLUTIONS, QUANTIZERS
 

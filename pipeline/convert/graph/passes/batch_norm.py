@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import (
-    bypass,
+from pipeline.convert.graph.edit import bypass, set_constant
+from pipeline.convert.graph.passes.quantized.encoding import Encoding
+from pipeline.convert.graph.queries import (
     constant,
     input_of,
     is_op,
@@ -12,9 +13,7 @@ from pipeline.convert.graph.edit import (
     only_consumer,
     operand,
     producer,
-    set_constant,
 )
-from pipeline.convert.graph.passes.quantized.encoding import Encoding
 
 
 def fold_batch_norm(model: ir.Model) -> int:

@@ -3,20 +3,9 @@
 import onnx_ir as ir
 
 from pipeline.convert.graph.dims import dims_of, input_dims_in
-from pipeline.convert.graph.edit import (
-    add_constant,
-    add_ints,
-    bypass,
-    constant,
-    input_of,
-    insert_before,
-    is_op,
-    nodes_of,
-    operand,
-    producer,
-    scalar,
-)
+from pipeline.convert.graph.edit import add_constant, add_ints, bypass, insert_before, take_over
 from pipeline.convert.graph.names import LAYOUT_MARK, layer_name
+from pipeline.convert.graph.queries import constant, input_of, is_op, nodes_of, operand, producer, scalar
 from pipeline.core.errors import ModelError
 from pipeline.runtime.graph.operators import CONVOLUTIONS, QUANTIZERS
 
@@ -123,13 +112,9 @@ def _widen_node(node: ir.Node, positions: tuple[int, ...]) -> ir.Value:
     _widen_attributes(node)
     node.resize_outputs(1)
     wide = node.outputs[0]
-    squeeze = ir.node("Squeeze", [None, add_ints(node, _UNIT_AXIS)], metadata_props={**node.metadata_props})
-    node.append(squeeze)
-    narrow = squeeze.outputs[0]
-    narrow.name, narrow.type, narrow.shape = wide.name, wide.type, wide.shape
-    wide.replace_all_uses_with(narrow, replace_graph_outputs=True)
-    wide.name, wide.shape = f"{wide.name}{_WIDE}", _with_unit_axis(wide.shape)
-    squeeze.replace_input_with(0, wide)
+    narrow = insert_before(node, "Squeeze", [wide, add_ints(node, _UNIT_AXIS)], "")
+    narrow.type, narrow.shape, wide.shape = wide.type, wide.shape, _with_unit_axis(wide.shape)
+    take_over(narrow, wide, f"{wide.name}{_WIDE}")
     return wide
 
 

@@ -4,7 +4,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
-from pipeline.convert.graph.edit import add_constant, bypass, constant, is_op, nodes_of, operand
+from pipeline.convert.graph.edit import add_constant, bypass
+from pipeline.convert.graph.queries import constant, is_op, nodes_of, operand
 
 # What parametrized weights (weight norm, LoRA merges, masks) are made of. numpy computes these quickly at
 # any size, whereas ONNX's reference code for an operator such as Resize or Conv takes minutes.
@@ -37,11 +38,7 @@ def fold_weight_transposes(model: ir.Model) -> int:
 def fold_constants(model: ir.Model) -> int:
     """Replace nodes whose result is known by initializers. Q/DQ, and whatever would grow large, stay."""
     before = set(model.graph.all_nodes())
-    optimizer.fold_constants(
-        model,
-        onnx_shape_inference=True,
-        should_fold=_should_fold,
-    )
+    optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     return len(before.difference(model.graph.all_nodes()))
 

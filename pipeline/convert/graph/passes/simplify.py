@@ -6,17 +6,8 @@ from onnxscript import rewriter
 from onnxscript.rewriter.rules import common as rules
 
 from pipeline.convert.graph.dims import dims_of, listed_dims
-from pipeline.convert.graph.edit import (
-    add_constant,
-    add_ints,
-    bypass,
-    constant,
-    is_op,
-    nodes_of,
-    only_consumer,
-    operand,
-    producer,
-)
+from pipeline.convert.graph.edit import add_constant, add_ints, bypass
+from pipeline.convert.graph.queries import constant, is_op, nodes_of, only_consumer, operand, producer
 
 # onnxscript's defaults, less those that can change results. Its `x + 0` also matches an epsilon such as
 # 1e-12. It drops the Reshapes around a MatMul without looking at what they do, takes a ScatterND that adds

@@ -6,16 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.graph.dims import dims_of
-from pipeline.convert.graph.edit import (
-    add_constant,
-    add_ints,
-    constant,
-    insert_before,
-    nodes_of,
-    operand,
-    producer,
-)
+from pipeline.convert.graph.edit import add_constant, add_ints, insert_before
 from pipeline.convert.graph.names import LAYOUT_MARK
+from pipeline.convert.graph.queries import constant, nodes_of, operand, producer
 
 
 def spread_dilated_kernels(model: ir.Model) -> int:

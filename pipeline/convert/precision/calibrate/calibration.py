@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import constant_tensor, is_float, name_of, operand
+from pipeline.convert.graph.queries import constant_tensor, is_float, name_of, operand
 from pipeline.convert.precision.calibrate.statistics import Distribution, Statistics, input_key, skip_key
 from pipeline.convert.precision.layers import Layer, find_layers
 from pipeline.convert.precision.narrow.mask_constants import LARGEST_MASK_VALUE

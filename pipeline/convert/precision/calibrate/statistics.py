@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from pipeline.convert.graph.edit import name_of
+from pipeline.convert.graph.queries import name_of
 from pipeline.convert.precision.layers import Layer
 
 # A bin for each value of a magnitude's top 16 bits: under 0.8% wide, with no range to know beforehand.

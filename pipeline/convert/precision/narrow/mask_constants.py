@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import constant_tensor
+from pipeline.convert.graph.queries import constant_tensor
 from pipeline.runtime.graph.operators import MOVERS
 
 # Far from fp16's limit, so that adding a score stays finite, and coarse enough there (steps of 32) to

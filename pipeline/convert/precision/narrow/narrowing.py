@@ -9,15 +9,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from pipeline.convert.graph.edit import (
-    add_constant,
-    constant_tensor,
-    insert_after,
-    insert_before,
-    is_float,
-    name_of,
-)
+from pipeline.convert.graph.edit import add_constant, insert_after, insert_before
 from pipeline.convert.graph.names import FreshNames
+from pipeline.convert.graph.queries import constant_tensor, is_float, name_of
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.narrow.mask_constants import CLAMPED, find_masks
 from pipeline.convert.precision.narrow.wide_nodes import WideNodes

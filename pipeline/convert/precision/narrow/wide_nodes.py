@@ -6,19 +6,13 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import constant, is_float, name_of, operand
 from pipeline.convert.graph.names import original_name
+from pipeline.convert.graph.queries import constant, is_float, name_of, operand
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.narrow.mask_constants import SWALLOWED, AttentionMask
 from pipeline.convert.precision.quantize.placement import KEPT_BY_USER, is_kept_float
 from pipeline.core.precisions import precision_of
-from pipeline.runtime.graph.operators import (
-    MOVERS,
-    QUANTIZERS,
-    accepts,
-    has_subgraphs,
-    is_standard,
-)
+from pipeline.runtime.graph.operators import MOVERS, QUANTIZERS, accepts, has_subgraphs, is_standard
 
 # Data that calibration did not see may reach further than data that it saw.
 HEADROOM = 4

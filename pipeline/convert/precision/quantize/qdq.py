@@ -4,16 +4,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from pipeline.convert.graph.edit import (
-    add_constant,
-    constant,
-    insert_after,
-    insert_before,
-    name_of,
-    only_consumer,
-    operand,
-)
+from pipeline.convert.graph.edit import add_constant, insert_after, insert_before
 from pipeline.convert.graph.names import FreshNames
+from pipeline.convert.graph.queries import constant, name_of, only_consumer, operand
 from pipeline.convert.precision.layers import Layer, find_layers
 from pipeline.convert.precision.quantize.scheme import LayerScheme, Scheme
 from pipeline.core.errors import ModelError

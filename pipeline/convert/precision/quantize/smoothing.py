@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.convert.graph.edit import operand
+from pipeline.convert.graph.queries import operand
 from pipeline.convert.precision.calibrate.statistics import Distribution, Statistics, input_key
 from pipeline.convert.precision.layers import Layer, find_layers
 from pipeline.convert.precision.quantize.formats import FP16, coarsened, magnitude

@@ -10,17 +10,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import (
-    add_constant,
-    constant,
-    input_of,
-    insert_before,
-    is_op,
-    name_of,
-    operand,
-    set_constant,
-)
+from pipeline.convert.graph.edit import add_constant, insert_before, set_constant
 from pipeline.convert.graph.names import FreshNames
+from pipeline.convert.graph.queries import constant, input_of, is_op, name_of, operand
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer, broadcasts, find_layers
 from pipeline.convert.precision.quantize.scheme import Scheme

@@ -29,11 +29,7 @@ class SchemeOptions:
 
 
 def choose_scheme(
-    model: ir.Model,
-    statistics: Statistics,
-    rehearsal: Rehearsal,
-    options: SchemeOptions,
-    threads: int = 1,
+    model: ir.Model, statistics: Statistics, rehearsal: Rehearsal, options: SchemeOptions, threads: int = 1
 ) -> tuple[Scheme, Chosen]:
     ranges, goal, name = statistics.ranges, options.goal, options.format.name
     every_layer = find_layers(model.graph)
@@ -70,7 +66,7 @@ def choose_scheme(
         kept = 1 - share(floats, layers, ranges)
         if not scheme.layers or kept < goal.tolerance.min_quantized_share - 1e-9:
             rejection = _rejection(name, kept, goal, outcome, blame)
-    return scheme, Chosen(str(style), round(trials.samples_run), rejection)
+    return scheme, Chosen(str(style), rejection)
 
 
 def _rejection(name: str, kept: float, goal: Goal, outcome: Deviation, blame: dict[Layer, float]) -> str:

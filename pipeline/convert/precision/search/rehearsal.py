@@ -71,11 +71,7 @@ class Rehearsal:
 
 
 def rehearse(
-    run: Run,
-    batches: Iterable[Batch],
-    corners: Iterable[Batch],
-    rebatcher: Rebatcher,
-    ranges: Ranges,
+    run: Run, batches: Iterable[Batch], corners: Iterable[Batch], rebatcher: Rebatcher, ranges: Ranges
 ) -> Rehearsal:
     """64 samples, and up to 256 where they are cheap. `run` is the float graph."""
     affordable = _TRIAL_WORK / _work_of_a_sample(ranges)

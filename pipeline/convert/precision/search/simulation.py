@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import name_of, operand
+from pipeline.convert.graph.queries import name_of, operand
 from pipeline.convert.precision.layers import Layer
 from pipeline.convert.precision.pieces import Piece, cut, live_after
 from pipeline.convert.precision.quantize.formats import NumberFormat
@@ -47,9 +47,6 @@ class Simulator:
 
     def start(self, inputs: Sequence[Arrays]) -> State:
         return State(0, [dict(arrays) for arrays in inputs], {})
-
-    def share_after(self, layer: Layer) -> float:
-        return 1 - self._positions[layer.node] / len(self._pieces)
 
     def step(self, state: State, choice: Choice) -> list[np.ndarray]:
         """Run the next piece. If that is a layer, returns its output for each batch."""

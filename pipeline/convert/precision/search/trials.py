@@ -1,4 +1,4 @@
-"""Trying quantized layers on calibration samples, at a counted cost."""
+"""Trying quantized layers on calibration samples."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -22,7 +22,6 @@ class Trials:
         self._goal = goal
         self.rehearsal = rehearsal
         self.samples = rehearsal.samples
-        self.samples_run = 0.0  # the cost so far: samples through the whole graph
 
     def run(self, choice: Choice, samples: int, begun: Deviation | None = None) -> Deviation:
         """`begun` is the outcome of the same choice on fewer samples, which are not run again."""
@@ -39,7 +38,6 @@ class Trials:
             self._simulator.advance(state, until=layer)
 
             def error(numbers: LayerScheme, layer: Layer = layer, state: State = state) -> float:
-                self.samples_run += part.samples * self._simulator.share_after(layer)
                 outputs = self._simulator.finish(state.copy(), {layer: numbers})
                 return Deviation(outputs, part.expected, self._goal, self.rehearsal.yardsticks).error
 
@@ -61,5 +59,4 @@ class Trials:
         for start in range(0, len(batches), _BATCHES_AT_ONCE):
             inputs = [batch.arrays for batch in batches[start:][:_BATCHES_AT_ONCE]]
             outputs += self._simulator.finish(self._simulator.start(inputs), choice)
-        self.samples_run += sum(batch.count for batch in batches)
         return outputs

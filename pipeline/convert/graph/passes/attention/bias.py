@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.graph.dims import dims_of
-from pipeline.convert.graph.edit import constant, input_of, operand, producer, set_constant
+from pipeline.convert.graph.edit import set_constant
 from pipeline.convert.graph.passes.attention.fusion import DOMAIN, OPERATOR
+from pipeline.convert.graph.queries import constant, input_of, operand, producer
 
 _BIAS_INPUT = 3
 

@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.graph.dims import Dim, dims_of, reshape_target
-from pipeline.convert.graph.edit import bypass, constant, insert_before, nodes_of, operand, producer, scalar
+from pipeline.convert.graph.edit import bypass, insert_before
+from pipeline.convert.graph.queries import constant, nodes_of, operand, producer, scalar
 
 
 def simplify_attention(model: ir.Model) -> int:

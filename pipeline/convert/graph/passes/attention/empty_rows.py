@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import is_op, operand, producer
+from pipeline.convert.graph.edit import take_over
 from pipeline.convert.graph.names import exporter_operation
+from pipeline.convert.graph.queries import is_op, name_of, operand, producer
 
 
 def zero_fully_masked_rows(exported: ir.Model) -> None:
@@ -52,11 +53,6 @@ def _repair(nodes: list[ir.Node]) -> None:
     factor = apply("Where", has_key, number(1), zero)
     add.prepend(added)
 
-    product = result.producer()
-    assert product is not None
-    zeroed = apply("Mul", None, factor)
-    product.append(added[-1])
-    zeroed.name, result.name = result.name, zeroed.name
+    zeroed = apply("Mul", result, factor)
     zeroed.type, zeroed.shape = result.type, result.shape
-    result.replace_all_uses_with(zeroed, replace_graph_outputs=True)
-    added[-1].replace_input_with(0, result)
+    take_over(zeroed, result, name_of(zeroed))

@@ -3,19 +3,11 @@
 import onnx_ir as ir
 
 from pipeline.convert.graph.dims import dims_of
-from pipeline.convert.graph.edit import (
-    add_ints,
-    bypass,
-    insert_before,
-    is_op,
-    only_consumer,
-    operand,
-    permutation,
-    producer,
-)
+from pipeline.convert.graph.edit import add_ints, bypass, insert_before
 from pipeline.convert.graph.names import LAYOUT_MARK
 from pipeline.convert.graph.passes.attention.masks import Biases, is_causal
 from pipeline.convert.graph.passes.attention.matching import Block, find_blocks, without_scale
+from pipeline.convert.graph.queries import is_op, only_consumer, operand, permutation, producer
 
 DOMAIN, OPERATOR = "com.microsoft", "MultiHeadAttention"
 

@@ -6,17 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.graph.dims import dims_of
-from pipeline.convert.graph.edit import (
-    add_constant,
-    add_ints,
-    input_of,
-    insert_before,
-    operand,
-    producer,
-    scalar,
-)
+from pipeline.convert.graph.edit import add_constant, add_ints, insert_before
 from pipeline.convert.graph.names import LAYOUT_MARK
 from pipeline.convert.graph.passes.attention.matching import Block
+from pipeline.convert.graph.queries import input_of, operand, producer, scalar
 
 # Adding this rounds any score away, as a fill does. Adding -1e9 leaves those over 32 to tell apart.
 _ABSORBING_FILL = -1e30

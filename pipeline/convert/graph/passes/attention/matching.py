@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from pipeline.convert.graph.dims import dims_of
-from pipeline.convert.graph.edit import is_op, nodes_of, only_consumer, operand, producer, scalar
+from pipeline.convert.graph.queries import is_op, nodes_of, only_consumer, operand, producer, scalar
 
 # A score that is filled with this or less is masked out.
 _MASKING_FILL = -1e9

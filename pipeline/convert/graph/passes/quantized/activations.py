@@ -3,12 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import (
-    add_constant,
-    bypass,
+from pipeline.convert.graph.edit import add_constant, bypass, insert_before
+from pipeline.convert.graph.names import LAYOUT_MARK
+from pipeline.convert.graph.passes.quantized.encoding import DEQUANTIZE, QUANTIZE, WEIGHTED, Encoding, refusal
+from pipeline.convert.graph.queries import (
     constant,
     input_of,
-    insert_before,
     is_op,
     nodes_of,
     only_consumer,
@@ -16,22 +16,10 @@ from pipeline.convert.graph.edit import (
     producer,
     scalar,
 )
-from pipeline.convert.graph.names import LAYOUT_MARK
-from pipeline.convert.graph.passes.quantized.encoding import DEQUANTIZE, QUANTIZE, WEIGHTED, Encoding, refusal
 
 # Their results are among the values of their first input.
-_MOVERS = (
-    "Identity",
-    "Reshape",
-    "Flatten",
-    "Squeeze",
-    "Unsqueeze",
-    "Transpose",
-    "Slice",
-    "Split",
-    "Gather",
-    "MaxPool",
-)
+_MOVERS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather",
+           "MaxPool")  # fmt: skip
 
 Range = tuple[float, float]
 

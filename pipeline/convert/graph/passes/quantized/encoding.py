@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import constant, input_of, is_op, nodes_of, operand, set_constant
+from pipeline.convert.graph.edit import set_constant
 from pipeline.convert.graph.names import layer_name
+from pipeline.convert.graph.queries import constant, input_of, is_op, nodes_of, operand
 from pipeline.core.errors import ModelError
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"

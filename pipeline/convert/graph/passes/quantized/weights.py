@@ -6,16 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import (
-    add_constant,
-    bypass,
-    constant,
-    is_op,
-    nodes_of,
-    only_consumer,
-    operand,
-    set_constant,
-)
+from pipeline.convert.graph.edit import add_constant, bypass, set_constant
 from pipeline.convert.graph.passes.quantized.encoding import (
     DEQUANTIZE,
     QUANTIZE,
@@ -23,6 +14,7 @@ from pipeline.convert.graph.passes.quantized.encoding import (
     Encoding,
     stored_type,
 )
+from pipeline.convert.graph.queries import constant, is_op, nodes_of, only_consumer, operand
 
 
 def store_quantized_weights(model: ir.Model) -> int:
