@@ -1,6 +1,8 @@
+import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,23 +50,18 @@ def test_a_missing_extra_is_named(monkeypatch, backend, extra):
     assert f"convert-fleet[{extra}]" in load_refusal(backend, {})
 
 
-@pytest.mark.parametrize(
-    ("imports", "missing"),
-    [
-        ("runtime.runners.tensorrt.backend runtime.runners.tensorrt.cuda", "onnx safetensors"),
-        ("runtime.runners.vulkan.backend runtime.runners.registry", "onnx"),
-        ("convert.engine.builders convert.validate.latency", ""),
-    ],
-)
-def test_backends_need_only_numpy_onnx_safetensors_and_their_runtime(imports, missing):
-    missing += " torch ray pydantic msgspec boto3 onnx_ir onnxscript onnxruntime pyarrow"
-    script = f"""
-import importlib, sys
-sys.modules.update(dict.fromkeys({missing.split()}))
-for name in {imports.split()}:
-    importlib.import_module("pipeline." + name)
+def test_the_gpu_tests_need_only_numpy_onnx_safetensors_and_a_runtime():
+    script = """
+import sys, pytest
+missing = "torch ray pydantic msgspec boto3 onnx_ir onnxscript onnxruntime pyarrow hypothesis"
+sys.modules.update(dict.fromkeys(missing.split()))
+import pipeline.runtime.runners.tensorrt.backend, pipeline.runtime.runners.tensorrt.cuda
+import pipeline.runtime.runners.vulkan.backend
+assert "onnx" not in sys.modules, "a device that only runs models has none"
+sys.exit(pytest.main(["--collect-only", "-qq", "-m", "gpu", "tests/runtime/runners"]))
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[3], env=environment)
 
 
 def test_latency_is_the_median_after_a_warm_up(monkeypatch):

@@ -15,7 +15,7 @@ _MOST_SPLITS = 16
 
 
 @dataclass(frozen=True)
-class Attempt(Generic[Key]):
+class Sparing(Generic[Key]):
     floats: frozenset[Key]
     slack: float  # the factor by which the error may still grow; under 1 is a miss
 
@@ -53,15 +53,15 @@ def fall_back(
     costs: Mapping[Key, float],
     slack: float,
     measure: Callable[[frozenset[Key]], float],
-) -> list[Attempt[Key]]:
+) -> list[Sparing[Key]]:
     """Sets of float layers and their measured slack. `slack` is that of none, and the last resort is all.
 
     Squared errors roughly add up, which predicts the set to try next. Each measurement corrects that.
     """
     total, work = sum(errors.values()), sum(costs.values())
-    attempts = [Attempt(frozenset[Key](), slack)]
+    attempts = [Sparing(frozenset[Key](), slack)]
 
-    def left(attempt: Attempt[Key]) -> float:
+    def left(attempt: Sparing[Key]) -> float:
         return total - sum(errors[key] for key in errors if key in attempt.floats)
 
     def cost(floats: frozenset[Key]) -> float:
@@ -81,7 +81,7 @@ def fall_back(
         is_new = all(floats != attempt.floats for attempt in attempts)
         if not is_new or any(cost(a.floats) - cost(floats) < _WORTHWHILE_GAIN * work for a in passed):
             break
-        attempts.append(Attempt(floats, measure(floats)))
+        attempts.append(Sparing(floats, measure(floats)))
     return attempts
 
 

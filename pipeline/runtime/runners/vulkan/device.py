@@ -1,8 +1,9 @@
 """A Vulkan device through wgpu: buffers, compute dispatches, and the limits on both."""
 
 import math
+import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -16,6 +17,7 @@ Shape = tuple[int, ...]
 _BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 # Mesa's software driver leaves a shader's loops, with no error, after 65,535 turns in all.
 _SOFTWARE_LOOP_TURNS = 65_000
+_SESSION_FOLDER = "XDG_RUNTIME_DIR"
 _ADDRESSABLE_BYTES = 2**31  # shaders index with 32 bits
 
 # Every shader starts with this. Workgroups are numbered along two axes, since each axis has a limit.
@@ -157,7 +159,11 @@ def vulkan_adapters() -> list[Any]:
     # PyTorch's exporter then crashes as it imports Triton, which has an LLVM of its own.
     with suppress(RuntimeError):  # wgpu has started already
         set_instance_extras(backends=["Vulkan"])
-    found = [a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["backend_type"] == "Vulkan"]
+    with ExitStack() as stack:
+        if _SESSION_FOLDER not in os.environ:  # Mesa would print an error for each attempt to find a desktop
+            os.environ[_SESSION_FOLDER] = os.devnull
+            stack.callback(os.environ.pop, _SESSION_FOLDER)
+        found = [a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["backend_type"] == "Vulkan"]
     return sorted(found, key=lambda adapter: _BEST_FIRST.index(adapter.info["adapter_type"]))
 
 
