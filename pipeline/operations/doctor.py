@@ -23,9 +23,11 @@ from pipeline.store import open_store
 from pipeline.zoo.safe_output import require_safe_output
 from pipeline.zoo.schema import Target, Zoo
 
+Level = Literal["ok", "note", "problem"]
+
 
 class Remark(NamedTuple):
-    level: Literal["ok", "note", "problem"]
+    level: Level
     subject: str
     text: str
 
@@ -85,10 +87,7 @@ def _locations(zoo: Zoo) -> Iterator[Remark]:
         yield Remark("ok", "inputs", f"all {len(uris)} sources and data sets are there")
 
 
-Verdict = tuple[Literal["ok", "note", "problem"], str]
-
-
-def _on_this_machine(target: Target) -> Verdict:
+def _on_this_machine(target: Target) -> tuple[Level, str]:
     try:
         probed = Probe(target.backend, pinned_version=target.version).ask()
     except FleetError as error:
@@ -101,7 +100,7 @@ def _on_this_machine(target: Target) -> Verdict:
     return "ok", "builds and runs here"
 
 
-def _on(target: Target, nodes: list[Node]) -> Verdict:
+def _on(target: Target, nodes: list[Node]) -> tuple[Level, str]:
     pin = pin_of(target)
     matching = [node for node in nodes if Need(1, 0, pin).allows(node)]
     if pin and not matching:
@@ -109,7 +108,7 @@ def _on(target: Target, nodes: list[Node]) -> Verdict:
     return "ok", f"{len(matching)} nodes match by their labels; a run checks their devices and runtimes"
 
 
-def _without_hardware(target: Target, pin: Pin, where: str) -> Verdict:
+def _without_hardware(target: Target, pin: Pin, where: str) -> tuple[Level, str]:
     if TRAITS[target.backend].gpu == "optional" and target.require == "built":
         return "note", f"{where} has no {pin}: engines are built on a CPU and not run, so they are `built`."
     return "problem", f"{where} has no {pin}: its variants are `unschedulable` unless such a node joins."

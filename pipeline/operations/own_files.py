@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import get_args
 
-from pipeline.core.errors import NotFoundError
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.variants import Precision
 from pipeline.reports.past_runs import UNREADABLE, read_columns
 from pipeline.reports.running import REFRESH_S, RUN_ID, marker_path
+from pipeline.runtime.checkout import checked_manifest
 from pipeline.runtime.current import RELEASE_ID, VALIDATIONS_FOLDER
-from pipeline.runtime.manifest import NEWEST_FORMAT, FileDigest, Manifest, release_id
+from pipeline.runtime.manifest import NEWEST_FORMAT, FileDigest, Manifest
 from pipeline.runtime.sealed import DamagedError, unseal
 from pipeline.scheduler.cache import BLOBS, HISTORIES, RESULTS, blob_path, result_path
 from pipeline.store import Entry, Store
@@ -39,13 +39,9 @@ def is_cache_entry(entry: Entry) -> bool:
 
 
 def own_manifest(store: Store, folder: str) -> Manifest | None:
-    """None unless it has the digest that names its folder and is where it was published, unlike a copy."""
-    with suppress(NotFoundError):
-        data = store.read(path := f"{folder}/{MANIFEST_FILE}")
-        if folder.endswith(f"/{release_id(data)}"):
-            with suppress(DamagedError):
-                manifest = Manifest.from_bytes(data, store.uri(path))
-                return manifest if folder.startswith(f"{manifest.variant.folder}/") else None
+    """Of a folder that is named like a release. None if it is damaged, or a copy from elsewhere."""
+    with suppress(DamagedError):
+        return checked_manifest(store, f"{folder}/")
     return None
 
 

@@ -65,7 +65,7 @@ class Checkout:
 def check_out(store: Store, folder: str) -> Iterator[Checkout]:
     """Raises DamagedError, naming each wrong file. A release in a bucket is downloaded for the block."""
     prefix = f"{folder}/" if folder else ""
-    manifest = _checked_manifest(store, prefix)
+    manifest = checked_manifest(store, prefix)
     with ExitStack() as stack:
         in_place = is_local(store.uri())
         path = Path(store.uri(folder) if in_place else stack.enter_context(tempfile.TemporaryDirectory()))
@@ -94,7 +94,8 @@ def check_out(store: Store, folder: str) -> Iterator[Checkout]:
         yield Checkout(manifest, path, [store.uri(prefix + name) for name in strangers])
 
 
-def _checked_manifest(store: Store, prefix: str) -> Manifest:
+def checked_manifest(store: Store, prefix: str) -> Manifest:
+    """Raises DamagedError unless it is whole, and fits the place where it lies."""
     uri = store.uri(prefix + MANIFEST_FILE)
     try:
         data = store.read(prefix + MANIFEST_FILE)
@@ -109,6 +110,8 @@ def _checked_manifest(store: Store, prefix: str) -> Manifest:
         in_an_output = folder.match("models/*/*/*/*") and folder.parent.name in get_args(Precision)
         if in_an_output and folder.parts[-4:-1] != manifest.variant:
             raise DamagedError(f"{store.uri(prefix)} is a release of {manifest.variant}", REMEDY)
+    if manifest.graphs.keys() != set(manifest.task.graphs):
+        raise DamagedError(f"{uri} does not list the graphs that its task runs", REMEDY)
     for name in map(PurePosixPath, manifest.files):
         if name.is_absolute() or ".." in name.parts:
             raise DamagedError(f"{uri} lists {name}, which is outside the release", REMEDY)

@@ -56,6 +56,11 @@ def test_nothing_unchecked_is_loaded_with_any_graph(publish, out, graph):
         pipeline.load(release)
 
 
+def test_a_manifest_that_lacks_a_graph_of_its_task_is_not_loaded(publish, out):
+    with pytest.raises(DamagedError, match="graphs that its task runs"):
+        pipeline.load(out / publish({"text": towers()["text"]}))
+
+
 def test_verify_replays_every_graph_and_names_the_one_that_is_wrong(publish, out):
     publish(towers())
     result = command("verify", out)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pipeline.core.batches import Arrays, Batch, read_batches
 from pipeline.core.errors import ModelError
+from pipeline.runtime.judging.comparison import Comparison, real_samples
 from pipeline.runtime.judging.figures import Figures, Metrics
-from pipeline.runtime.judging.metrics import Comparison, real_samples
 
 Pair = tuple[Arrays, Batch]  # a batch's outputs, and its reference
 Run = Callable[[Arrays], Arrays]
@@ -41,15 +41,13 @@ def summarize(
     outputs = comparison.result()
     for name in logits:
         outputs.setdefault(name, Figures(problem="is listed as logits, and is missing"))
-    is_scored = (
-        metric and samples and math.isfinite(metric_sum) and not any(o.problem for o in outputs.values())
-    )
+    is_scored = metric and samples and not any(figures.problem for figures in outputs.values())
     shapes = {}
     for actual, expected in cases:
         case = Comparison(logits, comparison.yardsticks())
         case.add(actual, expected)
         shapes[expected.name] = case.result()
-    score = metric_sum / samples if is_scored else None
+    score = metric_sum / samples if is_scored and math.isfinite(metric_sum) else None
     return Metrics(samples=samples, outputs=outputs, metric=score, shapes=shapes)
 
 

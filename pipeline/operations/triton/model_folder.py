@@ -15,6 +15,7 @@ from pipeline.operations.own_files import own_manifest
 from pipeline.operations.triton.config import config_of
 from pipeline.operations.triton.pin import names_its_versions, pinned, unpinned, version_being_written
 from pipeline.operations.triton.shipment import Shipment
+from pipeline.runtime.current import RELEASE_ID
 from pipeline.runtime.sealed import DamagedError, seal, typed, unseal
 from pipeline.store import Store, is_local
 from pipeline.store.artifact import digest_of
@@ -202,7 +203,7 @@ class TritonModel:
         output, folder = self._shipment.output, self._shipment.variant.folder
         published = {
             (name, file.sha256)
-            for release in output.folders(folder)
+            for release in filter(RELEASE_ID.fullmatch, output.folders(folder))
             if (manifest := own_manifest(output, f"{folder}/{release}"))
             for name, file in manifest.files_of(self.graph).items()
         }

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pipeline.core.batches import Arrays
 from pipeline.core.tolerance import Limits
 from pipeline.runtime.golden_cases import GoldenCase
+from pipeline.runtime.judging.comparison import Comparison
 from pipeline.runtime.judging.figures import (
     MIN_COSINE_VALUES,
     Figure,
@@ -14,7 +15,6 @@ from pipeline.runtime.judging.figures import (
     finite,
     output_called,
 )
-from pipeline.runtime.judging.metrics import Comparison
 
 FEWEST_SAMPLES = 8  # that show how an output varies
 _LABELS_SIGNAL_LIMIT = 0.9  # labels are counted case by case; this only catches a constant

@@ -86,11 +86,11 @@ def _judge_set(figures: Figures, limits: Limits) -> Iterator[str]:
     limit = "min_decisive_agreement", limits.min_decisive_agreement
     if figures.unequal_values is not None:
         # Labels and indices are right or wrong: class 900 is no closer to 901 than to 3.
-        yield from _at_least("share of equal values", 1 - figures.unequal_values / figures.values, *limit)
+        yield from _held("share of equal values", 1 - figures.unequal_values / figures.values, *limit)
     elif figures.logits and figures.decisive_samples:
-        yield from _at_least("decisive agreement", figures.decisive_agreement, *limit)
+        yield from _held("decisive agreement", figures.decisive_agreement, *limit)
     elif figures.logits:
-        for miss in _at_least("top-1 agreement", figures.top1_agreement, *limit):
+        for miss in _held("top-1 agreement", figures.top1_agreement, *limit):
             yield f"{miss} (the reference is decisive on no sample, so all of them count)"
 
 
@@ -107,7 +107,7 @@ def _judge_case(figures: Figures, validation: Figures, limits: Limits) -> Iterat
         # A lone score may happen to lie near zero: its error is taken relative to the output's usual size.
         size = max(figures.rms_reference or 0, validation.rms_reference or 0)
         error = figures.rms_error and (figures.rms_error / size if size else None)
-        yield from _at_most("relative error", error, "max_relative_error", limits.max_relative_error)
+        yield from _held("relative error", error, "max_relative_error", limits.max_relative_error)
     if figures.unequal_values is None:
         yield from _judge_signal(figures, limits.max_signal_error)
     elif figures.unequal_values > math.ceil(values * (1 - limits.min_decisive_agreement)):
@@ -134,16 +134,17 @@ def _for_few_samples(limits: Limits, validation: Figures, samples: int) -> Limit
 
 
 def _judge_distance(figures: Figures, limits: Limits) -> Iterator[str]:
-    yield from _at_least("cosine", figures.cosine, "min_cosine", limits.min_cosine)
-    error = figures.relative_error
-    yield from _at_most("relative error", error, "max_relative_error", limits.max_relative_error)
+    yield from _held("cosine", figures.cosine, "min_cosine", limits.min_cosine)
+    yield from _held(
+        "relative error", figures.relative_error, "max_relative_error", limits.max_relative_error
+    )
 
 
 def _judge_signal(figures: Figures, limit: float | None) -> Iterator[str]:
     if limit is None:
         return
     where = f" at index {part.index} of axis {part.axis}" if (part := figures.worst_part) else ""
-    for miss in _at_most("signal error", figures.signal_error, "max_signal_error", limit):
+    for miss in _held("signal error", figures.signal_error, "max_signal_error", limit):
         yield f"{miss} (the error{where}, over how much the output varies there between samples)"
 
 
@@ -154,27 +155,22 @@ def _judge_top1(outputs: Mapping[str, Figures], limit: float) -> Iterator[str]:
     if not names:
         yield "min_top1_agreement cannot be measured: no output holds class scores. List one under `logits:`"
     for name in names:
-        for miss in _at_least("top-1 agreement", outputs[name].top1_agreement, "min_top1_agreement", limit):
+        for miss in _held("top-1 agreement", outputs[name].top1_agreement, "min_top1_agreement", limit):
             yield f"{output_called(name)} {miss}"
 
 
 def _judge_metric(value: float | None, bounds: MetricBounds) -> list[str]:
     if value is None:
         return ["the tolerance's metric gave no finite value"]
-    misses = [] if bounds.min is None else list(_at_least("value", value, "min", bounds.min))
-    misses += [] if bounds.max is None else _at_most("value", value, "max", bounds.max)
+    misses = [] if bounds.min is None else list(_held("value", value, "min", bounds.min))
+    misses += [] if bounds.max is None else _held("value", value, "max", bounds.max)
     return [f"the tolerance's metric {miss}" for miss in misses]
 
 
-def _at_least(figure: str, value: Figure, option: str, limit: float) -> Iterator[str]:
+def _held(figure: str, value: Figure, option: str, limit: float) -> Iterator[str]:
+    """`option` is the limit's key in the zoo, which starts with `min` or `max`."""
+    is_least = option.startswith("min")
     if (value := finite(value)) is None:
         yield f"has no finite {figure} to hold to {option}"
-    elif not value >= limit:
-        yield f"has {figure} {value:.6g}, below {option} {limit:g}"
-
-
-def _at_most(figure: str, value: Figure, option: str, limit: float) -> Iterator[str]:
-    if (value := finite(value)) is None:
-        yield f"has no finite {figure} to hold to {option}"
-    elif not value <= limit:
-        yield f"has {figure} {value:.6g}, above {option} {limit:g}"
+    elif not (value >= limit if is_least else value <= limit):
+        yield f"has {figure} {value:.6g}, {'below' if is_least else 'above'} {option} {limit:g}"

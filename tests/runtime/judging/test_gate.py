@@ -8,8 +8,8 @@ from pipeline.convert.validate.measure import measure
 from pipeline.core.batches import Batch, write_batches
 from pipeline.core.errors import ModelError
 from pipeline.core.tolerance import Limits, MetricBounds
+from pipeline.runtime.judging.comparison import Comparison
 from pipeline.runtime.judging.figures import Metrics
-from pipeline.runtime.judging.metrics import Comparison
 from pipeline.runtime.judging.verdict import Headline, headline, judge
 from pipeline.zoo.schema import DEFAULT_TOLERANCES
 from tests.support.graphs import floats

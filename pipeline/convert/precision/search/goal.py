@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from pipeline.convert.validate.measure import Metric, Pair, summarize
 from pipeline.core.batches import Arrays, Batch
 from pipeline.core.tolerance import Limits
+from pipeline.runtime.judging.comparison import DECISIVE_MARGIN, by_sample, class_scores, real_samples
 from pipeline.runtime.judging.figures import Figures, Metrics
-from pipeline.runtime.judging.metrics import DECISIVE_MARGIN, by_sample, class_scores, real_samples
 from pipeline.runtime.judging.signal import Yardstick
 from pipeline.runtime.judging.verdict import headline, judge_measured
 

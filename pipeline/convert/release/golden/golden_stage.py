@@ -94,10 +94,8 @@ class SampledGolden(Stage[Cases]):
     def run(self, workspace: Workspace) -> Cases:
         from pipeline.runtime.judging.replay import FEWEST_SAMPLES, figures_on
 
-        sides, run = (
-            (workspace.open(self.inputs), workspace.open(self.reference)),
-            _session(workspace, self.graph),
-        )
+        sides = workspace.open(self.inputs), workspace.open(self.reference)
+        run = _session(workspace, self.graph)
         cases = [case for case in _cases(*sides, "shapes") if not case.is_too_large]
         # The corners repeat the first samples, so only the largest of them counts.
         samples = max(case.batch_size for case in cases)

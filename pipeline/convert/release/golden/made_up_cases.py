@@ -11,8 +11,8 @@ from pipeline.convert.validate.measure import Run
 from pipeline.core.batches import Arrays, Batch
 from pipeline.core.errors import ModelError
 from pipeline.runtime.golden_cases import GoldenCase
+from pipeline.runtime.judging.comparison import by_sample
 from pipeline.runtime.judging.figures import finite
-from pipeline.runtime.judging.metrics import by_sample
 from pipeline.runtime.judging.replay import FEWEST_SAMPLES, figures_on
 
 MakeInputs = Callable[[Mapping[str, int], int], Arrays]  # from the dims' sizes and a seed

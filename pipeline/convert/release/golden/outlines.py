@@ -4,12 +4,11 @@ Whatever is in an outline can be worked out from a release, so it holds only wha
 nothing of one sample, and of a column that does not vary only the power of two below it.
 """
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from pipeline.convert.data.layout import Layout
@@ -18,15 +17,14 @@ from pipeline.core.signature import TensorSpec
 
 MIN_SAMPLES = 8  # fewer distinct ones give only the order of magnitude of the whole input
 
-_FILE = "outlines.json"
+_FILE = "outlines.msgpack"
 _MAX_SAMPLES = 512
 _MAX_VALUES = 1 << 22  # of one input, once there are enough samples
 _MAX_COLUMNS = 4096
 _MAX_FACTORS = 16
 
 
-@dataclass(frozen=True)
-class Columns:
+class Columns(msgspec.Struct, frozen=True, tag=True):
     """A figure for each position on `axis`, or with no axis one for the whole input."""
 
     axis: int | None
@@ -37,8 +35,7 @@ class Columns:
     high: list[float]
 
 
-@dataclass(frozen=True)
-class Mask:
+class Mask(msgspec.Struct, frozen=True, tag=True):
     """Rows of one value, which may end or begin in a run of padding."""
 
     kept: int
@@ -74,12 +71,11 @@ def outline(spec: TensorSpec, layout: Layout, batches: Iterable[Batch], corners:
 
 
 def save_outlines(folder: Path, outlines: Mapping[str, Outline]) -> None:
-    (folder / _FILE).write_text(json.dumps({name: vars(each) for name, each in outlines.items()}))
+    (folder / _FILE).write_bytes(msgspec.msgpack.encode(outlines))
 
 
 def load_outlines(folder: Path) -> dict[str, Outline]:
-    stored: dict[str, Any] = json.loads((folder / _FILE).read_text())
-    return {name: Mask(**each) if "kept" in each else Columns(**each) for name, each in stored.items()}
+    return msgspec.msgpack.decode((folder / _FILE).read_bytes(), type=dict[str, Outline])
 
 
 def _distinct_samples(spec: TensorSpec, axis: int | None, batches: Iterable[Batch]) -> list[np.ndarray]:
