@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from pipeline.cli.parameters import Address, Output, argument, flag, option
-from pipeline.core.wording import printable
+from pipeline.core.wording import plural, printable
 
 
 def doctor(
@@ -48,7 +48,8 @@ def gc(
     for line in [*(f"{verb} {entry.path}" for entry in garbage.entries), *garbage.notes]:
         print(printable(line))
     counts = (
-        f"{len(garbage.releases)} releases, {len(garbage.runs)} runs, {len(garbage.cache)} cache files "
-        f"and {len(garbage.unfinished_writes)} unfinished writes"
+        f"{plural(len(garbage.releases), 'release')}, {plural(len(garbage.runs), 'run')}, "
+        f"{plural(len(garbage.cache), 'cache file')} "
+        f"and {plural(len(garbage.unfinished_writes), 'unfinished write')}"
     )
     print(f"{verb.capitalize()} {counts}: {sum(entry.size for entry in garbage.entries) / 1e6:,.1f} MB.")
