@@ -1,6 +1,7 @@
 """CLIP and its kin, from a folder to one release of two graphs."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -16,7 +17,17 @@ from pipeline.core.batches import read_batches
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, OutputSpec
 from pipeline.zoo.schema import Dim, Input, Preprocess
-from tests.support.clip import DIMS, TOKENS, add_clip, captions, pictures, processed, save_clip, save_siglip
+from tests.support.clip import (
+    DIMS,
+    TOKENS,
+    add_clip,
+    captions,
+    pictures,
+    processed,
+    save_clip,
+    save_pairs,
+    save_siglip,
+)
 from tests.support.fleet import CPU, Fleet, ran, rtx, statuses
 from tests.support.models import zoo_model
 
@@ -94,6 +105,14 @@ def test_a_fault_in_one_tower_or_in_the_two_together_publishes_neither(fleet, in
     [row] = fleet.run().variants
     assert (row.status, fleet.current("clip/cpu/fp16")) == ("rejected", published)
     assert "The image graph: It misses" in row.error
+
+
+def test_one_image_and_one_text_are_enough_and_a_plan_foresees_the_work(fleet, in_process):
+    add_clip(fleet, data={"validation": str(save_pairs(fleet.folder / "one", count=1))})
+    assert statuses(fleet.run()) == {"clip/cpu/fp32": "validated"}
+    save_clip(fleet.folder / "clip", seed=1)
+    planned = Counter((row.graph, row.stage) for row in fleet.plan().to_run)
+    assert planned[None, "check"] == planned["text", "bind"] == planned["image", "bind"] == 1
 
 
 def test_a_model_that_combines_its_towers_otherwise_is_refused(stages, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from pipeline.convert.checkpoint.formats import (
     two_towers,
 )
 from pipeline.convert.checkpoint.kinds import Kind, kind_of, no_architecture
-from pipeline.convert.checkpoint.locating import find_checkpoint, first_few
+from pipeline.convert.checkpoint.locating import find_checkpoint
 from pipeline.convert.checkpoint.module import factory, quantized
 from pipeline.convert.checkpoint.module.network import Network, find_submodule
 from pipeline.convert.checkpoint.module.outputs import UNNAMED
@@ -26,6 +26,7 @@ from pipeline.convert.checkpoint.weights.state_dicts import select
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
 from pipeline.core.tasks import ONLY_GRAPH
+from pipeline.core.wording import some_of
 
 
 @contextmanager
@@ -123,5 +124,5 @@ def _refuse_nan(network: Network) -> None:
     ]
     if broken:
         raise ModelError(
-            f"The checkpoint has NaN in {first_few(broken)}", "Use one from before the training diverged."
+            f"The checkpoint has NaN in {some_of(broken, 5)}", "Use one from before the training diverged."
         )

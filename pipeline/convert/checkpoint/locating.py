@@ -2,13 +2,13 @@
 
 import json
 import zipfile
-from collections.abc import Iterable
 from enum import Enum
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pipeline.convert.checkpoint.source import CONFIG_FILE, HUB_WEIGHTS, INDEX_SUFFIX, Source, holds_weights
 from pipeline.core.errors import ModelError
+from pipeline.core.wording import some_of
 
 MAX_JSON_BYTES = 64 << 20
 # Weights barely compress, so an archive that grows this much is not a model.
@@ -49,11 +49,11 @@ def find_checkpoint(source: Source) -> tuple[Path, str | None]:
         return files[candidates[0]], key
     if not candidates:
         raise ModelError(
-            f"{source.folder} has no checkpoint among its files ({first_few(files) or 'none'})",
+            f"{source.folder} has no checkpoint among its files ({some_of(list(files), 5) or 'none'})",
             "Point `source:` at the file itself, or at a folder that has one.",
         )
     raise ModelError(
-        f"{source.folder} holds several checkpoints: {first_few(candidates)}",
+        f"{source.folder} holds several checkpoints: {some_of(candidates, 5)}",
         f"Point `source:` at one of them, or choose one with `key: {candidates[0]}`.",
     )
 
@@ -174,17 +174,13 @@ def _head(file: Path, length: int = 64) -> bytes:
         return stream.read(length)
 
 
-def first_few(items: Iterable[object], limit: int = 5) -> str:
-    texts = [str(item) for item in items]
-    more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
-    return ", ".join(texts[:limit]) + more
-
-
 def read_json(file: Path, expected: type = dict) -> Any:
     """A configuration file of the source, which is not trusted to be well formed."""
     refuse_placeholder(file)
     if file.stat().st_size > MAX_JSON_BYTES:
-        raise ModelError(f"{file} is larger than the {MAX_JSON_BYTES >> 20} MiB allowed for JSON")
+        raise ModelError(
+            f"{file} is larger than the {MAX_JSON_BYTES >> 20} MiB allowed for JSON", UPLOAD_AGAIN
+        )
     try:
         value = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:

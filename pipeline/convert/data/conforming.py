@@ -9,6 +9,7 @@ from pipeline.convert.data.layout import Layout, Sample, shown_inputs, shown_sha
 from pipeline.convert.data.records import SampleError
 from pipeline.core.batches import Arrays
 from pipeline.core.signature import Signature, TensorSpec, size_of
+from pipeline.core.wording import plural
 
 T = TypeVar("T")
 Warnings = dict[str, None]  # a set that keeps its order
@@ -32,7 +33,7 @@ def by_input(found: Mapping[str, T], signature: Signature, warnings: Warnings) -
 def in_order(values: Sequence[T], signature: Signature) -> dict[str, T]:
     if len(values) != len(signature.inputs):
         raise SampleError(
-            f"it has {len(values)} unnamed value(s), and the model takes {shown_inputs(signature)}",
+            f"it has {plural(len(values), 'unnamed value')}, and the model takes {shown_inputs(signature)}",
             "Give one array for each input, by name or in that order, and no labels.",
         )
     return {spec.name: value for spec, value in zip(signature.inputs, values, strict=True)}

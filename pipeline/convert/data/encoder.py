@@ -94,7 +94,7 @@ class Encoder:
         """Whether the start of a stream can stand for the rest."""
         remedy = "Return a list, a dataset or a DataLoader, or end the stream with itertools.islice."
         if not reservoir.drifts():
-            taken = f"{source} may be endless, so only its first {reservoir.seen:,} samples were drawn from."
+            taken = f"{source} may be endless, so only its first {reservoir.seen:,} samples were looked at."
             self.warnings[f"{taken} {remedy}"] = None
             return True
         if is_last_chance:

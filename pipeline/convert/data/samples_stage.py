@@ -70,13 +70,13 @@ class Samples(Stage[Sampled]):
         preprocess = workspace.open(self.preprocess) if self.preprocess.files else None
         encoder = Encoder(signature, preprocess, self.columns, is_tower=self.graph != ONLY_GRAPH)
         to_hold_out = 0 if self.validation else self.validation_samples
-        with Spool(workspace.scratch / "samples") as spool:
+        with (workspace.scratch / "samples").open("w+b") as stream:
 
             def read(entry: DataEntry | None, limit: int) -> list["Parked"]:
                 if entry is None:
                     return []
                 with _opened(entry, workspace) as source:
-                    return encoder.read(source, limit, spool)
+                    return encoder.read(source, limit, Spool(stream))
 
             calibration = read(self.calibration, self.calibration_samples + to_hold_out)
             validation = read(self.validation, self.validation_samples)

@@ -62,7 +62,7 @@ def test_every_form_of_an_image_gives_the_same_pixels(tmp_path):
     sampled = Sampled(tmp_path, IMAGES, folder, CROP)
     assert len(sampled.rows("x")) == 8
     assert len({row.tobytes() for row in sampled.rows("x")}) == 1
-    assert sampled.info.warnings == ["2 file(s) among the data were skipped, as not of its kind."]
+    assert sampled.info.warnings == ["The data has 2 files of another kind, which went unread."]
 
 
 def test_pixels_in_arrays_and_tables_are_preprocessed_too(tmp_path):

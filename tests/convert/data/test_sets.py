@@ -145,7 +145,7 @@ def test_every_sample_arrives_once_in_a_batch_within_one_profile(tmp_path_factor
     [
         ("yield np.ones(3)\nyield {}['key']", r"make:samples raised KeyError at .*make\.py:4"),
         ("return {'x': np.ones((2, 3))}", "returned a dict, not samples"),
-        ("yield np.ones(3), 7", r"sample 0: it has 2 unnamed value\(s\), and the model takes x"),
+        ("yield np.ones(3), 7", r"sample 0: it has 2 unnamed values, and the model takes x"),
     ],
 )
 def test_a_bad_factory_is_named(tmp_path, body, message):

@@ -108,7 +108,7 @@ def text(
         preprocess = sentence_embedding.text_settings(source.folder)
     if (skipped := sentence_embedding.unpooled_tokens(source)) and overrides.tokenizer:
         raise ModelError(
-            "The model's pooling skips its prompt, as counted by its own tokenizer",
+            "The model leaves its prompt out of the embedding, and only its own tokenizer tells its length",
             "Remove `preprocess.tokenizer`.",
         )
     ranges = {

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from pipeline.convert.checkpoint.locating import first_few
 from pipeline.convert.checkpoint.module.arguments import Call, call_by_name
 from pipeline.convert.checkpoint.module.outputs import UNNAMED, named_outputs
 from pipeline.convert.checkpoint.module.user_errors import located
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import ModelError
+from pipeline.core.wording import some_of
 
 
 class Network(nn.Module):
@@ -98,7 +98,7 @@ def find_submodule(module: nn.Module, path: str) -> nn.Module:
         children = dict(module.named_children())
         if name not in children:
             raise ModelError(
-                f"The model has no submodule {walked}{name}, only {first_few(children, 12) or 'tensors'}",
+                f"The model has no submodule {walked}{name}, only {some_of(list(children), 12) or 'tensors'}",
                 "Correct `submodule:`.",
             )
         module, walked = children[name], f"{walked}{name}."

@@ -26,7 +26,9 @@ def named_outputs(
         entries = {f"{default}_{position}": value for position, value in entries.items()}
     outputs = {name: value for key, entry in entries.items() for name, value in leaves(entry, leaf, key)}
     if not outputs:
-        raise ModelError(f"The model returns no tensor, but a {type(result).__name__}")
+        raise ModelError(
+            f"The model returns no tensor, but a {type(result).__name__}", "Return tensors from forward()."
+        )
     if not wanted:
         return outputs
     new_names = [name for name in wanted if isinstance(name, str) and not _under(name, outputs)]

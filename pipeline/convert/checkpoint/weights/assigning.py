@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from pipeline.convert.checkpoint.locating import find_checkpoint, first_few
+from pipeline.convert.checkpoint.locating import find_checkpoint
 from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.checkpoint.weights.checkpoints import read_checkpoint
 from pipeline.convert.checkpoint.weights.state_dicts import State, find_state, is_counter
 from pipeline.core.errors import ModelError
+from pipeline.core.wording import some_of
 
 
 def load_weights(module: torch.nn.Module, source: Source) -> None:
@@ -44,7 +45,7 @@ def mismatch(
     where: Path, missing: Iterable[str], unexpected: Iterable[str], misfits: Iterable[str], remedy: str
 ) -> ModelError:
     lists = {"missing from it": missing, "not in the model": unexpected, "different": misfits}
-    parts = [f"{label}: {text}" for label, names in lists.items() if (text := first_few(names))]
+    parts = [f"{label}: {text}" for label, names in lists.items() if (text := some_of(list(names), 5))]
     return ModelError(f"{where} does not fit the model; {'; '.join(parts)}", remedy)
 
 

@@ -18,11 +18,11 @@ from pipeline.convert.checkpoint.locating import (
     TRUST_PICKLE,
     UPLOAD_AGAIN,
     FileFormat,
-    first_few,
     format_of,
     shard_names,
 )
 from pipeline.core.errors import ModelError
+from pipeline.core.wording import some_of
 
 
 def read_checkpoint(file: pathlib.Path, trust_pickle: bool = False) -> Any:
@@ -55,7 +55,7 @@ def _read_shards(index: pathlib.Path, trust_pickle: bool) -> dict[str, torch.Ten
             raise ModelError(f"{file} is not a shard of a state dict", UPLOAD_AGAIN)
         if repeated := state.keys() & shard.keys():
             raise ModelError(
-                f"{file} repeats {first_few(sorted(repeated))} from another shard",
+                f"{file} repeats {some_of(sorted(repeated), 5)} from another shard",
                 "The shards come from different saves: upload them again together.",
             )
         state.update(shard)

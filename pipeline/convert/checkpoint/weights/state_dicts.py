@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pipeline.convert.checkpoint.locating import first_few
 from pipeline.core.errors import ModelError
+from pipeline.core.wording import some_of
 
 MAX_NESTING = 4
 
@@ -42,7 +42,7 @@ def find_state(checkpoint: Any, key: str | None, wanted: Collection[str], file: 
     rivals = [where for where in found if shared[where] and (2 * shared[where] > shared[closest])]
     if any(not _same_weights(found[where], found[closest]) for where in rivals if where != closest):
         raise ModelError(
-            f"{file} holds several sets of weights for this model: {first_few(w or '.' for w in rivals)}",
+            f"{file} holds several sets of weights for this model: {some_of([w or '.' for w in rivals], 5)}",
             f"Choose one, as in `key: {rivals[-1]}`.",
         )
     if closest in parts:
@@ -59,7 +59,7 @@ def unwrapped_state(checkpoint: Any, key: str | None, file: Path) -> dict[str, t
     tensors = {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
     if not tensors:
         raise ModelError(
-            f"{file} holds {first_few(entries)}, not weights", "Name the state dict with `key:`."
+            f"{file} holds {some_of(list(entries), 5)}, not weights", "Name the state dict with `key:`."
         )
     if all(name.partition(".")[0] in _WRAPPERS for name in tensors):
         return {_unwrapped(name): value for name, value in tensors.items()}
@@ -77,8 +77,8 @@ def select(checkpoint: Any, key: str, file: Path) -> Any:
     prefix = f"{key}."
     if under := {name[len(prefix) :]: value for name, value in entries.items() if name.startswith(prefix)}:
         return under
-    choices = dict.fromkeys(name.partition(".")[0] for name in entries)
-    raise ModelError(f"{file} has no `{key}`, only {first_few(choices, 12) or 'nothing'}", "Correct `key:`.")
+    choices = list(dict.fromkeys(name.partition(".")[0] for name in entries))
+    raise ModelError(f"{file} has no `{key}`, only {some_of(choices, 12) or 'nothing'}", "Correct `key:`.")
 
 
 def is_counter(name: str) -> bool:

@@ -4,8 +4,7 @@ import hashlib
 import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 import numpy as np
 
@@ -31,15 +30,9 @@ class Parked:
         return pickle.load(self._stream)  # Only what `Spool.add` wrote: arrays of numbers.
 
 
+@dataclass(frozen=True)
 class Spool:
-    def __init__(self, file: Path) -> None:
-        self._stream = file.open("w+b")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._stream.close()
+    _stream: IO[bytes]
 
     def add(self, sample: Sample) -> Parked:
         offset = self._stream.seek(0, 2)

@@ -124,8 +124,8 @@ class ImagePreprocessor(_TakesImages):
         std = np.array(self._settings.std or [1], np.float32)
         if not {mean.size, std.size} <= {1, pixels.shape[2]}:
             raise SampleError(
-                f"the model takes {pixels.shape[2]} channel(s), "
-                f"and preprocess has {mean.size} mean and {std.size} std value(s)",
+                f"the model's images have {pixels.shape[2]} channels, "
+                f"and `preprocess` has {mean.size} numbers for mean and {std.size} for std",
                 "Give one for each channel.",
             )
         return (pixels.astype(np.float32) / 255 - mean) / std

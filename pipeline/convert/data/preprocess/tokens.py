@@ -52,7 +52,10 @@ class TextPreprocessor:
         try:
             "".join(texts).encode()
         except UnicodeEncodeError:
-            raise SampleError("its text holds half a surrogate pair", "Repair or remove it.") from None
+            raise SampleError(
+                "its text holds half of a character, such as an emoji that was cut off",
+                "Repair or remove it.",
+            ) from None
         texts[0] = self._settings.prompt + texts[0]
         tokens = self._tokenizer(
             *(text.lower() if self._settings.lower_case else text for text in texts),

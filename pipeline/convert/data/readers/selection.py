@@ -10,6 +10,7 @@ from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.spread import Part, records_across
 from pipeline.convert.data.records import MEDIA_SUFFIXES, DataFile, FileSource, RawKind, Record
 from pipeline.core.errors import ModelError
+from pipeline.core.wording import plural
 
 Reader = Callable[[list[DataFile], Reading], list[Part]]
 
@@ -28,7 +29,9 @@ def file_records(source: FileSource, reading: Reading) -> Iterator[Record]:
     for suffixes, reader in _kinds(reading.raw):
         if chosen := [file for file in candidates if file.path.suffix.lower() in suffixes]:
             if (strays := len(files) - len(chosen)) and not isinstance(reading, TowerReading):
-                reading.warnings[f"{strays} file(s) among the data were skipped, as not of its kind."] = None
+                reading.warnings[
+                    f"The data has {plural(strays, 'file')} of another kind, which went unread."
+                ] = None
             return records_across(reader(chosen, replace(reading, file_count=len(chosen))), reading.limit)
     raise _nothing_to_read(source, files, reading)
 

@@ -8,6 +8,7 @@ from pipeline.convert.checkpoint.model_stage import ModelStage, open_graph
 from pipeline.convert.checkpoint.source import Source
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
+from pipeline.core.wording import some_of
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 
@@ -43,7 +44,6 @@ class _GraphStage(ModelStage[Exported]):
         self, model: "ir.Model", unused: dict[str, int], source: Source, workspace: Workspace
     ) -> Exported:
         """`unused` has the size of each weight that the graph leaves out."""
-        from pipeline.convert.checkpoint.locating import first_few
         from pipeline.convert.graph.export.weight_places import find_weights
         from pipeline.runtime.graph.storage import save_graph
 
@@ -57,7 +57,7 @@ class _GraphStage(ModelStage[Exported]):
         left_out = f"{len(unused)} of the model's weights ({sum(unused.values()):,} values)"
         return Exported(
             quantized=any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()),
-            warnings=[f"The graph does not use {left_out}: {first_few(unused)}."] if unused else [],
+            warnings=[f"The graph does not use {left_out}: {some_of(list(unused), 5)}."] if unused else [],
         )
 
 

@@ -11,7 +11,6 @@ import torch
 from onnx_ir.passes.common import NameFixPass, OutputFixPass, RemoveUnusedNodesPass
 
 from pipeline.convert.checkpoint.formats import torchscript
-from pipeline.convert.checkpoint.locating import first_few
 from pipeline.convert.checkpoint.module import private_api, quantized
 from pipeline.convert.checkpoint.module.factory import same
 from pipeline.convert.checkpoint.module.network import Network, without_fast_path
@@ -31,6 +30,7 @@ from pipeline.core.batches import Arrays
 from pipeline.core.errors import FleetError, ModelError
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import Signature
+from pipeline.core.wording import some_of
 
 GraphOpener = Callable[[ir.Model], Callable[[Arrays], Arrays]]
 
@@ -95,7 +95,7 @@ def refuse_unsaved(model: ir.Model, network: Network) -> None:
     used = [name for name, unsaved in network.unsaved().items() if any(same(unsaved, t) for t in tensors)]
     if used:
         raise ModelError(
-            f"The model's outputs depend on {first_few(sorted(used))}, which the checkpoint does not hold",
+            f"The model's outputs depend on {some_of(sorted(used), 5)}, which the checkpoint does not hold",
             "Make each a parameter or a persistent buffer (layers go in an nn.ModuleList) and save the model "
             "again, or leave out those outputs with `outputs:`.",
         )

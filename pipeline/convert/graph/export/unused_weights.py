@@ -9,7 +9,6 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from pipeline.convert.checkpoint.locating import first_few
 from pipeline.convert.checkpoint.module import quantized
 from pipeline.convert.checkpoint.module.factory import same
 from pipeline.convert.checkpoint.module.network import Network
@@ -18,6 +17,7 @@ from pipeline.convert.graph.export.tracing import tensors_of
 from pipeline.core.errors import ModelError
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import Signature
+from pipeline.core.wording import some_of
 
 # A cross-attention layer's path, under the names that transformers and PyTorch give it.
 _CROSS_ATTENTION = re.compile(
@@ -103,7 +103,7 @@ def _refuse_skipped_cross_attention(
     if skipped:
         raise ModelError(
             "The decoder would run without its cross-attention, and so ignore the encoder: "
-            f"nothing reaches {first_few(sorted(map(network.users_path, skipped)))}",
+            f"nothing reaches {some_of(sorted(map(network.users_path, skipped)), 5)}",
             "Add the encoder's output to `inputs:`, as in "
             "`encoder_hidden_states: [batch, source, <its width>]`, or convert the whole model.",
         )
