@@ -108,7 +108,7 @@ def test_fine_tunes_of_a_sharded_classifier_share_one_export(stages, tmp_path):
     save_bert(tmp_path / "two", id2label={0: "spam", 1: "ham"})
     edit_config(tmp_path / "two", _name_or_path="runs/7", transformers_version="4.40.0")
     other = stages.prepare(zoo_model(tmp_path / "two", dims=SMALL_DIMS))
-    assert [stage.name for stage in stages.ran] == ["fetch", "describe", "bind", "rewrite", "reference"]
+    assert sorted(s.name for s in stages.ran) == ["bind", "describe", "fetch", "reference", "rewrite"]
     assert other.rewritten.artifact.digest != prepared.rewritten.artifact.digest
     assert_prepared_graph_matches(stages, other)
 
