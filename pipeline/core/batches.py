@@ -28,7 +28,7 @@ class Batch:
     size: int
 
 
-class _Entry(msgspec.Struct):
+class _IndexEntry(msgspec.Struct):
     name: str
     arrays: list[str]  # safetensors keeps no order
     count: int
@@ -42,7 +42,7 @@ def write_batches(folder: Path, batches: Iterable[Batch]) -> int:
     for position, batch in enumerate(batches):
         arrays = {name: np.asarray(array, order="C") for name, array in batch.arrays.items()}
         save_file(arrays, _batch_file(folder, position))
-        index.append(_Entry(batch.name, list(arrays), batch.count, batch.size))
+        index.append(_IndexEntry(batch.name, list(arrays), batch.count, batch.size))
     (folder / _INDEX_FILE).write_bytes(msgspec.json.encode(index))
     return count_samples(folder)
 
@@ -88,8 +88,8 @@ def count_samples(folder: Path) -> int:
     return sum(entry.count for entry in _read_index(folder))
 
 
-def _read_index(folder: Path) -> list[_Entry]:
-    return msgspec.json.decode((folder / _INDEX_FILE).read_bytes(), type=list[_Entry])
+def _read_index(folder: Path) -> list[_IndexEntry]:
+    return msgspec.json.decode((folder / _INDEX_FILE).read_bytes(), type=list[_IndexEntry])
 
 
 def _batch_file(folder: Path, position: int) -> Path:

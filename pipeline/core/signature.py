@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -151,9 +151,6 @@ class Signature:
                 f"The release cannot take {given}. It was validated for {taken}",
                 "Split or pad the inputs, or widen `dims` and run again.",
             )
-
-    def to_json(self) -> object:
-        return asdict(self)
 
     def save(self, folder: Path) -> None:
         import msgspec  # a machine that only tests a backend does without it

@@ -18,7 +18,7 @@ from pipeline.convert.checkpoint.locating import find_checkpoint
 from pipeline.convert.checkpoint.module import factory, quantized
 from pipeline.convert.checkpoint.module.network import Network, find_submodule
 from pipeline.convert.checkpoint.module.outputs import UNNAMED
-from pipeline.convert.checkpoint.module.reads import Reads
+from pipeline.convert.checkpoint.module.reads import TensorReads
 from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.checkpoint.weights.assigning import load_weights
 from pipeline.convert.checkpoint.weights.checkpoints import read_checkpoint
@@ -78,7 +78,7 @@ def _make(source: Source, signature: Signature, outputs: Sequence[str | int], wi
         module = _saved_module(source)
     if with_weights and kind in (Kind.FACTORY, Kind.TIMM):
         load_weights(module, source)
-    with Reads() as read:
+    with TensorReads() as read:
         module.eval()
     quantized.prepare(module)
     return Network(

@@ -39,7 +39,9 @@ def describe(source: Source, overrides: Overrides) -> Description:
 
 def build(source: Source) -> Any:
     """The architecture, without its weights."""
-    timm = import_extra("timm", "hub", "A timm model")
+    import_extra("timm", "hub", "A timm model")
+    import timm
+
     config = read_json(source.folder / CONFIG_FILE)
     name = config["architecture"]
     if not timm.is_model(str(name)):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 
-class Reads(torch.overrides.TorchFunctionMode):
+class TensorReads(torch.overrides.TorchFunctionMode):
     """Within it, `ids` gathers the id of each tensor from which another is made."""
 
     def __init__(self) -> None:

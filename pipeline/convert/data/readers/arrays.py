@@ -28,7 +28,7 @@ _LARGE_MEMBER_BYTES = 2**22
 _MEMBER_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field that follow
 
 
-class _Stored(NamedTuple):
+class _Unread(NamedTuple):
     """An array that is not yet read."""
 
     shape: tuple[int, ...]
@@ -51,7 +51,7 @@ def npy_parts(files: list[DataFile], reading: Reading) -> list[Part]:
         return [_part(together, partial(_open_npy, chosen), replace(reading, file_count=1))]
     are_shards = len({re.sub(r"\d+", "", stem) for stem in by_stem}) == 1
 
-    def open_one(file: DataFile, held: ExitStack) -> dict[str, _Stored]:
+    def open_one(file: DataFile, held: ExitStack) -> dict[str, _Unread]:
         stored, spec = _open_npy(in_order([file], signature), held), signature.inputs[0]
         if not are_shards and len(stored[spec.name].shape) >= len(spec.shape):
             warning = f"Every .npy file of the data was read as {spec.name}, even one of labels."
@@ -61,7 +61,7 @@ def npy_parts(files: list[DataFile], reading: Reading) -> list[Part]:
     return [_part(file, partial(open_one, file), reading) for file in files]
 
 
-def _open_npy(files: Mapping[str, DataFile], held: ExitStack) -> dict[str, _Stored]:
+def _open_npy(files: Mapping[str, DataFile], held: ExitStack) -> dict[str, _Unread]:
     stored = {}
     for name, file in files.items():
         with blamed_on(file, *_PARSE_ERRORS):
@@ -69,7 +69,7 @@ def _open_npy(files: Mapping[str, DataFile], held: ExitStack) -> dict[str, _Stor
     return stored
 
 
-def _open_named(file: DataFile, reading: Reading, held: ExitStack) -> dict[str, _Stored]:
+def _open_named(file: DataFile, reading: Reading, held: ExitStack) -> dict[str, _Unread]:
     if file.path.suffix.lower() == ".npz":
         archive = held.enter_context(zipfile.ZipFile(file.path))
         found = {
@@ -82,7 +82,7 @@ def _open_named(file: DataFile, reading: Reading, held: ExitStack) -> dict[str, 
     return {name: opener() for name, opener in reading.by_input(found).items()}
 
 
-def _part(file: DataFile, opener: Callable[[ExitStack], Mapping[str, _Stored]], reading: Reading) -> Part:
+def _part(file: DataFile, opener: Callable[[ExitStack], Mapping[str, _Unread]], reading: Reading) -> Part:
     """Closed until it is read, since a set may have more files than a process can hold open."""
     with blamed_on(file, *_PARSE_ERRORS), ExitStack() as held:
         shapes = {name: array.shape for name, array in opener(held).items()}
@@ -125,7 +125,7 @@ def _has_samples(spec: TensorSpec, shape: tuple[int, ...], reading: Reading) -> 
 
 def _from_member(
     file: DataFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo, held: ExitStack
-) -> _Stored:
+) -> _Unread:
     """zipfile seeks by reading, which only a compressed member needs."""
     if member.compress_type != zipfile.ZIP_STORED or member.file_size < _LARGE_MEMBER_BYTES:
         return _from_npy(held.enter_context(archive.open(member)))
@@ -135,7 +135,7 @@ def _from_member(
     return _from_npy(stream)
 
 
-def _from_npy(stream: IO[bytes]) -> _Stored:
+def _from_npy(stream: IO[bytes]) -> _Unread:
     """numpy can map a plain file but not a member of a zip, so the rows are read from the stream."""
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, by_column, dtype = read_header(stream)
@@ -156,16 +156,16 @@ def _from_npy(stream: IO[bytes]) -> _Stored:
         return np.frombuffer(content, dtype).reshape(part, order="F" if by_column else "C")
 
     whole = cache(partial(read, shape))
-    return _Stored(shape, whole, (lambda row: whole()[row]) if by_column else partial(read, shape[1:]))
+    return _Unread(shape, whole, (lambda row: whole()[row]) if by_column else partial(read, shape[1:]))
 
 
-def _from_safetensors(tensors: Any, name: str) -> _Stored:
+def _from_safetensors(tensors: Any, name: str) -> _Unread:
     def widened(array: np.ndarray) -> np.ndarray:
         return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
     view = tensors.get_slice(name)
     shape = tuple(view.get_shape())
-    return _Stored(
+    return _Unread(
         shape,
         lambda: widened(tensors.get_tensor(name)),
         lambda row: widened(view[row : row + 1])[0],

@@ -12,7 +12,7 @@ from torch import Tensor
 from pipeline.convert.checkpoint.module import quantized
 from pipeline.convert.checkpoint.module.factory import same
 from pipeline.convert.checkpoint.module.network import Network
-from pipeline.convert.checkpoint.module.reads import Reads
+from pipeline.convert.checkpoint.module.reads import TensorReads
 from pipeline.convert.graph.export.tracing import tensors_of
 from pipeline.core.errors import ModelError
 from pipeline.core.made_up import made_up_inputs
@@ -32,7 +32,7 @@ def unused_weights(model: ir.Model, network: Network, signature: Signature) -> d
     if isinstance(network.model, torch.jit.ScriptModule):
         unused = _not_in_script(weights, network)
     elif quantized.is_converted(network.model):
-        with Reads() as read:
+        with TensorReads() as read:
             _run_once(network, signature)
         unused = [name for name, weight in weights.items() if id(weight) not in read.ids]
     else:
