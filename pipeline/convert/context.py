@@ -40,7 +40,7 @@ class StartOverError(BaseException):
 
 
 @dataclass
-class Reads:
+class Taken:
     """What a model's stages have taken from the user so far."""
 
     fetched: dict[str, str] = field(default_factory=dict)  # the digest of each input, by part
@@ -51,7 +51,7 @@ class Reads:
 class Steps(Protocol):
     """The stages of one model. Asking twice for the same stage, from anywhere, does the work once."""
 
-    reads: Reads
+    reads: Taken
 
     @property
     def is_plan(self) -> bool: ...

@@ -15,10 +15,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from pipeline.convert.attempt import Attempt, Made, Order, Prepared, PreparedModel, Stop
 from pipeline.convert.checkpoint.steps import Opened, describe, open_checkpoint
 from pipeline.convert.context import StageFailedError, Steps, all_of
 from pipeline.convert.data.steps import sample
-from pipeline.convert.engine.steps import Hardware, build, require_buildable, require_possible
+from pipeline.convert.engine.steps import TargetNodes, build, require_buildable, require_possible
 from pipeline.convert.graph.export.export_stage import Exported
 from pipeline.convert.graph.rewrite_stage import Rewritten
 from pipeline.convert.graph.steps import export, rewrite
@@ -28,7 +29,6 @@ from pipeline.convert.release.golden.steps import golden
 from pipeline.convert.release.holding import require_not_withdrawn
 from pipeline.convert.release.standing import Published
 from pipeline.convert.release.steps import Releaser, Settled, ThisRun
-from pipeline.convert.results import Attempt, Made, Order, Prepared, PreparedModel, Stop
 from pipeline.convert.validate.steps import (
     check,
     check_task,
@@ -118,7 +118,7 @@ async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:
 
 
 async def _make_graph(steps: Steps, order: Order, prepared: Prepared) -> Made:
-    made, hardware = Made(prepared), Hardware(steps, order)
+    made, hardware = Made(prepared), TargetNodes(steps, order)
     try:
         lowered = made.lowered = await lower(
             steps, order.model, prepared, order.target.backend, order.variant.precision

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Sequence
 
 from pipeline.convert import recipe
+from pipeline.convert.attempt import Attempt, Order, PreparedModel, Stop
 from pipeline.convert.context import StartOverError, Steps
 from pipeline.convert.release.inputs import describe_inputs
 from pipeline.convert.release.standing import Published, Standing
 from pipeline.convert.release.steps import Settled, ThisRun
-from pipeline.convert.results import Attempt, Order, PreparedModel, Stop
 from pipeline.core.errors import FleetError
 from pipeline.core.variants import Variant
 from pipeline.fleet.discretion import Discreet, FleetObserver

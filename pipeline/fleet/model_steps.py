@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from pipeline.convert.context import Reads, StageFailedError, StartOverError
+from pipeline.convert.context import StageFailedError, StartOverError, Taken
 from pipeline.core.errors import FleetError
 from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.variants import Precision
@@ -74,7 +74,7 @@ class ModelSteps:
     observer: Observer
     priority: int = 0
     graph: str | None = None
-    reads: Reads = field(default_factory=Reads)
+    reads: Taken = field(default_factory=Taken)
     _source_bytes: dict[str, int] = field(default_factory=dict)
     _resolutions: list[Resolution] = field(default_factory=list)  # also those since replaced
     _asked: dict[tuple[_Slot, str], _Asked] = field(default_factory=dict)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from pipeline.convert.attempt import Attempt, Made, Order
 from pipeline.convert.release.golden.steps import UNPROVABLE
 from pipeline.convert.release.steps import Settled
-from pipeline.convert.results import Attempt, Made, Order
 from pipeline.core.tasks import ONLY_GRAPH, folder_of
 from pipeline.reports.rows import LayerRow, VariantRow
 from pipeline.runtime.judging.figures import Metrics

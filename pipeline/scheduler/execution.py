@@ -13,7 +13,7 @@ from pipeline.core.errors import FleetError, StaleInputError, UnschedulableError
 from pipeline.scheduler.cache import Cache, result_path
 from pipeline.scheduler.inputs.code import code_roots
 from pipeline.scheduler.node_cache import NodeCache
-from pipeline.scheduler.results import Record, Result
+from pipeline.scheduler.results import Result, StageRecord
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.usercode.beside import Ask
 from pipeline.scheduler.workspace import Workspace
@@ -68,11 +68,11 @@ def execute(
     return result
 
 
-def run_stage(stage: Stage, workspace: Workspace, *, on_cluster: bool = False) -> Record:
+def run_stage(stage: Stage, workspace: Workspace, *, on_cluster: bool = False) -> StageRecord:
     started = time.monotonic()
     info = stage.run(workspace)
     seen = workspace.watch.seen(code_roots(stage), on_cluster=on_cluster)
-    return Record.of(Result(workspace.commit(), info, seen or None), time.monotonic() - started)
+    return StageRecord.of(Result(workspace.commit(), info, seen or None), time.monotonic() - started)
 
 
 def failure_of(error: BaseException) -> Failure:

@@ -8,20 +8,20 @@ from typing import Any, TypeVar
 import msgspec
 
 from pipeline.scheduler.cache import HISTORIES, Cache
-from pipeline.scheduler.results import Record
+from pipeline.scheduler.results import StageRecord
 
 T = TypeVar("T")
 _SHORT_DIGEST = 12
 
 
-class _Entry(msgspec.Struct, frozen=True):
+class _PastStage(msgspec.Struct, frozen=True):
     key: str
     parts: dict[str, str]
-    record: Record
+    record: StageRecord
 
 
-class _Stored(msgspec.Struct, frozen=True):
-    stages: dict[str, _Entry] = {}
+class _LastRun(msgspec.Struct, frozen=True):
+    stages: dict[str, _PastStage] = {}
     releases: Any = None
 
 
@@ -37,13 +37,13 @@ class History:
     def __init__(self, cache: Cache, model: str) -> None:
         self._cache = cache
         self._path = f"{HISTORIES}/{model}.json"
-        self._stored = typed(cache.read_record(self._path), _Stored) or _Stored()
+        self._stored = typed(cache.read_record(self._path), _LastRun) or _LastRun()
         self._stages = dict(self._stored.stages)
         self._by_key = {entry.key: entry.record for entry in self._stages.values()}
         self._seen: set[str] = set()
         self.releases = self._stored.releases  # JSON: whatever spares the next run from reading them
 
-    def find(self, key: str) -> Record | None:
+    def find(self, key: str) -> StageRecord | None:
         return self._by_key.get(key)
 
     def changed_parts(self, slot: str, parts: dict[str, str]) -> list[str] | None:
@@ -52,16 +52,18 @@ class History:
             return [name for name, part in parts.items() if before.parts.get(name) != part[:_SHORT_DIGEST]]
         return None
 
-    def remember(self, slot: str, key: str, parts: dict[str, str], record: Record) -> None:
-        self._stages[slot] = _Entry(key, {name: part[:_SHORT_DIGEST] for name, part in parts.items()}, record)
+    def remember(self, slot: str, key: str, parts: dict[str, str], record: StageRecord) -> None:
+        self._stages[slot] = _PastStage(
+            key, {name: part[:_SHORT_DIGEST] for name, part in parts.items()}, record
+        )
         self._seen.add(slot)
 
     @property
     def has_changed(self) -> bool:
         """Stages that are no longer asked for are not worth a write of their own."""
-        return _Stored(self._stages, self.releases) != self._stored
+        return _LastRun(self._stages, self.releases) != self._stored
 
     def save(self, *, complete: bool) -> None:
         """A `complete` pass forgets the stages that it did not ask for, so that `gc` can drop them."""
         kept = {slot: entry for slot, entry in self._stages.items() if slot in self._seen or not complete}
-        self._cache.write_record(self._path, msgspec.to_builtins(_Stored(kept, self.releases)))
+        self._cache.write_record(self._path, msgspec.to_builtins(_LastRun(kept, self.releases)))

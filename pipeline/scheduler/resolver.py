@@ -14,7 +14,7 @@ from pipeline.scheduler.history import typed
 from pipeline.scheduler.inputs.listing import Listings
 from pipeline.scheduler.inputs.rechecking import Rechecker
 from pipeline.scheduler.jobs import Executor, Job
-from pipeline.scheduler.results import Pending, Record, Result
+from pipeline.scheduler.results import Pending, Result, StageRecord
 from pipeline.store.artifact import Artifact
 
 _MAX_REMAKES = 2  # of one stage in one run
@@ -29,7 +29,7 @@ class Resolution:
     task: "asyncio.Future[Result | Pending | Failure]" = field(init=False)
     asked_at: float = field(default_factory=time.monotonic)
     made_at: float = 0.0  # zero if it came from the cache
-    record: Record | None = None
+    record: StageRecord | None = None
     outcome: Execution | None = None  # None unless it ran in this run
     objection: str | None = None  # why a result with its key could not be used
 
@@ -50,12 +50,16 @@ class Resolver:
         self.force = force
         self._resolutions: WeakValueDictionary[str, Resolution] = WeakValueDictionary()
         self._made: set[str] = set()
-        self._made_by_users_code: dict[str, Record] = {}  # these stand for the rest of the run, unchecked
+        self._made_by_users_code: dict[
+            str, StageRecord
+        ] = {}  # these stand for the rest of the run, unchecked
         self._rechecker = Rechecker(executor)
         self._distrusted: set[str] = set()
         self._remakes: Counter[str] = Counter()
 
-    def resolve(self, job: Job, owner: str, known: Record | None, on_start: Callable[[], None]) -> Resolution:
+    def resolve(
+        self, job: Job, owner: str, known: StageRecord | None, on_start: Callable[[], None]
+    ) -> Resolution:
         resolution = self._resolutions.get(job.identity)
         if resolution is not None:
             return resolution
@@ -94,7 +98,7 @@ class Resolver:
         return job.stage.cacheable and not forced and job.identity not in self._distrusted
 
     async def _find_or_make(
-        self, resolution: Resolution, known: Record | None, on_start: Callable[[], None]
+        self, resolution: Resolution, known: StageRecord | None, on_start: Callable[[], None]
     ) -> Result | Pending | Failure:
         job = resolution.job
         if self._may_reuse(job):
@@ -109,14 +113,14 @@ class Resolver:
         outcome = resolution.outcome = await self.executor.execute(job, on_start)
         resolution.made_at = time.monotonic()
         if isinstance(outcome.result, Result):
-            resolution.record = Record.of(outcome.result, outcome.wall_s)
+            resolution.record = StageRecord.of(outcome.result, outcome.wall_s)
             self._made.add(job.identity)
             if job.code_roots or outcome.result.seen:
                 self._made_by_users_code[job.identity] = resolution.record
             self._distrusted.discard(job.identity)
         return outcome.result
 
-    async def _standing(self, resolution: Resolution, known: Record | None) -> Record | None:
+    async def _standing(self, resolution: Resolution, known: StageRecord | None) -> StageRecord | None:
         """The model's own record, or else the one in the cache, if what was read to make it is unchanged."""
         job = resolution.job
         if job.identity in self._made:
@@ -126,11 +130,11 @@ class Resolver:
         stored = await self._stored(job.key)
         return stored if stored and await self._stands(resolution, stored) else None
 
-    async def _stands(self, resolution: Resolution, record: Record) -> bool:
+    async def _stands(self, resolution: Resolution, record: StageRecord) -> bool:
         seen = record.result.seen
         objection = await self._rechecker.objection(resolution.job, seen) if seen else None
         resolution.objection = resolution.objection or objection
         return not objection
 
-    async def _stored(self, key: str) -> Record | None:
-        return typed(await asyncio.to_thread(self.cache.read_record, result_path(key)), Record)
+    async def _stored(self, key: str) -> StageRecord | None:
+        return typed(await asyncio.to_thread(self.cache.read_record, result_path(key)), StageRecord)

@@ -32,22 +32,22 @@ class Pending:
 Eventual: TypeAlias = Result[Info] | Pending
 
 
-class _Stored(msgspec.Struct, frozen=True, omit_defaults=True):
+class _StoredResult(msgspec.Struct, frozen=True, omit_defaults=True):
     files: dict[str, Blob]
     info: Any  # JSON, whose type only the stage knows
     seen: Seen | None = None
 
 
-class Record(msgspec.Struct, frozen=True):
+class StageRecord(msgspec.Struct, frozen=True):
     """A result as the cache holds it."""
 
-    result: _Stored
+    result: _StoredResult
     wall_s: float
 
     @classmethod
-    def of(cls, result: Result[Any], wall_s: float) -> "Record":
+    def of(cls, result: Result[Any], wall_s: float) -> "StageRecord":
         info = json.loads(json.dumps(msgspec.to_builtins(result.info)))
-        return cls(_Stored(dict(result.artifact.files), info, result.seen), wall_s)
+        return cls(_StoredResult(dict(result.artifact.files), info, result.seen), wall_s)
 
     @property
     def artifact(self) -> Artifact:

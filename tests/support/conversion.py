@@ -1,8 +1,8 @@
 """One model taken through the stages in this process, as a run would take it."""
 
-from pipeline.convert.engine.steps import Hardware, build
+from pipeline.convert.attempt import Order
+from pipeline.convert.engine.steps import TargetNodes, build
 from pipeline.convert.precision.steps import lower
-from pipeline.convert.results import Order
 from pipeline.convert.validate.steps import check
 from pipeline.core.tolerance import Limits
 from pipeline.core.variants import Variant
@@ -38,6 +38,6 @@ class Conversion:
     def engine(self, lowered):
         order, graph, signature = self.order("fp32"), lowered.artifact, self.prepared.signature
         built = self.stages.recipe(
-            lambda steps: build(steps, order, Hardware(steps, order), graph, signature)
+            lambda steps: build(steps, order, TargetNodes(steps, order), graph, signature)
         )
         return (self.stages.folder(built) / "model.plan").read_bytes()

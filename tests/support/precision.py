@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from pipeline.convert.attempt import Order
 from pipeline.convert.engine import builders
 from pipeline.convert.engine.request import BuildRequest
 from pipeline.convert.graph.names import MODULE_KEY
 from pipeline.convert.precision.steps import lower
-from pipeline.convert.results import Order
 from pipeline.convert.validate.check_stage import Check
 from pipeline.convert.validate.steps import diagnose, gather_evidence
 from pipeline.core.signature import Signature

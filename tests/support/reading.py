@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.core.batches import read_batches
 from pipeline.scheduler.cache import Cache
-from pipeline.scheduler.results import Record
+from pipeline.scheduler.results import StageRecord
 from tests.support.fleet import weights
 from tests.support.stages import LocalStages
 
@@ -41,7 +41,7 @@ def number_validated_on(fleet, name="net"):
     stages = LocalStages(fleet.folder / "reader")
     stages.cache = Cache(str(fleet.out))
     record = stages.cache.read_record(f"cache/models/{name}.json")["stages"][f"{name} samples"]["record"]
-    folder = stages.folder(msgspec.convert(record, Record))
+    folder = stages.folder(msgspec.convert(record, StageRecord))
     rows = np.concatenate([batch.arrays["x"] for batch in read_batches(folder / "validation")])
     return round(float(np.abs(rows).max() / np.abs(ROWS).max()), 3)
 

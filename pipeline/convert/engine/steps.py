@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import TypeVar
 
+from pipeline.convert.attempt import Order
 from pipeline.convert.context import RejectedError, StageFailedError, Steps
 from pipeline.convert.engine.build_stage import Build, Built
 from pipeline.convert.engine.obstacles import Obstacle
 from pipeline.convert.engine.probe_stage import Probe
 from pipeline.convert.precision.lower_stage import Lower
 from pipeline.convert.precision.lowered import Lowered
-from pipeline.convert.results import Order
 from pipeline.core.backends import TRAITS
 from pipeline.scheduler.execution import Failure
 from pipeline.scheduler.jobs import Pin
@@ -28,7 +28,7 @@ def pin_of(target: Target) -> Pin | None:
     return Pin(uses_gpu, target.gpu if uses_gpu else None, tuple(sorted(target.labels.items())), target.wait)
 
 
-class Hardware:
+class TargetNodes:
     """Runs a variant's stages on its target's nodes."""
 
     def __init__(self, steps: Steps, order: Order) -> None:
@@ -83,7 +83,7 @@ def builder_refusal(lint: list[Obstacle], target: Target, compute_capability: in
 
 
 async def build(
-    steps: Steps, order: Order, hardware: Hardware, graph: Artifact, signature: Artifact
+    steps: Steps, order: Order, hardware: TargetNodes, graph: Artifact, signature: Artifact
 ) -> Eventual[Built]:
     if not order.traits.builds:
         return Result(Artifact(), Built({}))

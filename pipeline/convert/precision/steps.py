@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pipeline.convert.attempt import Prepared
 from pipeline.convert.context import Steps
 from pipeline.convert.data.samples_stage import Sampled
 from pipeline.convert.precision.calibrate.steps import calibrate, has_calibration_data
@@ -9,7 +10,6 @@ from pipeline.convert.precision.lower_stage import Lower
 from pipeline.convert.precision.lowered import Chosen, Lowered
 from pipeline.convert.precision.search.quantize_stage import Quantize
 from pipeline.convert.precision.search.rehearse_stage import Audition, Rehearse
-from pipeline.convert.results import Prepared
 from pipeline.core.backends import TRAITS
 from pipeline.core.errors import ModelError
 from pipeline.core.precisions import PRECISIONS, PREQUANTIZED

@@ -1,8 +1,8 @@
 """A variant that has passed, as the release that it would be."""
 
+from pipeline.convert.attempt import Attempt, Made, Order
 from pipeline.convert.release.holding import float_graph
 from pipeline.convert.release.inputs import library_versions
-from pipeline.convert.results import Attempt, Made, Order
 from pipeline.core.tasks import folder_of
 from pipeline.runtime.manifest import FileDigest, GraphRecord, Hardware, Manifest, Provenance
 from pipeline.store.artifact import Artifact

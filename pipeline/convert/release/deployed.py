@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
+from pipeline.convert.attempt import Attempt, Order, Prepared
 from pipeline.convert.context import StageFailedError, Steps
 from pipeline.convert.release.compatibility import input_breaks
 from pipeline.convert.release.standing import Standing
-from pipeline.convert.results import Attempt, Order, Prepared
 from pipeline.convert.validate.check_stage import Check
 from pipeline.convert.validate.remeasure_stage import Remeasure
 from pipeline.convert.validate.steps import MISSES_SHOWN, gather_evidence

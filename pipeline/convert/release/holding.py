@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Sequence
 
+from pipeline.convert.attempt import Order, PreparedModel
 from pipeline.convert.context import RejectedError, Steps
 from pipeline.convert.release.inputs import describe_inputs
 from pipeline.convert.release.publish_stage import Publish
 from pipeline.convert.release.withdrawals import Withdrawal, checkpoint_of, graph_of
-from pipeline.convert.results import Order, PreparedModel
 from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.variants import Variant
 from pipeline.store.artifact import digest_of

@@ -4,11 +4,11 @@ from collections import defaultdict
 from pathlib import PurePath
 from typing import Any
 
+from pipeline.convert.attempt import Order
 from pipeline.convert.checkpoint.describe_stage import Describe
-from pipeline.convert.context import Reads
+from pipeline.convert.context import Taken
 from pipeline.convert.data.samples_stage import Samples
 from pipeline.convert.graph.export.export_stage import Bind, Export
-from pipeline.convert.results import Order
 from pipeline.convert.validate.reference_stage import Reference
 from pipeline.core.installed import installed_version
 from pipeline.scheduler.results import Result
@@ -37,7 +37,7 @@ def library_versions() -> dict[str, str | None]:
     return {name: version for name in _LIBRARIES if (version := installed_version(name))}
 
 
-def describe_inputs(reads: Reads, order: Order) -> dict[str, str]:
+def describe_inputs(reads: Taken, order: Order) -> dict[str, str]:
     """A digest for each kind of thing that a variant is made from."""
     model = order.model
     data = {

@@ -4,8 +4,9 @@ import asyncio
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pipeline.convert.attempt import Attempt, Order, Stop
 from pipeline.convert.context import StageFailedError, Steps
-from pipeline.convert.release.callers import require_compatible
+from pipeline.convert.release.breaking import require_compatible
 from pipeline.convert.release.candidate import draft_manifest, parts_of
 from pipeline.convert.release.decide import Decision, decide
 from pipeline.convert.release.deployed import judge_deployed
@@ -13,7 +14,6 @@ from pipeline.convert.release.holding import HeldBackError, WithdrawnError
 from pipeline.convert.release.inputs import describe_inputs, inputs_digest
 from pipeline.convert.release.publish_stage import Publish
 from pipeline.convert.release.standing import Standing
-from pipeline.convert.results import Attempt, Order, Stop
 from pipeline.convert.validate.validate_stage import Validate
 from pipeline.runtime.current import Current, promote
 from pipeline.runtime.manifest import Manifest, release_id, write_validation

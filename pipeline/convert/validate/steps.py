@@ -3,11 +3,11 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from pipeline.convert.attempt import Attempt, Made, Order, Prepared, Stop
 from pipeline.convert.checkpoint.steps import Opened
 from pipeline.convert.context import RejectedError, StageFailedError, Steps
-from pipeline.convert.engine.steps import Hardware
+from pipeline.convert.engine.steps import TargetNodes
 from pipeline.convert.precision.calibrate.steps import has_calibration_data
-from pipeline.convert.results import Attempt, Made, Order, Prepared, Stop
 from pipeline.convert.validate.check_stage import Check, Evidence, Measured
 from pipeline.convert.validate.diagnose_stage import Diagnose
 from pipeline.convert.validate.reference_stage import BATCH_FOLDERS, Reference, Referenced
@@ -85,7 +85,7 @@ async def check(steps: Steps, order: Order, prepared: Prepared, graph: Artifact)
 
 
 async def validate(
-    steps: Steps, order: Order, hardware: Hardware, prepared: Prepared, graph: Artifact, built: Artifact
+    steps: Steps, order: Order, hardware: TargetNodes, prepared: Prepared, graph: Artifact, built: Artifact
 ) -> Eventual[Measured] | None:
     """None if there is no hardware to run the artifact on, and the target allows that."""
     target, variant, evidence = order.target, order.variant, await gather_evidence(steps, order, prepared)

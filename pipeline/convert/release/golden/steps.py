@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from pipeline.convert.attempt import Order, Prepared
 from pipeline.convert.context import Steps
 from pipeline.convert.release.golden.golden_stage import Cases, MadeUpGolden, OutlineSamples, SampledGolden
-from pipeline.convert.results import Order, Prepared
 from pipeline.scheduler.results import Eventual
 from pipeline.store.artifact import Artifact
 

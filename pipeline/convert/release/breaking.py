@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from pipeline.convert.attempt import Attempt, Made, Order
 from pipeline.convert.checkpoint.description import Description, Overrides, resolve_signature
 from pipeline.convert.context import StageFailedError, Steps
 from pipeline.convert.release.compatibility import input_breaks, output_breaks
 from pipeline.convert.release.holding import HeldBackError
 from pipeline.convert.release.interface_stage import Interface
 from pipeline.convert.release.standing import Standing
-from pipeline.convert.results import Attempt, Made, Order
 from pipeline.core.errors import ModelError
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.signature import OutputSpec, Signature
