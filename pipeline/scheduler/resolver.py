@@ -50,9 +50,7 @@ class Resolver:
         self.force = force
         self._resolutions: WeakValueDictionary[str, Resolution] = WeakValueDictionary()
         self._made: set[str] = set()
-        self._made_by_users_code: dict[
-            str, StageRecord
-        ] = {}  # these stand for the rest of the run, unchecked
+        self._made_by_users_code: dict[str, StageRecord] = {}  # these stand for the rest of the run
         self._rechecker = Rechecker(executor)
         self._distrusted: set[str] = set()
         self._remakes: Counter[str] = Counter()
