@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from pipeline.convert.engine.dialects import pass_names
 from pipeline.core.errors import StoreError, UsageError
+from pipeline.fleet.plan import Plan, make_plan
+from pipeline.fleet.run import run_zoo
+from pipeline.reports.rows import RunReport
 from pipeline.store import open_store
 from pipeline.zoo.reader import read_zoo
+from pipeline.zoo.safe_output import require_safe_output
 from pipeline.zoo.schema import Zoo
-
-if TYPE_CHECKING:
-    from pipeline.fleet.plan import Plan
-    from pipeline.reports.rows import RunReport
 
 Location = str | os.PathLike[str]
 
@@ -22,10 +21,8 @@ def load_zoo(path: Location) -> Zoo:
     return read_zoo(path, pass_names)[0]
 
 
-def plan(zoo: Zoo | Location, *, output: Location | None = None, only: str | Sequence[str] = ()) -> "Plan":
+def plan(zoo: Zoo | Location, *, output: Location | None = None, only: str | Sequence[str] = ()) -> Plan:
     """What `run` would do, what is cached, and why. Writes nothing and starts no Ray."""
-    from pipeline.fleet.plan import make_plan
-
     return make_plan(_resolved(zoo, output), _globs(only))
 
 
@@ -37,21 +34,16 @@ def run(
     only: str | Sequence[str] = (),
     force: bool = False,
     accept_breaking: bool = False,
-) -> "RunReport":
+) -> RunReport:
     """Convert the zoo's models and publish those that pass.
 
     A model's failure is a row of the report. `UsageError` means that nothing was started.
     `accept_breaking` publishes a model whose inputs or outputs would break its current release's callers.
     """
-    from pipeline.fleet.run import run_zoo
-
-    zoo = _resolved(zoo, output)
-    return run_zoo(zoo, address=address, only=_globs(only), force=force, accept_breaking=accept_breaking)
+    return run_zoo(_resolved(zoo, output), address, _globs(only), force, accept_breaking)
 
 
 def _resolved(zoo: Zoo | Location, output: Location | None) -> Zoo:
-    from pipeline.zoo.safe_output import require_safe_output
-
     zoo = zoo if isinstance(zoo, Zoo) else load_zoo(zoo)
     if output is not None:
         if not os.fspath(output).strip():

@@ -1,7 +1,5 @@
 """The `convert-fleet` command. Each subcommand imports what it needs when it runs."""
 
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -50,9 +48,6 @@ def _overview(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # Left alone, the collector walks every class again and again during imports, and once more at exit.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="convert-fleet")
     except FleetError as error:

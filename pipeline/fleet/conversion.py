@@ -12,9 +12,9 @@ from pipeline.convert.release.standing import Published, Standing
 from pipeline.convert.release.steps import Settled, ThisRun
 from pipeline.core.errors import FleetError
 from pipeline.core.variants import Variant
-from pipeline.fleet.discretion import Discreet, FleetObserver
+from pipeline.fleet.discretion import Discreet
 from pipeline.fleet.expansion import Listed
-from pipeline.fleet.model_steps import ModelSteps
+from pipeline.fleet.model_steps import ModelSteps, Observer
 from pipeline.fleet.published import read_published
 from pipeline.fleet.variant_rows import layer_rows, variant_row
 from pipeline.reports.rows import VariantRow
@@ -34,7 +34,7 @@ def variants_of(model: Model) -> list[Variant]:
 
 
 async def convert_all(
-    zoo: Zoo, models: Sequence[Listed], resolver: Resolver, observer: FleetObserver, run: ThisRun, window: int
+    zoo: Zoo, models: Sequence[Listed], resolver: Resolver, observer: Observer, run: ThisRun, window: int
 ) -> None:
     """The largest models start first, so that none is left running alone at the end."""
     queue = enumerate(sorted(models, key=lambda listed: -listed.size))
@@ -47,9 +47,7 @@ async def convert_all(
 
 
 class _ModelConversion:
-    def __init__(
-        self, zoo: Zoo, model: Model, resolver: Resolver, observer: FleetObserver, run: ThisRun
-    ) -> None:
+    def __init__(self, zoo: Zoo, model: Model, resolver: Resolver, observer: Observer, run: ThisRun) -> None:
         self._model, self._resolver, self._run = model, resolver, run
         self._observer = Discreet(observer, model)
         self._orders = [Order(variant, model, zoo.targets[variant.target]) for variant in variants_of(model)]

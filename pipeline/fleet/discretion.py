@@ -1,7 +1,5 @@
 """Keeping the `args` of a model's functions out of its rows and logs, where its code may have put them."""
 
-from typing import Protocol
-
 from pipeline.fleet.model_steps import Observer
 from pipeline.reports.rows import LayerRow, StageRow, VariantRow
 from pipeline.scheduler.usercode.secrets import Masks
@@ -10,14 +8,10 @@ from pipeline.zoo.schema import Factory, Metric, Model
 _LOG_LINE = "\nLog: runs/"
 
 
-class FleetObserver(Observer, Protocol):
-    def variant_ended(self, row: VariantRow, layers: list[LayerRow]) -> None: ...
-
-
 class Discreet:
     """Passes everything on to `observer`, with `<args.NAME>` in place of each argument's value."""
 
-    def __init__(self, observer: FleetObserver, model: Model) -> None:
+    def __init__(self, observer: Observer, model: Model) -> None:
         self._observer = observer
         metrics = (tolerance.metric for tolerance in model.tolerance.values())
         functions = (model.architecture, model.data.calibration, model.data.validation, *metrics)
@@ -28,10 +22,10 @@ class Discreet:
     def stage_started(self, label: str) -> None:
         self._observer.stage_started(label)
 
-    async def stage_ended(self, label: str, row: StageRow, log: str) -> None:
+    async def stage_ended(self, label: str, row: StageRow, log: str, work: str | None) -> None:
         if row.outcome != "cached":
             row.reason = row.reason and self._hidden(row.reason)
-        await self._observer.stage_ended(label, row, self._hidden(log))
+        await self._observer.stage_ended(label, row, self._hidden(log), work)
 
     def variant_ended(self, row: VariantRow, layers: list[LayerRow]) -> None:
         if row.error:

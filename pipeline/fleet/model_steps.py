@@ -11,8 +11,7 @@ from pipeline.core.errors import FleetError
 from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.variants import Precision
 from pipeline.fleet.reasons import why_it_runs
-from pipeline.reports.rows import Outcome, StageRow
-from pipeline.scheduler.driver import completed
+from pipeline.reports.rows import LayerRow, Outcome, StageRow, VariantRow
 from pipeline.scheduler.execution import Failure
 from pipeline.scheduler.history import History
 from pipeline.scheduler.inputs.code import Code
@@ -30,7 +29,10 @@ T = TypeVar("T")
 class Observer(Protocol):
     def stage_started(self, label: str) -> None: ...
 
-    async def stage_ended(self, label: str, row: StageRow, log: str) -> None: ...
+    async def stage_ended(self, label: str, row: StageRow, log: str, work: str | None) -> None:
+        """Stages with the same `work` share one result."""
+
+    def variant_ended(self, row: VariantRow, layers: list[LayerRow]) -> None: ...
 
 
 class _Slot(NamedTuple):
@@ -48,16 +50,8 @@ class _Slot(NamedTuple):
         return " ".join(filter(None, (subject, self.graph, self.stage, self.part)))
 
     def row(self, outcome: Outcome, reason: str | None = None) -> StageRow:
-        model, target, precision, graph, stage, _ = self
-        return StageRow(
-            model=model,
-            target=target,
-            precision=precision,
-            graph=graph,
-            stage=stage,
-            outcome=outcome,
-            reason=reason,
-        )
+        columns = {name: value for name, value in self._asdict().items() if name != "part"}
+        return StageRow(**columns, outcome=outcome, reason=reason)
 
 
 @dataclass
@@ -95,21 +89,15 @@ class ModelSteps:
         part: str = "",
         pin: Pin | None = None,
     ) -> Eventual[T]:
-        slot, parts = (
-            _Slot(self.model.name, target, precision, self.graph, stage.name, part),
-            stage.key_parts(),
-        )
+        slot = _Slot(self.model.name, target, precision, self.graph, stage.name, part)
+        parts = stage.key_parts()
         key = digest_of(parts)
         asked = self._asked.get((slot, key))
         if asked is None or not self.resolver.is_current(asked.resolution):
             model, size = self.model, sum(self._source_bytes.values())
             job = Job(stage, key, self.priority, size, model.timeout, pin, **dict(model.resources))
             asked = self._asked[slot, key] = _Asked(self._resolve(slot, job))
-            if asked.resolution.is_cached:  # nothing to wait for and no log to save, so it needs no task
-                asked.row = completed(self._note(slot, parts, asked.resolution))
-                await self.observer.stage_ended(str(slot), asked.row.result(), "")
-            else:
-                asked.row = asyncio.create_task(self._follow(slot, parts, job, asked))
+            asked.row = asyncio.create_task(self._follow(slot, parts, job, asked))
         row = await asyncio.shield(asked.row)
         resolution = asked.resolution
         result = resolution.task.result()
@@ -133,7 +121,7 @@ class ModelSteps:
 
     async def skip(self, stage: str, reason: str, *, target: str, precision: Precision) -> None:
         slot = _Slot(self.model.name, target, precision, self.graph, stage, "")
-        await self.observer.stage_ended(str(slot), slot.row("skipped", reason), "")
+        await self.observer.stage_ended(str(slot), slot.row("skipped", reason), "", None)
 
     async def fetch(self, uri: str, part: str) -> Eventual[Fetched]:
         listing = await self._listed(self.resolver.listings.files(uri), part)
@@ -167,7 +155,7 @@ class ModelSteps:
             return await asyncio.shield(listing)
         except FleetError as error:
             slot = _Slot(self.model.name, None, None, self.graph, Fetch.name, part)
-            await self.observer.stage_ended(str(slot), slot.row("failed", str(error)), "")
+            await self.observer.stage_ended(str(slot), slot.row("failed", str(error)), "", None)
             raise StageFailedError(Fetch.name, Failure("error", str(error))) from error
 
     def _resolve(self, slot: _Slot, job: Job) -> Resolution:
@@ -187,31 +175,30 @@ class ModelSteps:
         row = self._note(slot, parts, resolution)
         shows_log = resolution.owner == str(slot) or isinstance(resolution.task.result(), Failure)
         log = resolution.outcome.log if resolution.outcome and shows_log else ""
-        await self.observer.stage_ended(str(slot), row, log)
+        await self.observer.stage_ended(str(slot), row, log, job.identity)
         return row
 
     def _note(self, slot: _Slot, parts: dict[str, str], resolution: Resolution) -> StageRow:
         """The row of a stage that has ended, which also enters the model's history."""
         result, label = resolution.task.result(), str(slot)
         row = slot.row("ran")
-        is_owner, outcome, record = resolution.owner == label, resolution.outcome, resolution.record
+        stage, outcome, record = resolution.job.stage, resolution.outcome, resolution.record
+        is_owner = resolution.owner == label or self.is_plan  # a plan picks the owners once it has every row
         if isinstance(result, Failure):
             row.outcome = "skipped" if result.kind == "unschedulable" else "failed"
             row.reason = result.message
         elif not is_owner or (record and not outcome):
             row.outcome, row.saved_s = "cached", record.wall_s if record else 0.0
             row.reason = "unchanged" if record and not outcome else f"shared with {resolution.owner}"
-        elif resolution.job.stage.cacheable:
-            why = resolution.objection or why_it_runs(
-                resolution.job.stage, self.history.changed_parts(label, parts)
-            )
+        elif stage.cacheable:
+            why = resolution.objection or why_it_runs(stage, parts, result, self.history.last_in(label))
             row.reason = "--force" if self.resolver.force else why
         if slot.part and row.reason:
             row.reason = f"{slot.part}: {row.reason}"
         if outcome and is_owner:
             for name in ("node", "attempts", "started_at", "wall_s", "cpu_s", "gpu_s", "peak_rss_bytes"):
                 setattr(row, name, getattr(outcome, name))
-        if record and resolution.job.stage.cacheable:
+        if record and stage.cacheable:
             self.history.remember(label, resolution.job.key, parts, record)
         return row
 

@@ -1,7 +1,7 @@
 """What a run would do, from listings and the cache alone."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from pipeline.zoo.schema import Zoo
 
 Action = Literal["run", "cached", "skip", "fail"]
 _ACTIONS: dict[str, Action] = {"ran": "run", "cached": "cached", "skipped": "skip", "failed": "fail"}
-_SHARED = "shared with "  # in a row's reason only where the work is not in the cache
+_SHARED = "shared with "
 _WINDOW = 16
 # Stages are asked for in parallel, so a plan sorts them. One that is not named here comes last.
 _FLOW = (
@@ -40,7 +40,7 @@ class PlannedStage:
     @property
     def is_shared(self) -> bool:
         """Another model or variant needs the same work, and the plan lists it as `run` there."""
-        return self.action == "skip" and _SHARED in self.reason
+        return self.action == "skip" and self.reason.startswith(_SHARED)
 
 
 @dataclass
@@ -60,27 +60,37 @@ class Plan:
 
 class _PlanCollector:
     def __init__(self) -> None:
-        self.plan = Plan()
+        self._stages: list[tuple[PlannedStage, str, str | None]] = []  # each with its label and its work
+        self._problems: dict[str, str] = {}
 
     def stage_started(self, label: str) -> None:
         """Nothing starts in a plan."""
 
-    async def stage_ended(self, label: str, row: StageRow, log: str) -> None:
-        reason = row.reason or "a new release, if it passes"
-        action = "skip" if row.outcome == "cached" and _SHARED in reason else _ACTIONS[row.outcome]
+    async def stage_ended(self, label: str, row: StageRow, log: str, work: str | None) -> None:
+        action, reason = _ACTIONS[row.outcome], row.reason or "a new release, if it passes"
         planned = PlannedStage(row.model, row.target, row.precision, row.stage, action, reason, row.graph)
-        self.plan.stages.append(planned)
+        self._stages.append((planned, label, work))
 
     def variant_ended(self, row: VariantRow, layers: list[LayerRow]) -> None:
         if row.error:
-            self.plan.problems[str(row.variant)] = f"{row.status}: {row.error}"
+            self._problems[str(row.variant)] = f"{row.status}: {row.error}"
+
+    def plan(self) -> Plan:
+        """Shared work is put down to the first stage in the list that needs it, whichever asked first."""
+        plan, owners = Plan(problems=dict(sorted(self._problems.items()))), dict[str | None, str]()
+        for stage, label, work in sorted(self._stages, key=lambda each: _place(*each[:2])):
+            if stage.action == "run" and (owner := owners.setdefault(work, label)) != label:
+                plan.stages.append(replace(stage, action="skip", reason=_SHARED + owner))
+            else:
+                plan.stages.append(stage)
+        return plan
 
 
-def _place(stage: PlannedStage) -> tuple[str, int, str]:
-    return stage.model or "", _FLOW.index(stage.stage) if stage.stage in _FLOW else len(_FLOW), repr(stage)
+def _place(stage: PlannedStage, label: str) -> tuple[str, int, str]:
+    return stage.model or "", _FLOW.index(stage.stage) if stage.stage in _FLOW else len(_FLOW), label
 
 
-def make_plan(zoo: Zoo, only: Sequence[str] = ()) -> Plan:
+def make_plan(zoo: Zoo, only: Sequence[str]) -> Plan:
     collector = _PlanCollector()
 
     async def look() -> None:
@@ -89,5 +99,4 @@ def make_plan(zoo: Zoo, only: Sequence[str] = ()) -> Plan:
         await convert_all(zoo, models, resolver, collector, ThisRun("", cache.store), _WINDOW)
 
     drive(look())
-    collector.plan.stages.sort(key=_place)
-    return collector.plan
+    return collector.plan()

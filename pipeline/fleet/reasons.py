@@ -1,5 +1,7 @@
 """Why a stage has to run, in the user's terms."""
 
+from pipeline.scheduler.history import PastStage
+from pipeline.scheduler.results import Eventual
 from pipeline.scheduler.stage import Stage, found_in
 from pipeline.store.artifact import Artifact
 
@@ -26,11 +28,17 @@ _FIELDS = {
 _SAID = {field: words for words, fields in _FIELDS.items() for field in fields}
 
 
-def why_it_runs(stage: Stage, changed_fields: list[str] | None) -> str:
-    if changed_fields is None:
+def why_it_runs(stage: Stage, parts: dict[str, str], result: Eventual, before: PastStage | None) -> str:
+    if before is None:
         return "new"
+    changed_fields = before.changed_parts(parts)
     if not changed_fields:
         return "its cached result is missing or corrupt"
+    if all(_SAID.get(name) == "its files" for name in changed_fields):  # only their content can tell
+        if result.artifact.pending:
+            return "its files may have changed"
+        if result.artifact.digest == before.record.artifact.digest:
+            return "its files were saved again or moved, with the same content"
     # In a plan, what an earlier stage has yet to make may well come out as it was.
     known = [name for name in changed_fields if not _is_pending(getattr(stage, name, None))]
     if not known:

@@ -21,22 +21,18 @@ class Recorder:
     def stage_started(self, label: str) -> None:
         self._progress.stage_started(label)
 
-    async def stage_ended(self, label: str, row: StageRow, log: str) -> None:
+    async def stage_ended(self, label: str, row: StageRow, log: str, work: str | None) -> None:
         self._report.stages.append(row)
         self._progress.stage_ended(label, row)
         if not log.strip():
             return
-        name = f"{row.model}/" + re.sub(r"[^\w.-]+", "-", label.removeprefix(row.model or ""))[:120].strip(
-            "-"
-        )
+        stem = re.sub(r"[^\w.-]+", "-", label.removeprefix(row.model or ""))[:120].strip("-")
+        name = f"logs/{row.model}/{stem}"
         self._log_names[name] += 1
-        path = (
-            f"logs/{name}.log" if self._log_names[name] == 1 else f"logs/{name}.{self._log_names[name]}.log"
-        )
+        path = f"{name}.log" if self._log_names[name] == 1 else f"{name}.{self._log_names[name]}.log"
+        folder = run_folder(self._report.run_id)
         try:
-            await asyncio.to_thread(
-                self._store.write, f"{run_folder(self._report.run_id)}/{path}", log.encode()
-            )
+            await asyncio.to_thread(self._store.write, f"{folder}/{path}", log.encode())
             row.log = path
         except StoreError as error:
             self._progress.note(f"warning: the log of {label} was not saved: {error}")

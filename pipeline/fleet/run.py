@@ -5,7 +5,6 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,24 +30,18 @@ from pipeline.zoo.schema import Zoo
 
 _MODELS_PER_CPU = 4
 _MIN_WINDOW = 16
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_zoo(
-    zoo: Zoo,
-    *,
-    address: str | None = None,
-    only: Sequence[str] = (),
-    force: bool = False,
-    accept_breaking: bool = False,
+    zoo: Zoo, address: str | None, only: tuple[str, ...], force: bool, accept_breaking: bool
 ) -> RunReport:
-    run = _Run(zoo, address, tuple(only), force, accept_breaking)
+    run = _Run(zoo, address, only, force, accept_breaking)
     try:
         mark_running(run.cache.store, run.report.run_id)
     except StoreError as error:
         raise UsageError(f"The output cannot be written. {error.cause}", error.remedy) from error
     # The event loop resets the handlers that it used to Python's defaults.
-    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS if _on_main_thread()}
+    handlers = {number: signal.getsignal(number) for number in _stop_signals()}
     try:
         drive(run.carry_out())
     finally:
@@ -58,8 +51,9 @@ def run_zoo(
     return run.report
 
 
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+def _stop_signals() -> tuple[signal.Signals, ...]:
+    """Only the main thread may handle any."""
+    return (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
 
 
 class _Run:
@@ -79,15 +73,14 @@ class _Run:
     async def carry_out(self) -> None:
         converting = asyncio.create_task(self._convert())
         marking = asyncio.create_task(self._keep_marked())
-        if _on_main_thread():
-            for number in _STOP_SIGNALS:
-                asyncio.get_running_loop().add_signal_handler(number, converting.cancel)
+        for number in _stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, converting.cancel)
         try:
             try:
                 await converting
             except asyncio.CancelledError:
                 self.report.interrupted = True
-            for number in _STOP_SIGNALS if _on_main_thread() else ():
+            for number in _stop_signals():
                 asyncio.get_running_loop().remove_signal_handler(number)  # a second one ends it at once
             self._complete_report()
             self._record()  # before Ray is stopped: there may be only 3 s
@@ -105,23 +98,18 @@ class _Run:
             self.report.interrupted = True
 
     async def _convert(self) -> None:
-        models = await list_models(self._zoo, self._resolver.listings, self.report.only)
+        zoo, store, run_id, only = self._zoo, self.cache.store, self.report.run_id, self.report.only
+        models = await list_models(zoo, self._resolver.listings, only)
         self._variants = [variant for listed in models for variant in variants_of(listed.model)]
-        run_id = self.report.run_id
-        overlaps = await asyncio.to_thread(overlaps_an_earlier_run, self.cache.store, run_id)
-        zoo = self._zoo
-        self.report.warnings = await asyncio.to_thread(
-            vanished_matches, self.cache.store, zoo, models, self.report.only
-        )
+        overlaps = await asyncio.to_thread(overlaps_an_earlier_run, store, run_id)
+        self.report.warnings = await asyncio.to_thread(vanished_matches, store, zoo, models, only)
         cpus = await self._executor.start()
         with Progress(len(self._variants)) as progress:
             for warning in (*zoo.warnings, *self.report.warnings):
                 progress.note(f"warning: {warning}")
-            recorder = Recorder(self.report, self.cache.store, progress)
+            recorder = Recorder(self.report, store, progress)
             window = max(_MIN_WINDOW, _MODELS_PER_CPU * cpus)
-            this_run = ThisRun(
-                run_id, self.cache.store, self._resolver.force, self._accept_breaking, overlaps
-            )
+            this_run = ThisRun(run_id, store, self._resolver.force, self._accept_breaking, overlaps)
             await convert_all(zoo, models, self._resolver, recorder, this_run, window)
 
     async def _keep_marked(self) -> None:

@@ -19,13 +19,6 @@ def drive(work: Coroutine[Any, Any, T]) -> T:
         return other_thread.submit(_on_a_new_loop, work).result()
 
 
-def completed(value: T) -> "asyncio.Future[T]":
-    """Awaiting it costs no turn of the loop, where a task would cost several."""
-    future = asyncio.get_running_loop().create_future()
-    future.set_result(value)
-    return future
-
-
 def _on_a_new_loop(work: Coroutine[Any, Any, T]) -> T:
     loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(_STORE_THREADS))  # for `asyncio.to_thread`

@@ -14,14 +14,17 @@ T = TypeVar("T")
 _SHORT_DIGEST = 12
 
 
-class _PastStage(msgspec.Struct, frozen=True):
+class PastStage(msgspec.Struct, frozen=True):
     key: str
     parts: dict[str, str]
     record: StageRecord
 
+    def changed_parts(self, parts: dict[str, str]) -> list[str]:
+        return [name for name, part in parts.items() if self.parts.get(name) != part[:_SHORT_DIGEST]]
+
 
 class _LastRun(msgspec.Struct, frozen=True):
-    stages: dict[str, _PastStage] = {}
+    stages: dict[str, PastStage] = {}
     releases: Any = None
 
 
@@ -46,16 +49,12 @@ class History:
     def find(self, key: str) -> StageRecord | None:
         return self._by_key.get(key)
 
-    def changed_parts(self, slot: str, parts: dict[str, str]) -> list[str] | None:
-        """How the key of the stage in this slot differs from last time. None if the slot is new."""
-        if before := self._stored.stages.get(slot):
-            return [name for name, part in parts.items() if before.parts.get(name) != part[:_SHORT_DIGEST]]
-        return None
+    def last_in(self, slot: str) -> PastStage | None:
+        return self._stored.stages.get(slot)
 
     def remember(self, slot: str, key: str, parts: dict[str, str], record: StageRecord) -> None:
-        self._stages[slot] = _PastStage(
-            key, {name: part[:_SHORT_DIGEST] for name, part in parts.items()}, record
-        )
+        short = {name: part[:_SHORT_DIGEST] for name, part in parts.items()}
+        self._stages[slot] = PastStage(key, short, record)
         self._seen.add(slot)
 
     @property

@@ -1,5 +1,6 @@
 """A digest of the code that implements a stage: its module, and ours that it imports, at any depth."""
 
+import ast
 import hashlib
 import re
 from functools import cache
@@ -12,6 +13,7 @@ _ROOT = Path(__file__).parents[2]
 _PLUMBING = re.compile(
     r"pipeline(\.(store(\..+)?|core\.errors|scheduler\.(stage|workspace|cache|node_cache)))?"
 )
+_SCHEMA = "pipeline.zoo.schema"  # much of it is the text of the manual
 # Parsing every file would take most of an unchanged run's time. A test holds this to what the parser finds.
 _IMPORT = re.compile(rb"^ *(?:from (pipeline[\w.]*) import (\([^)]*\)|.+)|import (pipeline[\w.]*))", re.M)
 
@@ -45,7 +47,16 @@ def _read(module: str) -> tuple[str, set[str]]:
         names.add((package or whole).decode())
         if (_ROOT / package.decode().replace(".", "/")).is_dir():
             names |= {f"{package.decode()}.{member.decode()}" for member in re.findall(rb"\w+", members)}
-    return hashlib.sha256(source).hexdigest(), set(filter(_file_of, names))
+    code = _without_descriptions(source) if module == _SCHEMA else source
+    return hashlib.sha256(code).hexdigest(), set(filter(_file_of, names))
+
+
+def _without_descriptions(source: bytes) -> bytes:
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    return ast.unparse(tree).encode()
 
 
 @cache

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from pipeline.scheduler.cache import Cache, result_path
-from pipeline.scheduler.driver import completed
 from pipeline.scheduler.execution import Execution, Failure
 from pipeline.scheduler.history import typed
 from pipeline.scheduler.inputs.listing import Listings
@@ -33,10 +32,6 @@ class Resolution:
     outcome: Execution | None = None  # None unless it ran in this run
     objection: str | None = None  # why a result with its key could not be used
 
-    @property
-    def is_cached(self) -> bool:
-        return self.task.done() and self.record is not None and self.outcome is None
-
 
 class Resolver:
     """With no executor it only looks: what is not cached stays pending, and nothing is written."""
@@ -59,15 +54,9 @@ class Resolver:
         self, job: Job, owner: str, known: StageRecord | None, on_start: Callable[[], None]
     ) -> Resolution:
         resolution = self._resolutions.get(job.identity)
-        if resolution is not None:
-            return resolution
-        resolution = Resolution(job, owner)
-        is_settled = known and not known.result.seen and job.identity not in self._made
-        if known and is_settled and self._may_reuse(job):
-            resolution.record, resolution.task = known, completed(known.result_as(job.stage.info_type))
-        else:
+        if resolution is None:
+            resolution = self._resolutions[job.identity] = Resolution(job, owner)
             resolution.task = asyncio.create_task(self._find_or_make(resolution, known, on_start))
-        self._resolutions[job.identity] = resolution
         return resolution
 
     def is_current(self, resolution: Resolution) -> bool:

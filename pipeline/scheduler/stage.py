@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, get_args
 
 import msgspec
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 # Field metadata for what only words a message, and so must not change the key.
 NOT_IN_KEY = {"in_key": False}
-# Not float: 0.0 and -0.0 are equal, and their digests are not.
-_SCALARS = frozenset({str, int, bool, type(None)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,28 +56,14 @@ class Stage(Generic[Info]):
 
     def key_parts(self) -> dict[str, str]:
         """A digest for each thing that decides the result, so that a plan can say which one changed."""
-        parts = {
-            name: _scalar_digest(value) if type(value) in _SCALARS else digest_of(value)
-            for name, value in _keyed_fields(self).items()
-        }
+        parts = {name: digest_of(value) for name, value in _keyed_fields(self).items()}
         parts["convert-fleet's code"] = implementation_digest(type(self))  # type: ignore[arg-type]
-        parts["library versions"] = _libraries_digest(*self.library_versions().items())
+        parts["library versions"] = digest_of(self.library_versions())
         return parts
-
-
-# Most parts are the same from stage to stage and model to model, and digests are much of a quiet run's work.
-_scalar_digest = lru_cache(maxsize=1024, typed=True)(digest_of)
-
-
-@cache
-def _libraries_digest(*versions: tuple[str, str | None]) -> str:
-    return digest_of(dict(versions))
 
 
 def plain(value: Any) -> Any:
     """The JSON form of a stage's field, with each artifact reduced to its digest."""
-    if type(value) in _SCALARS:
-        return value
     if isinstance(value, Artifact):
         return value.digest
     if isinstance(value, BaseModel):
@@ -109,9 +92,5 @@ def found_in(value: Any, kind: type[T]) -> Iterator[T]:
 
 
 def _keyed_fields(instance: Any) -> dict[str, Any]:
-    return {name: plain(getattr(instance, name)) for name in _keyed_names(instance.__class__)}
-
-
-@cache
-def _keyed_names(dataclass: type) -> tuple[str, ...]:
-    return tuple(f.name for f in dataclasses.fields(dataclass) if f.metadata.get("in_key", True))
+    names = (field.name for field in dataclasses.fields(instance) if field.metadata.get("in_key", True))
+    return {name: plain(getattr(instance, name)) for name in names}

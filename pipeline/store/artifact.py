@@ -8,11 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
-
 
 def canonical_json(value: Any) -> bytes:
-    return _CANONICAL.encode(value).encode()
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
 def digest_of(value: Any) -> str:
@@ -51,16 +49,9 @@ class Artifact:
         """The files under `name/`, so that a stage's key holds only what the stage reads. "" is the whole."""
         if not name:
             return self
-        if name not in self._subfolders:
-            prefix = f"{name.rstrip('/')}/"
-            files = {p[len(prefix) :]: blob for p, blob in self.files.items() if p.startswith(prefix)}
-            self._subfolders[name] = Artifact(files, self.pending and f"{self.pending}/{name}")
-        return self._subfolders[name]
-
-    @cached_property
-    def _subfolders(self) -> dict[str, "Artifact"]:
-        """Many stages take the same one, whose digest is then computed once."""
-        return {}
+        prefix = f"{name.rstrip('/')}/"
+        files = {p.removeprefix(prefix): blob for p, blob in self.files.items() if p.startswith(prefix)}
+        return Artifact(files, self.pending and f"{self.pending}/{name}")
 
     def under(self, name: str) -> "Artifact":
         return Artifact({f"{name}/{path}": blob for path, blob in self.files.items()}, self.pending)

@@ -99,6 +99,14 @@ def test_work_that_models_share_is_planned_once_and_is_cached_only_after_a_run(f
     assert not [stage for stage in fleet.plan().stages if stage.is_shared or stage.action == "run"]
 
 
+def test_shared_work_is_always_put_down_to_the_first_model_however_many_there_are(fleet):
+    model = fleet.onnx_model("net")
+    fleet.models = {number: {**model, "name": f"net-{number:02}"} for number in reversed(range(40))}
+    plan = fleet.plan()
+    assert {stage.model for stage in plan.to_run if stage.stage != "publish"} == {"net-00"}
+    assert plan == fleet.plan()
+
+
 def test_a_plan_gives_a_models_first_reasons_its_graphs_and_each_problem_once():
     def stage(name, reason, graph=None, action="run"):
         return PlannedStage("clip", None, None, name, action, reason, graph)

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from pipeline.api import load_zoo
 from pipeline.cli.zoo import check, init, schema
 from pipeline.core.errors import UsageError
-from pipeline.scheduler.usercode import importing
 from pipeline.zoo.json_schema import zoo_json_schema
+from tests.support.usercode import imported
 from tests.support.zoos import HEAD, write_zoo, zoo_text
 
 ROOT = Path(__file__).parents[2]
@@ -24,7 +24,7 @@ def test_init_writes_a_checkpoint_that_fits_its_architecture(tmp_path):
     zoo = load_zoo(tmp_path / "new" / "zoo.yaml")
     (model,) = zoo.models
     assert zoo.warnings == ()
-    with importing.imported(tmp_path / "new", "nets:Ranker") as factory:
+    with imported(tmp_path / "new", "nets:Ranker") as factory:
         module = factory(**model.architecture.args)
         module.load_state_dict(load_file(model.source))
         assert module(torch.ones(2, model.inputs["features"].shape[1]))["scores"].shape == (2, 16)

@@ -62,7 +62,9 @@ def test_names_paths_and_times_are_in_no_key(fleet):
     model = fleet.onnx_model("net")
     fleet.run()
     os.utime(fleet.folder / "net.onnx", (1, 1))
-    assert set(planned(fleet)) == {("net", None, "fetch")}
+    assert planned(fleet) == {
+        ("net", None, "fetch"): "source: its files were saved again or moved, with the same content"
+    }
     shutil.copy(fleet.folder / "validation.npz", fleet.folder / "holdout.npz")
     model["name"] = "renamed"
     assert set(ran(fleet.run())) == {"fetch", "publish"}

@@ -46,7 +46,7 @@ def test_the_old_goes_and_what_is_kept_still_serves(fleet, request, on_s3):
     output, reports = fleet.zoo["output"], nights(fleet, 3)
     everything = list(open_store(output).list())
     said = command("gc", output, "--keep", "2", "--dry-run").stdout
-    assert re.search(r"Would remove 1 releases?, 1 runs?,", said)
+    assert re.search(r"Would remove 1 release, 1 run,", said)
     assert list(open_store(output).list()) == everything
 
     assert collect(output, 2).cache

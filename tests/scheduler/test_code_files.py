@@ -2,7 +2,7 @@ import pytest
 
 from pipeline.core.errors import ModelError
 from pipeline.scheduler.inputs.code_files import find_code
-from pipeline.scheduler.usercode import importing
+from tests.support.usercode import imported
 
 
 def write(folder, files):
@@ -37,7 +37,7 @@ def test_a_file_in_a_package_keeps_its_relative_imports(tmp_path, stages):
     )
     for reference in (f"{tmp_path}/pkg/a.py:make", "pkg.a:make"):
         code = stages.recipe(lambda steps, reference=reference: steps.code(reference, {}))
-        with importing.imported(stages.folder(code.files), code.entry) as make:
+        with imported(stages.folder(code.files), code.entry) as make:
             assert make() == 7
 
 
@@ -47,7 +47,7 @@ def test_one_models_modules_are_not_the_next_ones(tmp_path):
             tmp_path / str(value),
             {"nets.py": "from helper import make", "helper.py": f"make = lambda: {value}"},
         )
-        with importing.imported(tmp_path / str(value), "nets:make") as make:
+        with imported(tmp_path / str(value), "nets:make") as make:
             assert make() == value
 
 

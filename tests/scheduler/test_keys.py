@@ -63,6 +63,12 @@ for stage in (build_stage.Build, export_stage.Export, quantize_stage.Quantize):
         assert {name for name, _ in after - before} == stages
         before = after
 
+    schema = tmp_path / "pipeline/zoo/schema.py"
+    for old, new, changes_keys in [("The precisions to build in", "Which", False), ("= 512", "= 513", True)]:
+        assert old in schema.read_text()
+        schema.write_text(schema.read_text().replace(old, new))
+        assert (digests() != before) == changes_keys
+
 
 def test_every_import_of_our_own_modules_is_found():
     files = {

@@ -3,8 +3,8 @@
 import pytest
 
 import pipeline
+from pipeline import load_zoo
 from pipeline.reports.notify import webhook_payload
-from pipeline.zoo.reader import load_zoo
 from pipeline.zoo.safe_output import require_safe_output
 from tests.support.reports import command
 

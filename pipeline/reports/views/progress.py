@@ -13,7 +13,7 @@ from rich.text import Text
 
 from pipeline.core import wording
 from pipeline.reports.rows import OUTCOMES, STATUSES, StageRow, VariantRow
-from pipeline.reports.views.terminal import STYLES, line, show_on
+from pipeline.reports.views.terminal import STYLES, line, show
 
 MAX_RUNNING_SHOWN = 8
 
@@ -25,7 +25,6 @@ class Progress:
         self._running: dict[str, float] = {}
         self._statuses = Counter(dict.fromkeys(STATUSES, 0))
         self._outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
-        self._log = Console(stderr=True, soft_wrap=True)
         self._live: Live | None = None
 
     def __enter__(self) -> Self:
@@ -70,7 +69,7 @@ class Progress:
         if self._live:
             self._live.console.print(text)
         else:
-            show_on(self._log, [Text.assemble(time.strftime("%H:%M:%S "), text)])
+            show([Text.assemble(time.strftime("%H:%M:%S "), text)], sys.stderr)
 
     def _display(self) -> Group:
         now = time.monotonic()

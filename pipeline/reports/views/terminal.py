@@ -41,12 +41,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Collection
 
 
 def show(lines: Iterable[Text], stream: TextIO | None = None) -> None:
-    show_on(Console(file=stream or sys.stdout, soft_wrap=True), lines)
-
-
-def show_on(console: Console, lines: Iterable[Text]) -> None:
-    """For a caller with many lines to show one by one: a console takes longer to make than to write to."""
-    stream = console.file
+    stream = stream or sys.stdout
+    console = Console(file=stream, soft_wrap=True)
     if console.is_terminal:
         with console.capture() as captured:
             console.print(Text("\n").join(lines))

@@ -6,7 +6,6 @@ from collections import defaultdict
 from pathlib import Path
 
 from pipeline.core.errors import NotFoundError, StoreError
-from pipeline.scheduler.driver import completed
 from pipeline.scheduler.inputs.code_files import CodeFiles, find_code
 from pipeline.scheduler.inputs.fetch_stage import Fetch
 from pipeline.scheduler.stage import Stage
@@ -31,7 +30,9 @@ class Listings:
 
     async def matches(self, pattern: str) -> dict[str, Fetch]:
         found = await asyncio.to_thread(list_matches, pattern, self._buckets)
-        self._files |= {listing.location: completed(listing) for listing in found.values()}
+        for listing in found.values():
+            self._files[listing.location] = asyncio.Future()
+            self._files[listing.location].set_result(listing)
         return found
 
     def code(self, reference: str) -> "asyncio.Future[CodeFiles]":

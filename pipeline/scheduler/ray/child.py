@@ -27,7 +27,6 @@ from pipeline.store.artifact import digest_of
 
 STACK_SIGNAL = signal.SIGUSR1
 _PR_SET_PDEATHSIG = 1
-_GARBAGE_BYTES = 256 << 20
 _MANY_MODULES = 100
 # Importing these takes seconds, and leaves nothing that a fork would break.
 WORTH_PRELOADING = (
@@ -94,19 +93,14 @@ def _serve(request: Request, threads: int, ask: Ask) -> Result | Failure:
         return Failure("lost", f"its cache folder (CONVERT_FLEET_NODE_CACHE, _GB) is unusable: {error}")
 
 
-def _free_memory() -> None:
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory otherwise
-        trim(0)
-
-
 def main(connection_fd: str, threads: str) -> None:
     die_with_parent()
     connection = Connection(int(connection_fd))
     os.set_inheritable(connection.fileno(), False)
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
-    process, settled, frozen_modules = psutil.Process(), 0, 0
-    facts.environment = process.environ()
+    facts.environment = psutil.Process().environ()
+    libc, frozen_modules = ctypes.CDLL(None), 0
 
     def ask(question: Question) -> Answer:
         connection.send(question)
@@ -118,13 +112,12 @@ def main(connection_fd: str, threads: str) -> None:
         except EOFError:
             return
         result = _serve(request, int(threads), ask)
-        ctypes.CDLL(None).fflush(None)  # what native code printed belongs to this stage's log
+        libc.fflush(None)  # what native code printed belongs to this stage's log
         gc.collect()  # modules and graphs are cyclic, so a stage's weights would outlive it
         if len(sys.modules) > frozen_modules + _MANY_MODULES:
             gc.freeze()  # libraries stay, so later collections need not look at them
             frozen_modules = len(sys.modules)
-        if process.memory_info().rss > settled + _GARBAGE_BYTES:
-            _free_memory()
-            settled = process.memory_info().rss
+        if hasattr(libc, "malloc_trim"):  # glibc keeps freed memory otherwise
+            libc.malloc_trim(0)
         libraries = [name for name in WORTH_PRELOADING if name in sys.modules]
         connection.send(Reply(result, traces.code_has_run, traces.variables_read, libraries))
