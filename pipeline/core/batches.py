@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 Arrays = dict[str, np.ndarray]
 Run = Callable[[Arrays], Arrays]
 
+BATCH_FOLDERS = ("validation", "shapes")  # what a variant is judged on: its samples, and its corners
 _INDEX_FILE = "batches.json"
 
 
@@ -52,36 +53,6 @@ def read_batches(folder: Path, which: slice = slice(None)) -> Iterator[Batch]:
     for position, entry in list(enumerate(_read_index(folder)))[which]:
         arrays = load_file(_batch_file(folder, position))
         yield Batch(entry.name, {name: arrays[name] for name in entry.arrays}, entry.count, entry.size)
-
-
-def keeping_answers(run: Run, inputs: Path, folder: Path) -> Run:
-    """`run`, whose first calls are on the batches in `inputs`. Its answers to those go to `folder`."""
-    index, answers = _read_index(inputs), list[Batch]()
-
-    def run_and_keep(arrays: Arrays) -> Arrays:
-        outputs = run(arrays)
-        if len(answers) < len(index):
-            entry, copies = index[len(answers)], {name: array.copy() for name, array in outputs.items()}
-            answers.append(Batch(entry.name, copies, entry.count, entry.size))
-            if len(answers) == len(index):
-                write_batches(folder, answers)
-        return outputs
-
-    return run_and_keep
-
-
-def remembering_first(run: Run) -> Run:
-    """`run`, which is not called again on its first inputs: the `opt` case is often that very batch."""
-    first: list[Arrays] = []
-
-    def run_unless_known(inputs: Arrays) -> Arrays:
-        if not first:
-            first.extend((inputs, run(inputs)))
-        elif not all(np.array_equal(array, first[0][name]) for name, array in inputs.items()):
-            return run(inputs)
-        return first[1]
-
-    return run_unless_known
 
 
 def count_samples(folder: Path) -> int:

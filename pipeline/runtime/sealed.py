@@ -30,9 +30,8 @@ def unseal(data: bytes, uri: str, *, strict: bool = True, newest: int = 1) -> di
         checksum = content.pop("checksum", None)
     except (ValueError, AttributeError, TypeError, RecursionError):
         raise DamagedError(f"{uri} is damaged: it is not a JSON object", remedy) from None
-    if checksum == digest_of(content) and (version := content.get("format_version")) not in range(
-        1, newest + 1
-    ):
+    version = content.get("format_version")
+    if checksum == digest_of(content) and version not in range(1, newest + 1):
         cause = (
             f"{uri} has format version {version}, and the newest that this convert-fleet reads is {newest}"
         )

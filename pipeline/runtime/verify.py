@@ -17,13 +17,13 @@ from pipeline.runtime.manifest import NEWEST_FORMAT
 from pipeline.runtime.sealed import DamagedError, unseal
 from pipeline.store import Store
 
-Kind = Literal["passed", "graph only", "inconclusive", "digests only", "failed", "note"]
+Verdict = Literal["passed", "graph only", "inconclusive", "digests only", "failed", "note"]
 _BETTER_CASES = "Run the zoo again, with a `range` in which each input works or with `golden: validation`."
 
 
 @dataclass(frozen=True)
 class Finding:
-    kind: Kind
+    kind: Verdict
     subject: str
     text: str
 
@@ -123,7 +123,7 @@ def _release(store: Store, folder: str, subject: str, *, with_cases: bool) -> It
         yield Finding("failed", subject, str(error))
 
 
-def _replay_cases(release: Checkout, *, emulated: bool) -> tuple[Kind, str]:
+def _replay_cases(release: Checkout, *, emulated: bool) -> tuple[Verdict, str]:
     replays = [_replay_graph(release, graph, emulated=emulated) for graph in release.manifest.graphs]
     if missed := [miss for each in replays for miss in each.missed]:
         remedy = "Its files are whole, so it computes otherwise on this machine: do not serve it here."

@@ -5,10 +5,13 @@ import shutil
 from dataclasses import dataclass, field
 
 from pipeline.convert.engine.probe_stage import PROBE_FILE
+from pipeline.convert.engine.request import BuilderOptions, BuildRequest
 from pipeline.core.errors import StaleInputError
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.signature import Signature
 from pipeline.core.variants import BackendName, BuiltFor
+from pipeline.runtime.runners.protocol import PLUGINS_FOLDER
+from pipeline.runtime.runners.registry import get_backend
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
@@ -40,11 +43,8 @@ class Build(Stage[Built]):
 
     def run(self, workspace: Workspace) -> Built:
         from pipeline.convert.engine.builders import build
-        from pipeline.convert.engine.request import BuilderOptions, BuildRequest
         from pipeline.convert.graph.names import module_paths
         from pipeline.runtime.graph.storage import load_graph
-        from pipeline.runtime.runners.protocol import PLUGINS_FOLDER
-        from pipeline.runtime.runners.registry import get_backend
 
         expected = json.loads((workspace.open(self.probe) / PROBE_FILE).read_text())
         if (found := get_backend(self.backend).probe()) != expected:

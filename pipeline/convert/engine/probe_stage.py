@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError
 from pipeline.core.variants import BackendName, BuiltFor
+from pipeline.runtime.runners.registry import get_backend
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import canonical_json
@@ -31,7 +32,6 @@ class Probe(Stage[BuiltFor]):
         return found
 
     def ask(self) -> BuiltFor:
-        from pipeline.runtime.runners.registry import get_backend
 
         found = get_backend(self.backend).probe()
         if self.pinned_version and not f"{found['version']}.".startswith(f"{self.pinned_version}."):

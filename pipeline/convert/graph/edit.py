@@ -27,7 +27,7 @@ def add_constant(
     return value
 
 
-def add_ints(near: ir.Node, *values: int) -> ir.Value:
+def add_ints(near: ir.Node | ir.Graph, *values: int) -> ir.Value:
     """A constant list of axes or sizes."""
     return add_constant(near, "_".join(map(str, ("ints", *values))), np.array(values, np.int64))
 

@@ -46,6 +46,7 @@ class Piece:
         made = {value for node in nodes for value in node.outputs}
         self._read = list(dict.fromkeys(v for node in nodes for v in values_read(node) if v not in made))
         self.inputs = [value for value in self._read if value.const_value is None or value in fed]
+        self.live: set[str] = set()  # the names that are still needed once it has run; `cut` finds them
         self._model = model
         self._threads = threads
         self._tables: Arrays = {}
@@ -61,6 +62,9 @@ class Piece:
                 self._session = Session(Path(file.name), self._threads, arena=False)
             let_go_of_read_weights()  # the session has its own copy
         return self._session({**values, **self._tables})
+
+    def still_needed(self, values: Arrays) -> Arrays:
+        return {name: array for name, array in values.items() if name in self.live}
 
     def _write(self, stream: IO[bytes], values: Arrays) -> None:
         proto = onnx.ModelProto(ir_version=self._model.ir_version)
@@ -95,21 +99,14 @@ def cut(
     model: ir.Model, runs: Sequence[Sequence[ir.Node]], threads: int, wanted: Collection[ir.Value] = ()
 ) -> list[Piece]:
     """A piece for each run of nodes. It gives what later pieces read, the graph's outputs, and `wanted`."""
-    needed = {*wanted, *model.graph.outputs}
+    needed = set(model.graph.outputs)
     pieces = []
     for nodes in reversed(runs):
-        outputs = [value for node in nodes for value in node.outputs if value in needed]
+        outputs = [value for node in nodes for value in node.outputs if value in needed or value in wanted]
         pieces.append(Piece(model, nodes, outputs, threads))
+        pieces[-1].live = set(map(name_of, needed))
         needed.update(pieces[-1].inputs)
     return pieces[::-1]
-
-
-def live_after(model: ir.Model, pieces: Sequence[Piece]) -> list[set[str]]:
-    """For each piece, the names of the values that are still needed once it has run."""
-    live = [{name_of(value) for value in model.graph.outputs}]
-    for piece in pieces[:0:-1]:
-        live.append(live[-1] | {name_of(value) for value in piece.inputs})
-    return live[::-1]
 
 
 def _describe(value: ir.Value, example: np.ndarray) -> onnx.ValueInfoProto:

@@ -1,18 +1,15 @@
 """Comparing a graph with the reference outputs."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from pipeline.convert.validate.measure import measure
+from pipeline.core.batches import Run
 from pipeline.runtime.judging.figures import Metrics
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
-
-if TYPE_CHECKING:
-    from pipeline.core.batches import Arrays
 
 
 @dataclass(frozen=True)
@@ -25,15 +22,11 @@ class Evidence:
     metric: Code | None = None
     keeps_answers: bool = False  # the stage then writes its outputs on the validation set, for the task
 
-    def measure(self, workspace: Workspace, run: "Callable[[Arrays], Arrays]") -> Metrics:
-        from pipeline.convert.validate.measure import measure
-        from pipeline.core.batches import keeping_answers
-
+    def measure(self, workspace: Workspace, run: Run) -> Metrics:
         inputs, reference = workspace.open(self.inputs), workspace.open(self.reference)
-        if self.keeps_answers:
-            run = keeping_answers(run, inputs / "validation", workspace.out)
+        answers = workspace.out if self.keeps_answers else None
         with self.metric.load(workspace) if self.metric else nullcontext() as metric:
-            return measure(run, inputs, reference, self.logits, metric)
+            return measure(run, inputs, reference, self.logits, metric, answers)
 
 
 @dataclass(frozen=True)
@@ -55,8 +48,7 @@ class Check(Stage[Measured]):
     evidence: Evidence
 
     def run(self, workspace: Workspace) -> Measured:
-        from pipeline.core.batches import remembering_first
         from pipeline.runtime.runners.emulation import faithful_session
 
         session = faithful_session(workspace.open(self.graph), workspace.scratch, workspace.threads)
-        return Measured(self.evidence.measure(workspace, remembering_first(session)))
+        return Measured(self.evidence.measure(workspace, session))

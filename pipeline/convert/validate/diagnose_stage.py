@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from functools import partial
 
+from pipeline.convert.engine.dialects import get_dialect
 from pipeline.convert.validate.check_stage import Evidence
+from pipeline.core.batches import BATCH_FOLDERS, read_batches
 from pipeline.core.tolerance import Limits
 from pipeline.core.variants import DialectName, Precision
 from pipeline.scheduler.stage import Stage
@@ -29,21 +31,21 @@ class Diagnose(Stage[str]):
     skip_passes: tuple[str, ...] = ()
 
     def run(self, workspace: Workspace) -> str:
-        from pipeline.convert.engine.dialects import get_dialect
-        from pipeline.convert.validate.diagnosis import Diagnosis, Graphs
-        from pipeline.core.batches import read_batches
+        from pipeline.convert.validate.diagnosis import Diagnosis
 
-        graphs = Graphs(
+        diagnosis = Diagnosis(
             workspace.open(self.exported),
             workspace.open(self.rewritten),
             workspace.open(self.lowered),
             partial(get_dialect(self.dialect).replay, precision=self.precision, skip=self.skip_passes),
+            self.tolerance,
+            workspace.scratch,
+            workspace.threads,
         )
         inputs, reference = workspace.open(self.evidence.inputs), workspace.open(self.evidence.reference)
         pairs = (
             pair
-            for part in ("validation", "shapes")
+            for part in BATCH_FOLDERS
             for pair in zip(read_batches(inputs / part), read_batches(reference / part), strict=True)
         )
-        diagnosis = Diagnosis(graphs, self.tolerance, workspace.scratch, workspace.threads)
         return diagnosis.explain(pairs, self.remedy)

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import add_constant, name_of
-from pipeline.convert.graph.names import LAYOUT_MARK, FreshNames, layer_name
+from pipeline.convert.graph.edit import add_ints, insert_before
+from pipeline.convert.graph.names import LAYOUT_MARK, FreshNames, layer_name, name_nodes
+from pipeline.convert.graph.queries import name_of
 from pipeline.convert.validate.measure import summarize
 from pipeline.core.batches import Arrays, Batch
 from pipeline.core.errors import ModelError
@@ -25,53 +26,46 @@ _LAYERS_NAMED = 3
 _INPUT_VALUES_FOR_EACH_SKIPPED = 1 << 14  # the larger the batch, the fewer of a tensor's values are compared
 
 
-@dataclass(frozen=True)
-class Graphs:
-    exported: Path
-    rewritten: Path
-    lowered: Path
-    # Redoes the passes on a model in place, and stops after each with its name.
-    replay: Callable[[ir.Model], Iterator[str]]
-
-
+@dataclass
 class Diagnosis:
     """Everything is compared on one batch: the first that misses the tolerance, or else the worst."""
 
-    def __init__(self, graphs: Graphs, limits: Limits, scratch: Path, threads: int = 1) -> None:
-        self._graphs = graphs
-        self._limits = replace(limits, min_top1_agreement=None)
-        self._scratch = scratch
-        self._threads = threads
-        self._only_the_signal_is_lost = False
+    exported: Path
+    rewritten: Path
+    lowered: Path
+    replay: Callable[[ir.Model], Iterator[str]]  # redoes the passes in place, and stops after each
+    limits: Limits
+    scratch: Path
+    threads: int
+    _only_the_signal_is_lost: bool = False
 
     def explain(self, pairs: Iterable[tuple[Batch, Batch]], remedy: str) -> str:
         """`pairs` are batches of inputs with their reference outputs. `remedy` is for a loss of precision."""
-        graphs = self._graphs
         inputs, reference = self._worst(pairs)
-        if self._diverges(graphs.exported, inputs, reference):
+        if self._diverges(self.exported, inputs, reference):
             return (
                 "It first diverges at the export stage: the exporter's own graph differs from the model. "
                 "Look for Python code that depends on a tensor's values or size, or on chance."
             )
-        model = load_graph(graphs.exported)
-        for name in graphs.replay(model):
-            save_graph(model, self._scratch / "replayed")
-            if self._diverges(self._scratch / "replayed", inputs, reference):
-                layers = self._layers(graphs.exported, self._scratch / "replayed", inputs)
+        model = load_graph(self.exported)
+        for name in self.replay(model):
+            save_graph(model, self.scratch / "replayed")
+            if self._diverges(self.scratch / "replayed", inputs, reference):
+                layers = self._layers(self.exported, self.scratch / "replayed", inputs)
                 return f"It first diverges at the {name} pass{layers}. Add {name} to the model's skip_passes."
-        if self._diverges(graphs.rewritten, inputs, reference):
-            layers = self._layers(graphs.exported, graphs.rewritten, inputs)
+        if self._diverges(self.rewritten, inputs, reference):
+            layers = self._layers(self.exported, self.rewritten, inputs)
             return f"It first diverges at the rewrite stage{layers}."
-        layers = self._layers(graphs.rewritten, graphs.lowered, inputs)
+        layers = self._layers(self.rewritten, self.lowered, inputs)
         return f"It first diverges at the lower stage{layers}. {remedy}"
 
     def _worst(self, pairs: Iterable[tuple[Batch, Batch]]) -> tuple[Arrays, Batch]:
-        session = faithful_session(self._graphs.lowered, self._scratch, self._threads)
+        session = faithful_session(self.lowered, self.scratch, self.threads)
         worst: tuple[float, Arrays, Batch] | None = None
         for batch, reference in pairs:
             outputs = summarize([(session(batch.arrays), reference)]).outputs
-            if judge_outputs(outputs, self._limits):
-                by_norms = replace(self._limits, max_signal_error=None)
+            if judge_outputs(outputs, self.limits):
+                by_norms = replace(self.limits, max_signal_error=None)
                 self._only_the_signal_is_lost = not judge_outputs(outputs, by_norms)
                 return batch.arrays, reference
             error = max(figures.relative_error or 0 for figures in outputs.values())
@@ -82,11 +76,11 @@ class Diagnosis:
 
     def _diverges(self, graph: Path, inputs: Arrays, reference: Batch) -> bool:
         try:
-            outputs = faithful_session(graph, self._scratch, self._threads)(inputs)
+            outputs = faithful_session(graph, self.scratch, self.threads)(inputs)
         except ModelError:
             return True
         figures = summarize([(outputs, reference)]).outputs
-        return bool(judge_outputs(figures, _FLOAT_LIMITS) or judge_outputs(figures, self._limits))
+        return bool(judge_outputs(figures, _FLOAT_LIMITS) or judge_outputs(figures, self.limits))
 
     def _layers(self, good: Path, bad: Path, inputs: Arrays) -> str:
         """Where the error grows most, from a node's inputs to its output, in the order the layers run."""
@@ -116,28 +110,25 @@ class Diagnosis:
     def _tensors(self, graph: Path, inputs: Arrays) -> Arrays:
         """Evenly spaced values of each float tensor that has the name it was calibrated under."""
         model = load_graph(graph)
-        fresh = FreshNames(model)
+        fresh, wide = FreshNames(model), ir.DataType.FLOAT
         step = sum(array.size for array in inputs.values()) // _INPUT_VALUES_FOR_EACH_SKIPPED | 1
-        flat, *bounds = (
-            add_constant(model.graph, "probe", np.array([n], np.int64)) for n in (-1, 0, 2**62, 0, step)
-        )
+        flat, *bounds = (add_ints(model.graph, number) for number in (-1, 0, 2**62, 0, step))
         names: dict[str, str] = {}
         for node in list(model.graph):
             for value in node.outputs:
                 is_float = isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
                 if is_float and LAYOUT_MARK not in name_of(value) and node.op_type != "QuantizeLinear":
-                    cast = ir.node("Cast", [value], {"to": ir.DataType.FLOAT.value})
-                    reshape = ir.node("Reshape", [cast.outputs[0], flat])
-                    probe = ir.val(fresh(f"probe {len(names)}"), ir.DataType.FLOAT)
-                    cast.outputs[0].dtype = reshape.outputs[0].dtype = ir.DataType.FLOAT
-                    for added in (cast, reshape):
-                        added.outputs[0].name = fresh(f"{probe.name} {added.op_type}")
-                    taken = ir.node("Slice", [reshape.outputs[0], *bounds], outputs=[probe])
-                    model.graph.insert_after(node, [cast, reshape, taken])
+                    probe = insert_before(
+                        node, "Cast", [value], fresh.like(value, "wide"), wide, to=wide.value
+                    )
+                    probe = insert_before(node, "Reshape", [probe, flat], fresh.like(value, "flat"))
+                    probe = insert_before(node, "Slice", [probe, *bounds], fresh.like(value, "probe"))
                     model.graph.outputs.append(probe)
                     names[name_of(probe)] = name_of(value)
-        save_graph(model, self._scratch / "probed")
-        outputs = faithful_session(self._scratch / "probed", self._scratch, self._threads)(inputs)
+        model.graph.sort()
+        name_nodes(model)
+        save_graph(model, self.scratch / "probed")
+        outputs = faithful_session(self.scratch / "probed", self.scratch, self.threads)(inputs)
         return {name: outputs[probe] for probe, name in names.items()}
 
     def _error(self, actual: np.ndarray, expected: np.ndarray) -> float:

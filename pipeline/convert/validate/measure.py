@@ -1,26 +1,34 @@
 """Running a variant on the validation set and at each corner of its profiles."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
-from pipeline.core.batches import Arrays, Batch, read_batches
+from pipeline.core.batches import BATCH_FOLDERS, Arrays, Batch, Run, read_batches, write_batches
 from pipeline.core.errors import ModelError
 from pipeline.runtime.judging.comparison import Comparison, real_samples
 from pipeline.runtime.judging.figures import Figures, Metrics
 
 Pair = tuple[Arrays, Batch]  # a batch's outputs, and its reference
-Run = Callable[[Arrays], Arrays]
 # A user's metric: called with a batch's outputs and reference outputs, and averaged over the samples.
 Metric = Callable[[Arrays, Arrays], float]
 
 
 def measure(
-    run: Run, inputs: Path, reference: Path, logits: Collection[str] = (), metric: Metric | None = None
+    run: Run,
+    inputs: Path,
+    reference: Path,
+    logits: Collection[str] = (),
+    metric: Metric | None = None,
+    answers: Path | None = None,
 ) -> Metrics:
-    """Metrics for each output: under `outputs` on the validation set, and under `shapes` for each case."""
-    samples, cases = (_outputs(run, inputs, reference, part) for part in ("validation", "shapes"))
+    """On the validation set, whose outputs are written to `answers` if that is given, and at each corner."""
+    samples, cases = (_outputs(run, inputs, reference, part) for part in BATCH_FOLDERS)
+    if answers:
+        samples = list(samples)
+        write_batches(answers, (replace(batch, arrays=outputs) for outputs, batch in samples))
     return summarize(samples, logits, metric, cases)
 
 
@@ -51,11 +59,11 @@ def summarize(
     return Metrics(samples=samples, outputs=outputs, metric=score, shapes=shapes)
 
 
-def _outputs(run: Run, inputs: Path, reference: Path, part: str) -> Iterator[Pair]:
+def _outputs(run: Run, inputs: Path, reference: Path, part: str) -> Iterable[Pair]:
     for batch, expected in zip_longest(read_batches(inputs / part), read_batches(reference / part)):
         if not batch or not expected or _identity(batch) != _identity(expected):
             raise ModelError(
-                f"The reference outputs in {part}/ are not those of the inputs", "Run again with --force."
+                "The cached reference outputs belong to other samples", "Run again with --force."
             )
         try:
             actual = run(batch.arrays)

@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
+
+import numpy as np
 
 from pipeline.convert.checkpoint.model_stage import ModelStage, open_graph
+from pipeline.core.batches import BATCH_FOLDERS, Run, read_batches, write_batches
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
-
-if TYPE_CHECKING:
-    from pipeline.core.batches import Run
-
-BATCH_FOLDERS = ("validation", "shapes")
 
 
 @dataclass(frozen=True)
@@ -36,13 +34,8 @@ class Reference(ModelStage[Referenced]):
     logits: tuple[str, ...] = ()
 
     def run(self, workspace: Workspace) -> Referenced:
-        import numpy as np
-
-        from pipeline.core.batches import read_batches, remembering_first, write_batches
-
         samples = workspace.open(self.samples)
-        with self._model(workspace) as (model, own_logits):
-            run = remembering_first(model)
+        with self._model(workspace) as (run, own_logits):
             for folder in BATCH_FOLDERS:
                 batches = read_batches(samples / folder)
                 write_batches(workspace.out / folder, (replace(b, arrays=run(b.arrays)) for b in batches))
@@ -64,7 +57,7 @@ class Reference(ModelStage[Referenced]):
         return Referenced(list(outputs), list(self.logits) or own)
 
     @contextmanager
-    def _model(self, workspace: Workspace) -> Iterator[tuple["Run", bool]]:
+    def _model(self, workspace: Workspace) -> Iterator[tuple[Run, bool]]:
         """The source as a function, and whether its outputs named `...logits` are known to be logits."""
         from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, Kind, kind_of
 

@@ -10,9 +10,10 @@ from pipeline.convert.engine.steps import TargetNodes
 from pipeline.convert.precision.calibrate.steps import has_calibration_data
 from pipeline.convert.validate.check_stage import Check, Evidence, Measured
 from pipeline.convert.validate.diagnose_stage import Diagnose
-from pipeline.convert.validate.reference_stage import BATCH_FOLDERS, Reference, Referenced
+from pipeline.convert.validate.reference_stage import Reference, Referenced
 from pipeline.convert.validate.task_stage import SCORES, CheckTask, TaskReference
 from pipeline.convert.validate.validate_stage import Validate
+from pipeline.core.batches import BATCH_FOLDERS
 from pipeline.core.tasks import ONLY_GRAPH, TwoTowers
 from pipeline.core.wording import some_of
 from pipeline.runtime.judging.verdict import judge, judge_measured
@@ -122,7 +123,7 @@ async def diagnose(steps: Steps, order: Order, prepared: Prepared, lowered: Arti
         replace(await gather_evidence(steps, order, prepared), metric=None, keeps_answers=False),
         dialect,
         precision,
-        replace(order.tolerance.limits, metric=None),
+        replace(order.tolerance.limits, metric=None, min_top1_agreement=None),  # one batch shows neither
         _remedy(order, prepared),
         order.model.skip_passes,
     )

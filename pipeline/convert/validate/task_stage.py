@@ -2,22 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
+
+import numpy as np
 
 from pipeline.convert.checkpoint.model_stage import ModelStage
+from pipeline.convert.data.batches.batching import Padding
 from pipeline.convert.validate.check_stage import Measured
+from pipeline.convert.validate.measure import summarize
+from pipeline.core.batches import Arrays, Batch, read_batches, write_batches
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature, TensorSpec
 from pipeline.core.tasks import Graph, TwoTowers
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from pipeline.core.batches import Arrays
 
 SCORES = "logits_per_image"
 _MOST_SAMPLES = 32  # of each graph: every image is scored against every text
@@ -36,11 +37,8 @@ class TaskReference(ModelStage[TwoTowers]):
     answers: Batches  # what PyTorch's towers give for them, each alone
 
     def run(self, workspace: Workspace) -> TwoTowers:
-        import numpy as np
-
         from pipeline.convert.checkpoint.formats.two_towers import ONE_TOWER, task_of
         from pipeline.convert.checkpoint.loading import load_network, torch_threads
-        from pipeline.core.batches import Batch, write_batches
 
         inputs = {
             k: v for each in self.samples.values() for k, v in _first_samples(workspace.open(each)).items()
@@ -73,30 +71,20 @@ class CheckTask(Stage[Measured]):
     reference: Artifact
 
     def run(self, workspace: Workspace) -> Measured:
-        from pipeline.convert.validate.measure import summarize
-        from pipeline.core.batches import read_batches
-
         [expected] = read_batches(workspace.open(self.reference))
         return Measured(
             summarize([({SCORES: _scores(self.task, self.answers, workspace)}, expected)], [SCORES])
         )
 
 
-def _scores(task: TwoTowers, answers: Batches, workspace: Workspace) -> "np.ndarray":
+def _scores(task: TwoTowers, answers: Batches, workspace: Workspace) -> np.ndarray:
     given = {graph: _first_samples(workspace.open(files)) for graph, files in answers.items()}
     passing_on = {graph: Graph(arrays, dict) for graph, arrays in given.items()}  # its inputs are its answers
     return task.run(passing_on, {k: v for arrays in given.values() for k, v in arrays.items()})[SCORES]
 
 
-def _first_samples(folder: Path) -> "Arrays":
+def _first_samples(folder: Path) -> Arrays:
     """As one batch. Shorter texts are padded with zeros, their masks too."""
-    from itertools import islice
-
-    import numpy as np
-
-    from pipeline.convert.data.batches.batching import Padding
-    from pipeline.core.batches import read_batches
-
     every = ({k: v[row] for k, v in b.arrays.items()} for b in read_batches(folder) for row in range(b.count))
     rows = list(islice(every, _MOST_SAMPLES))
     shapes = {name: max(row[name].shape for row in rows) for name in rows[0]}

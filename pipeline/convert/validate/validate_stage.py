@@ -5,8 +5,11 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from pipeline.convert.validate.check_stage import Evidence, Measured
+from pipeline.convert.validate.latency import measure_latency_ms
 from pipeline.core.backends import TRAITS
+from pipeline.core.batches import read_batches
 from pipeline.core.variants import BackendName
+from pipeline.runtime.runners.registry import get_backend
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
@@ -32,9 +35,6 @@ class Validate(Stage[Measured]):
         return {traits.module: traits.installed_version()} if traits.gpu == "none" else {}
 
     def run(self, workspace: Workspace) -> Measured:
-        from pipeline.convert.validate.latency import measure_latency_ms
-        from pipeline.core.batches import read_batches
-        from pipeline.runtime.runners.registry import get_backend
 
         laid_out_as_released = workspace.open(self.graph | self.built)
         with closing(get_backend(self.backend).open(laid_out_as_released, workspace.threads)) as runner:

@@ -28,11 +28,14 @@ _EXPORT_AGAIN = "Export or upload the model again."
 _mappings: WeakKeyDictionary[mmap.mmap, Path] = WeakKeyDictionary()
 
 
-class Place(NamedTuple):
+class FileOffset(NamedTuple):
     """Where a tensor's bytes lie."""
 
     file: PurePath
     offset: int
+
+
+Place = FileOffset
 
 
 def load_graph(folder: Path, file_name: str = GRAPH_FILE) -> ir.Model:
@@ -53,12 +56,7 @@ def load_graph(folder: Path, file_name: str = GRAPH_FILE) -> ir.Model:
     return model
 
 
-def save_graph(
-    model: ir.Model,
-    folder: Path,
-    max_inline_bytes: int = MAX_INLINE_BYTES,
-    elsewhere: Mapping[str, Place] | None = None,
-) -> None:
+def save_graph(model: ir.Model, folder: Path, elsewhere: Mapping[str, FileOffset] | None = None) -> None:
     """Write the graph one weight at a time. Equal graphs give equal bytes, and `model` is left as it was.
 
     The weights named in `elsewhere` are not written: the graph points at those places under `folder`.
@@ -68,7 +66,7 @@ def save_graph(
         proto = ir.serde.serialize_model(model)
     for name, place in (elsewhere or {}).items():
         proto.graph.initializer.append(_external(name, weights.pop(name), place))
-    if sum(tensor.nbytes for tensor in weights.values()) > max_inline_bytes:
+    if sum(tensor.nbytes for tensor in weights.values()) > MAX_INLINE_BYTES:
         with _replacing(folder / DATA_FILE) as stream:
             proto.graph.initializer.extend(_write_external(stream, weights))
         weights = {}
@@ -88,12 +86,12 @@ def weights_of(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
     }
 
 
-def mapped_from(array: np.ndarray) -> Place | None:
+def mapped_from(array: np.ndarray) -> FileOffset | None:
     """The place in a loaded graph's files of which this contiguous array is a view, if it is one."""
     for mapping, file in _mappings.items():
         offset = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
         if 0 <= offset < len(mapping):
-            return Place(file, offset)
+            return FileOffset(file, offset)
     return None
 
 
@@ -165,11 +163,11 @@ def _without_weights(graph: ir.Graph) -> Iterator[dict[str, ir.TensorProtocol]]:
 def _write_external(stream: BinaryIO, weights: wire.Weights) -> Iterator[onnx.TensorProto]:
     for name, tensor in weights.items():
         stream.write(bytes(-stream.tell() % _ALIGNMENT))
-        yield _external(name, tensor, Place(PurePath(DATA_FILE), stream.tell()))
+        yield _external(name, tensor, FileOffset(PurePath(DATA_FILE), stream.tell()))
         wire.write_tensor(stream, tensor)
 
 
-def _external(name: str, tensor: ir.TensorProtocol, place: Place) -> onnx.TensorProto:
+def _external(name: str, tensor: ir.TensorProtocol, place: FileOffset) -> onnx.TensorProto:
     location, shape = place.file.as_posix(), ir.Shape(tensor.shape.numpy())
     return ir.serde.serialize_tensor(
         ir.ExternalTensor(location, place.offset, tensor.nbytes, tensor.dtype, shape=shape, name=name)

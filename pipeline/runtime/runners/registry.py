@@ -9,20 +9,21 @@ from pipeline.runtime.runners.protocol import Backend
 def get_backend(name: BackendName) -> Backend:
     """The backend, or a FleetError that names the extra to install."""
     traits = TRAITS[name]
-    if traits.extra is None:
-        from pipeline.runtime.runners.onnxruntime import OnnxRuntime
+    if traits.extra:
+        runtime = import_extra(traits.module, traits.extra, f"The {name} backend")
+    match traits.dialect:
+        case "onnxruntime":
+            from pipeline.runtime.runners.onnxruntime import OnnxRuntime
 
-        return OnnxRuntime()
+            return OnnxRuntime()
+        case "tensorrt":
+            from pipeline.runtime.runners.tensorrt.backend import TensorRt
 
-    runtime = import_extra(traits.module, traits.extra, f"The {name} backend")
-    if traits.dialect == "tensorrt":
-        from pipeline.runtime.runners.tensorrt.backend import TensorRt
+            return TensorRt(traits, runtime)
+        case "vulkan":
+            from pipeline.runtime.runners.vulkan.backend import Vulkan
 
-        return TensorRt(traits, runtime)
-
-    from pipeline.runtime.runners.vulkan.backend import Vulkan
-
-    return Vulkan(runtime.__version__)
+            return Vulkan(runtime.__version__)
 
 
 def load_refusal(name: BackendName, built_for: BuiltFor) -> str | None:

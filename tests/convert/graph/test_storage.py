@@ -8,10 +8,15 @@ import onnx_ir as ir
 import pytest
 
 from pipeline.core.errors import ModelError
+from pipeline.runtime.graph import storage
 from pipeline.runtime.graph.storage import DATA_FILE, GRAPH_FILE, load_graph, save_graph
 from tests.support.graphs import floats, parse, run
 
-LAYOUTS = pytest.mark.parametrize("max_inline_bytes", [2**30, 0], ids=["one file", "external data"])
+
+@pytest.fixture(params=[2**30, 0], ids=["one file", "external data"])
+def max_inline_bytes(request, monkeypatch):
+    monkeypatch.setattr(storage, "MAX_INLINE_BYTES", request.param)
+    return request.param
 
 
 def linear(width=32):
@@ -23,10 +28,9 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@LAYOUTS
 def test_onnx_reads_what_we_write_and_a_second_trip_changes_no_byte(tmp_path, max_inline_bytes):
     model = linear()
-    save_graph(model, tmp_path, max_inline_bytes)
+    save_graph(model, tmp_path)
     written = contents(tmp_path)
 
     assert (DATA_FILE in written) == (max_inline_bytes == 0)
@@ -35,13 +39,12 @@ def test_onnx_reads_what_we_write_and_a_second_trip_changes_no_byte(tmp_path, ma
     theirs = ir.from_proto(onnx.load(tmp_path / GRAPH_FILE))
     np.testing.assert_array_equal(run(theirs, x=floats(2, 32)), run(model, x=floats(2, 32)))
 
-    save_graph(load_graph(tmp_path), tmp_path, max_inline_bytes)  # over the files that it is mapped from
+    save_graph(load_graph(tmp_path), tmp_path)  # over the files that it is mapped from
     assert contents(tmp_path) == written
 
 
-@LAYOUTS
 def test_loading_copies_no_weights(tmp_path, max_inline_bytes):
-    save_graph(linear(1024), tmp_path, max_inline_bytes)
+    save_graph(linear(1024), tmp_path)
     tracemalloc.start()
     weight = load_graph(tmp_path).graph.initializers["w"].const_value.numpy()
     _, peak = tracemalloc.get_traced_memory()
@@ -51,7 +54,6 @@ def test_loading_copies_no_weights(tmp_path, max_inline_bytes):
     np.testing.assert_array_equal(weight, floats(1024, 1024))
 
 
-@LAYOUTS
 @pytest.mark.parametrize(
     "dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4, bool, np.int64]
 )
@@ -59,7 +61,7 @@ def test_every_kind_of_weight_survives(tmp_path, max_inline_bytes, dtype):
     weight = (np.arange(63 * 65) % 7).reshape(63, 65).astype(dtype).T
     model = linear()
     model.graph.initializers["w"].const_value = ir.Tensor(weight)
-    save_graph(model, tmp_path, max_inline_bytes)
+    save_graph(model, tmp_path)
 
     loaded = load_graph(tmp_path).graph.initializers["w"].const_value.numpy()
     assert loaded.dtype == weight.dtype
@@ -97,8 +99,9 @@ def test_reads_onnx_external_data_for_attributes_and_through_hard_links(tmp_path
         (DATA_FILE, lambda data: data[:100], "w has 100 of its 4096 bytes"),
     ],
 )
-def test_a_broken_file_is_named_with_its_cause(tmp_path, file, damage, cause):
-    save_graph(linear(), tmp_path, max_inline_bytes=0)
+def test_a_broken_file_is_named_with_its_cause(monkeypatch, tmp_path, file, damage, cause):
+    monkeypatch.setattr(storage, "MAX_INLINE_BYTES", 0)
+    save_graph(linear(), tmp_path)
     (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
 
     with pytest.raises(ModelError, match=cause) as raised:

@@ -213,7 +213,7 @@ def test_a_change_that_happened_to_spare_the_close_calls_is_not_safe():
     expected = np.stack([np.repeat([1.2, 30], 20), np.zeros(40)], 1).astype(np.float32)
     actual = expected + np.stack([np.repeat([0, 1.5], 20), np.zeros(40)], 1).astype(np.float32)
     goal = Goal(Limits(**DEFAULT_TOLERANCES["int8"]), ["y"])
-    outcome = Deviation([{"y": actual}], [Batch("", {"y": expected}, 40, 40)], goal)
+    outcome = Deviation([{"y": actual}], [Batch("", {"y": expected}, 40, 40)], goal, {})
     assert not outcome.missed(1)
     assert not outcome.is_safe(1)
     assert outcome.is_safe(0.7)
@@ -235,6 +235,6 @@ def test_an_output_of_labels_has_a_margin_too(wrong, is_safe):
     labels = np.arange(1000) + 1000
     changed = labels + (np.arange(1000) < wrong)
     goal = Goal(Limits(**DEFAULT_TOLERANCES["int8"]))
-    outcome = Deviation([{"y": changed}], [Batch("", {"y": labels}, 1000, 1000)], goal)
+    outcome = Deviation([{"y": changed}], [Batch("", {"y": labels}, 1000, 1000)], goal, {})
     assert not outcome.missed()
     assert outcome.is_safe(1.1) == is_safe

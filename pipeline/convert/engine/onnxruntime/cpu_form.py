@@ -12,7 +12,7 @@ from pipeline.convert.precision.quantize.formats import coarsened
 from pipeline.convert.precision.quantize.qdq import FLOAT, QdqWriter
 from pipeline.convert.precision.quantize.scheme import LayerScheme, Scheme
 
-Encoding = tuple[np.ndarray, np.ndarray]  # scale, zero point
+ScaleAndZero = tuple[np.ndarray, np.ndarray]
 
 
 class CpuWriter(QdqWriter):
@@ -28,7 +28,7 @@ class CpuWriter(QdqWriter):
         self.rounds_extra = False
         self._extra_rounding = extra_rounding
         self._ranges = ranges
-        self._encodings: dict[ir.Value, Encoding] = {}  # of the tensors that are quantized already
+        self._encodings: dict[ir.Value, ScaleAndZero] = {}  # of the tensors that are quantized already
 
     def write(self) -> None:
         for value, encoding in self._convolution_outputs().items():
@@ -66,7 +66,7 @@ class CpuWriter(QdqWriter):
         parameters = self.parameters(f"{layer.name}/bias", scale, np.zeros(scale.shape, np.int32))
         layer.node.replace_input_with(2, self.dequantized(layer, [stored, *parameters], axis=0))
 
-    def _convolution_outputs(self) -> dict[ir.Value, Encoding]:
+    def _convolution_outputs(self) -> dict[ir.Value, ScaleAndZero]:
         """Each convolution's result after its activation, and the tensors around its residual Add."""
         values, adds = [], set()
         for layer in self.layers:
@@ -100,12 +100,14 @@ class CpuWriter(QdqWriter):
                 self.rounds_extra |= is_extra
         return encodings
 
-    def _quantize_in_place(self, value: ir.Value, encoding: Encoding) -> None:
+    def _quantize_in_place(self, value: ir.Value, encoding: ScaleAndZero) -> None:
         parameters = self.parameters(name_of(value), *encoding)
         quantized = insert_after(value, "QuantizeLinear", parameters, self.fresh, ir.DataType.UINT8)
         self._encodings[insert_after(quantized, "DequantizeLinear", parameters, self.fresh, FLOAT)] = encoding
 
-    def _clipped(self, value: ir.Value, symmetric_scale: np.ndarray, is_shifted: bool = False) -> Encoding:
+    def _clipped(
+        self, value: ir.Value, symmetric_scale: np.ndarray, is_shifted: bool = False
+    ) -> ScaleAndZero:
         low, _ = self._ranges.bounds.get(original_name(value), (-1, 1))
         if low >= 0 and not is_shifted:
             return symmetric_scale / np.float32(2), np.array(0, np.uint8)
@@ -119,7 +121,7 @@ class CpuWriter(QdqWriter):
         other = operand(add, int(add.inputs[0] is value))
         return -float(coarsened(self._ranges.bounds.get(original_name(other), (0, np.inf))[1]))
 
-    def _whole_range(self, value: ir.Value) -> Encoding:
+    def _whole_range(self, value: ir.Value) -> ScaleAndZero:
         low, high = coarsened(np.array(self._ranges.bounds[original_name(value)]))
         low, high = min(max(low, self._least_that_matters(value)), 0), max(high, 0)
         scale = np.float32((high - low) / 255 or 1)

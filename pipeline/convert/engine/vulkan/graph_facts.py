@@ -59,9 +59,8 @@ class GraphFacts:
 
         graph = _with_shapes(model)
         self._types = {v.name: v.type.tensor_type for v in (*graph.value_info, *graph.output, *graph.input)}
-        self._input_dims = {dim.dim_param for name in input_names for dim in self._types[name].shape.dim} - {
-            ""
-        }
+        self._input_dims = {dim.dim_param for name in input_names for dim in self._types[name].shape.dim}
+        self._input_dims.discard("")
         self.nodes = [node for node in graph.node if not self._fold(node)]
         self.inputs = [self._port(name) for name in input_names]
         self.outputs = [self._port(value.name) for value in graph.output]

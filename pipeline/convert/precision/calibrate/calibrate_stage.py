@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pipeline.core.batches import read_batches
+from pipeline.core.signature import Signature
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
@@ -28,8 +30,6 @@ class Calibrate(Stage[Calibrated]):
     def run(self, workspace: Workspace) -> Calibrated:
         from pipeline.convert.precision.calibrate.calibration import calibrate
         from pipeline.convert.precision.rebatch import Rebatcher
-        from pipeline.core.batches import read_batches
-        from pipeline.core.signature import Signature
         from pipeline.runtime.graph.storage import load_graph
 
         batches = read_batches(workspace.open(self.samples), slice(self.shard, None, self.shards))

@@ -10,7 +10,7 @@ from pipeline.convert.graph.queries import constant_tensor, is_float, name_of, o
 from pipeline.convert.precision.calibrate.statistics import Distribution, Statistics, input_key, skip_key
 from pipeline.convert.precision.layers import Layer, find_layers
 from pipeline.convert.precision.narrow.mask_constants import LARGEST_MASK_VALUE
-from pipeline.convert.precision.pieces import Piece, cut, live_after
+from pipeline.convert.precision.pieces import Piece, cut
 from pipeline.convert.precision.quantize.streams import find_streams
 from pipeline.convert.precision.rebatch import Rebatcher
 from pipeline.core.batches import Arrays, Batch
@@ -52,16 +52,15 @@ class _Observer:
         self._pieces = cut(
             model, list(self._runs(model.graph)), threads, wanted.union(operands) - stored.keys()
         )
-        self._live = live_after(model, self._pieces)
 
     def observe(self, inputs: Arrays, weight: float) -> None:
         values = dict(inputs)
         self._record(inputs, weight)
-        for piece, live in zip(self._pieces, self._live, strict=True):
+        for piece in self._pieces:
             outputs = piece(values)
             self._record(outputs, weight)
             self._count_work(piece, weight)
-            values = {name: array for name, array in (values | outputs).items() if name in live}
+            values = piece.still_needed(values | outputs)
 
     def _record(self, arrays: Arrays, weight: float) -> None:
         ranges = self.statistics.ranges

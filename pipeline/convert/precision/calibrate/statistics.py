@@ -1,9 +1,9 @@
 """What calibration learns of a graph. Its size does not depend on the samples, and parts of it merge."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
@@ -13,7 +13,7 @@ from pipeline.convert.precision.layers import Layer
 # A bin for each value of a magnitude's top 16 bits: under 0.8% wide, with no range to know beforehand.
 BINS = 1 << 15
 RANGES_FOLDER = "ranges"
-_RANGES_FILE = "ranges.json"
+_RANGES_FILE = "ranges.msgpack"  # JSON has no infinity
 _DISTRIBUTIONS_FILE = "distributions.safetensors"
 _CHUNK = 1 << 18  # elements that are counted at once, to stay in the CPU's cache
 
@@ -44,18 +44,13 @@ class Ranges:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        plain = {
-            "fully_masked": sorted(self.fully_masked),
-            "channels": {name: np.array(pair).tolist() for name, pair in self.channels.items()},
-        }
-        (folder / _RANGES_FILE).write_text(json.dumps(vars(self) | plain, sort_keys=True))
+        data = msgspec.msgpack.encode(self, enc_hook=lambda array: array.tolist(), order="deterministic")
+        (folder / _RANGES_FILE).write_bytes(data)
 
     @classmethod
     def load(cls, folder: Path) -> "Ranges":
-        data = json.loads((folder / _RANGES_FILE).read_text())
-        bounds = {name: (low, high) for name, (low, high) in data["bounds"].items()}
-        channels = {name: list(np.array(pair, np.float32)) for name, pair in data["channels"].items()}
-        return cls(data["samples"], bounds, data["multiply_accumulates"], set(data["fully_masked"]), channels)
+        data = (folder / _RANGES_FILE).read_bytes()
+        return msgspec.msgpack.decode(data, type=cls, dec_hook=lambda _, values: np.array(values, np.float32))
 
 
 @dataclass

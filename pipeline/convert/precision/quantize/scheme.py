@@ -1,7 +1,7 @@
 """A quantization scheme: the layers to quantize and their numbers. Every dialect is written from it."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -37,16 +37,11 @@ class Scheme:
 
     def save(self, folder: Path) -> None:
         for position, layer in enumerate(self.layers.values()):
-            arrays = {part.name: getattr(layer, part.name) for part in fields(layer)}
-            arrays["weight"] = layer.weight.view(np.uint8)
-            given = {
-                name: np.asarray(array, order="C") for name, array in arrays.items() if array is not None
-            }
-            save_file(given, _layer_file(folder, position))
-        index = {"format": self.format.name, "layers": list(self.layers)}
-        (folder / _SCHEME_FILE).write_text(
-            json.dumps(index | {"reasons": self.reasons, "errors": self.errors})
-        )
+            parts = vars(layer) | {"weight": layer.weight.view(np.uint8)}
+            arrays = {name: np.asarray(part, order="C") for name, part in parts.items() if part is not None}
+            save_file(arrays, _layer_file(folder, position))
+        index = vars(self) | {"format": self.format.name, "layers": list(self.layers)}
+        (folder / _SCHEME_FILE).write_text(json.dumps(index))
 
     @classmethod
     def load(cls, folder: Path) -> "Scheme":

@@ -5,7 +5,7 @@ between convolutions, smoothing folds into the convolutions that write the tenso
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -20,9 +20,9 @@ from pipeline.convert.precision.quantize.scheme import Scheme
 
 @dataclass(eq=False)
 class Stream:
-    values: list[ir.Value] = field(default_factory=list)
-    writers: list[Layer] = field(default_factory=list)
-    readers: list[Layer] = field(default_factory=list)
+    values: list[ir.Value]
+    writers: list[Layer]
+    readers: list[Layer]
 
 
 def find_streams(layers: Sequence[Layer]) -> dict[ir.Value, Stream]:
@@ -38,11 +38,7 @@ def find_streams(layers: Sequence[Layer]) -> dict[ir.Value, Stream]:
         makers = [node for value in values if not _commutes(node := value.producer())]
         readers = [convolutions[node] for v in values for node, _ in v.uses() if node in convolutions]
         is_closed = all(node in convolutions and _has_constant_bias(node) for node in makers)
-        if (
-            readers
-            and is_closed
-            and not any(value.is_graph_output() or _leaves_graph(value) for value in values)
-        ):
+        if readers and is_closed and not any(map(_leaves_graph, values)):
             stream = Stream(values, [convolutions[node] for node in makers if node], readers)
             streams.update(dict.fromkeys(values, stream))
     return streams
@@ -132,4 +128,4 @@ def _has_constant_bias(node: ir.Node | None) -> bool:
 
 
 def _leaves_graph(value: ir.Value) -> bool:
-    return any(node.graph is not value.graph for node in value.consumers())
+    return value.is_graph_output() or any(node.graph is not value.graph for node in value.consumers())

@@ -40,20 +40,23 @@ def choose_scheme(
         return scheme, Chosen(rejection=f"No layer can be {name}: {why}. Use fp16 or fp32 for this model.")
 
     quantizer = Quantizer(layers, statistics, options.format, options.percentile)
-    trials = Trials(Simulator(model, layers, options.format, threads), rehearsal, goal)
+    simulator = Simulator(model, layers, options.format, threads)
     floats: set[Layer] = set()
     if goal is None:
         style = Style(options.method)
         choice = {layer: quantizer.quantize(layer, style) for layer in layers}
     else:
-        search = Search(layers, quantizer, trials, options.method, rehearsal.few(ranges))
+        search = Search(
+            layers, quantizer, Trials(simulator, rehearsal, goal), options.method, rehearsal.few(ranges)
+        )
         outcome = search.recover()
         if outcome and goal.tolerance.search:
             costs = {layer: work([layer], ranges) for layer in layers}
             floats = search.fall_back(outcome, costs, goal.tolerance.min_quantized_share)
         style, choice = search.style, search.choice
 
-    scheme.errors = {layer.name: float(f"{error:.4g}") for layer, error in trials.own_errors(choice).items()}
+    errors = simulator.own_errors(choice, rehearsal.inputs[0].arrays)
+    scheme.errors = {layer.name: float(f"{error:.4g}") for layer, error in errors.items()}
     scheme.layers = {layer.name: numbers for layer, numbers in choice.items() if layer not in floats}
     rejection = None
     if goal and outcome and floats:

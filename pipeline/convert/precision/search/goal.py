@@ -38,8 +38,8 @@ class Deviation:
         self,
         outputs: Sequence[Arrays],
         references: Sequence[Batch],
-        goal: Goal | None,
-        yardsticks: Mapping[str, Yardstick] | None = None,
+        goal: Goal,
+        yardsticks: Mapping[str, Yardstick],
     ) -> None:
         self.outputs = outputs
         pairs = list(zip(outputs, references, strict=True))
@@ -48,7 +48,7 @@ class Deviation:
         self.samples = sum(batch.count for _, batch in self._pairs)
         self._goal = goal
         self._amplified: dict[float, Metrics] = {}  # by factor: each costs a pass over every output
-        self._yardsticks = yardsticks or {}
+        self._yardsticks = yardsticks
         self._metrics = summarize(self._pairs, cases=self._corners)
         self._figures = self._metrics.outputs.values()
 
@@ -66,8 +66,8 @@ class Deviation:
     def _error(self, pairs: Sequence[Pair], outputs: Mapping[str, Figures]) -> float:
         errors = (None if each.problem else each.relative_error for each in outputs.values())
         total = sum(_BROKEN if error is None else (error or 0) ** 2 for error in errors)
-        tolerance = self._goal and self._goal.tolerance
-        if total >= _BROKEN or not tolerance or not tolerance.max_signal_error:
+        tolerance = self._goal.tolerance
+        if total >= _BROKEN or not tolerance.max_signal_error:
             return total
         signal = sum(
             yardstick.mean_square(by_sample(actual[name], batch), by_sample(batch.arrays[name], batch))
@@ -83,13 +83,10 @@ class Deviation:
     def margin(self) -> float:
         """The factor that unseen data may add to the error: larger where the samples disagree more."""
         spreads = ((f.error_spread or 0) / math.sqrt(f.samples or 1) for f in self._figures)
-        least = self._goal.least_margin if self._goal else 1
-        return least + max(spreads)  # two standard errors of a root mean square
+        return self._goal.least_margin + max(spreads)  # two standard errors of a root mean square
 
     def missed(self, factor: float = 1, corners: Collection[str] | None = None) -> list[str]:
         """On the samples, and at these corners or else at all."""
-        if self._goal is None:
-            return []
         if factor not in self._amplified:
             pairs, cases = (
                 ((_amplified(outputs, batch.arrays, factor), batch) for outputs, batch in some)
@@ -107,8 +104,6 @@ class Deviation:
 
     def is_safe(self, factor: float) -> bool:
         """Whether the tolerance should hold on unseen data whose error is this much larger."""
-        if self._goal is None:
-            return True
         if self.missed(factor):
             return False
         allowed = (1 - self._goal.tolerance.min_decisive_agreement) / 2  # a count of rare events scatters
@@ -119,12 +114,11 @@ class Deviation:
     @cached_property
     def _leads(self) -> list[np.ndarray]:
         """For each logits output: the lead of the top class in each decision, and how far it moved."""
-        names = self._goal.logits if self._goal else ()
         return [
             np.hstack(
                 [_lead(real_samples(o[name], b), real_samples(b.arrays[name], b)) for o, b in self._pairs]
             )
-            for name in names
+            for name in self._goal.logits
         ]
 
     @cached_property

@@ -9,8 +9,7 @@ import numpy as np
 
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.rebatch import Rebatcher
-from pipeline.convert.validate.measure import Run
-from pipeline.core.batches import Arrays, Batch, read_batches, write_batches
+from pipeline.core.batches import Arrays, Batch, Run, read_batches, write_batches
 from pipeline.runtime.judging.comparison import Comparison
 from pipeline.runtime.judging.figures import MIN_COSINE_VALUES
 from pipeline.runtime.judging.signal import Yardstick

@@ -5,6 +5,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from pipeline.core.batches import read_batches
+from pipeline.core.signature import Signature
 from pipeline.core.tolerance import Limits
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.stage import Stage
@@ -31,8 +33,6 @@ class Rehearse(Stage[None]):
         from pipeline.convert.precision.calibrate.statistics import Ranges
         from pipeline.convert.precision.rebatch import Rebatcher
         from pipeline.convert.precision.search.rehearsal import rehearse
-        from pipeline.core.batches import read_batches
-        from pipeline.core.signature import Signature
         from pipeline.runtime.runners.onnxruntime import Session
 
         rehearsal = rehearse(

@@ -31,7 +31,7 @@ class Search:
         self.sensitivities: dict[Layer, float] = {}
         self._sensitivity_passes = 4 if trials.rehearsal.is_narrow else 1
         self._few = few
-        self._error = self._screen(self.style, self.choice)
+        self._screened = self._screen(self.style, self.choice)
 
     def recover(self) -> Deviation | None:
         """Improve the fully quantized graph. Returns its outcome if that still misses the tolerance."""
@@ -72,18 +72,15 @@ class Search:
     def _styled(self, style: Style) -> dict[Layer, LayerScheme]:
         return {layer: self._quantizer.quantize(layer, style) for layer in self._layers}
 
-    def _screen(self, style: Style, choice: dict[Layer, LayerScheme]) -> float:
-        self._screened = self._trials.run(choice, self._few)
-        print(f"{style}: error {self._screened.error**0.5:.4g}")
-        return self._screened.error
+    def _screen(self, style: Style, choice: dict[Layer, LayerScheme]) -> Deviation:
+        outcome = self._trials.run(choice, self._few)
+        print(f"{style}: error {outcome.error**0.5:.4g}")
+        return outcome
 
     def _consider(self, style: Style, choice: dict[Layer, LayerScheme] | None = None) -> None:
-        choice, best = choice or self._styled(style), self._screened
-        error = self._screen(style, choice)
-        if error < self._error:
-            self.style, self.choice, self._error = style, choice, error
-        else:
-            self._screened = best
+        choice = choice or self._styled(style)
+        if (outcome := self._screen(style, choice)).error < self._screened.error:
+            self.style, self.choice, self._screened = style, choice, outcome
 
     def _consider_method(self, method: str) -> None:
         clipped = {
@@ -103,22 +100,18 @@ class Search:
 
     def _measure_sensitivities(self) -> bool:
         """The error of each layer alone. The worst try other styles: returns whether one did better."""
-        samples = max(
-            1, 2 * self._sensitivity_passes * self._trials.samples // len(self._layers)
-        )  # each runs half the graph
+        # On average, a layer alone runs half of the graph.
+        samples = max(1, 2 * self._sensitivity_passes * self._trials.samples // len(self._layers))
         for layer, error in zip(self._layers, self._trials.each_alone(self._layers, samples), strict=True):
             self.sensitivities[layer] = error(self.choice[layer])
         notable = sum(self.sensitivities.values()) / 10
         worst = sorted(self._layers, key=lambda layer: -self.sensitivities[layer])[:_LAYERS_RESTYLED]
         worst = [layer for layer in self._layers if layer in worst and self.sensitivities[layer] > notable]
-        styles = [
-            Style(self._methods[0], self.style.corrected, strength) for strength in (0, *SMOOTHING_STRENGTHS)
-        ]
+        strengths = [0, *(each for each in SMOOTHING_STRENGTHS if each != self.style.smoothing)]
         changed = False
         for layer, error in zip(worst, self._trials.each_alone(worst, samples), strict=True):
-            for style in (
-                style for style in styles if style.smoothing != self.style.smoothing or not style.smoothing
-            ):
+            for strength in strengths:
+                style = Style(self._methods[0], self.style.corrected, strength)
                 numbers = self._quantizer.quantize(layer, style)
                 if (found := error(numbers)) < 0.7 * self.sensitivities[layer]:  # by more than luck
                     print(f"{layer.path}: {style}")

@@ -15,8 +15,7 @@ from pipeline.convert.precision.quantize.scheme import Scheme
 from pipeline.convert.precision.search.fallback import fewest_to_spare, isolate
 from pipeline.convert.precision.search.goal import Deviation, Goal
 from pipeline.convert.precision.search.rehearsal import Rehearsal
-from pipeline.convert.validate.measure import Run
-from pipeline.core.batches import Arrays
+from pipeline.core.batches import Arrays, Run
 from pipeline.core.variants import Precision
 
 Part = frozenset[str]  # the names of what can only be spared together

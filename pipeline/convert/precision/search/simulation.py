@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from pipeline.convert.graph.queries import name_of, operand
 from pipeline.convert.precision.layers import Layer
-from pipeline.convert.precision.pieces import Piece, cut, live_after
+from pipeline.convert.precision.pieces import Piece, cut
 from pipeline.convert.precision.quantize.formats import NumberFormat
 from pipeline.convert.precision.quantize.scheme import LayerScheme
 from pipeline.core.batches import Arrays
@@ -38,8 +38,7 @@ class Simulator:
         self._format = number_format
         self._layers = {layer.node: layer for layer in layers}
         self._skips = dict(filter(None, (layer.residual() for layer in layers)))
-        self._pieces = cut(model, list(self._runs()), threads, [layer.output for layer in layers])
-        self._live = live_after(model, self._pieces)
+        self._pieces = cut(model, list(self._runs()), threads, {layer.output for layer in layers})
         self._positions = {piece.nodes[0]: position for position, piece in enumerate(self._pieces)}
         self._products = {
             layer: Piece(model, [layer.node], [layer.output], threads, [layer.weight]) for layer in layers
@@ -50,12 +49,12 @@ class Simulator:
 
     def step(self, state: State, choice: Choice) -> list[np.ndarray]:
         """Run the next piece. If that is a layer, returns its output for each batch."""
-        piece, live = self._pieces[state.position], self._live[state.position]
+        piece = self._pieces[state.position]
         state.position += 1
         if layer := self._layers.get(piece.nodes[0]):
-            self._run_layer(layer, state, choice.get(layer), live)
+            self._run_layer(layer, state, choice.get(layer), piece)
             return [values[name_of(layer.output)] for values in state.values]
-        self._run_others(piece, state, live)
+        self._run_others(piece, state)
         return []
 
     def advance(self, state: State, until: Layer) -> None:
@@ -68,13 +67,24 @@ class Simulator:
             self.step(state, choice)
         return [self._outputs(values) for values in state.values]
 
+    def own_errors(self, choice: Choice, inputs: Arrays) -> dict[Layer, float]:
+        """The relative error of each layer's own output, given float input."""
+        state = self.start([inputs])
+        errors = {}
+        for layer, numbers in choice.items():
+            self.advance(state, until=layer)
+            quantized = self.step(state.copy(), {layer: numbers})[0]
+            exact = self.step(state, {})[0]
+            errors[layer] = float(np.linalg.norm(quantized - exact) / (np.linalg.norm(exact) or 1))
+        return errors
+
     def _outputs(self, values: Arrays) -> Arrays:
         return {
             name_of(value): values[name_of(value)] if value.const_value is None else value.const_value.numpy()
             for value in self._model.graph.outputs
         }
 
-    def _run_layer(self, layer: Layer, state: State, numbers: LayerScheme | None, live: set[str]) -> None:
+    def _run_layer(self, layer: Layer, state: State, numbers: LayerScheme | None, piece: Piece) -> None:
         x_name, y_name = name_of(layer.input), name_of(layer.output)
         if numbers is None:
             weight = np.ascontiguousarray(layer.read_weight())
@@ -84,15 +94,12 @@ class Simulator:
             if numbers.skip_scale is not None and (residual := layer.residual()):
                 factor = 1 if numbers.skip_multiplier is None else layer.along_output(numbers.skip_multiplier)
                 state.skip_scales[residual[0]] = numbers.skip_scale / factor
-        piece = self._products[layer]
         for index, values in enumerate(state.values):
             x = values[x_name] if numbers is None else self._steps(layer, numbers, values[x_name])
-            y = piece(values | {x_name: x, name_of(layer.weight): weight})[y_name]
+            y = self._products[layer](values | {x_name: x, name_of(layer.weight): weight})[y_name]
             if numbers is not None and numbers.correction is not None:
                 y += layer.along_output(numbers.correction)
-            state.values[index] = {name: array for name, array in values.items() if name in live} | {
-                y_name: y
-            }
+            state.values[index] = piece.still_needed(values) | {y_name: y}
 
     def _steps(self, layer: Layer, numbers: LayerScheme, x: np.ndarray) -> np.ndarray:
         """The input in units of its scale, which has been moved into the weights."""
@@ -105,7 +112,7 @@ class Simulator:
         scaled *= factor
         return self._format.snap(scaled)
 
-    def _run_others(self, piece: Piece, state: State, live: set[str]) -> None:
+    def _run_others(self, piece: Piece, state: State) -> None:
         add = piece.nodes[0]
         scale = state.skip_scales.pop(add, None)
         for index, values in enumerate(state.values):
@@ -113,9 +120,7 @@ class Simulator:
             if scale is not None:
                 name = name_of(operand(add, self._skips[add]))
                 feed = values | {name: self._format.snap(values[name] / scale) * scale}
-            state.values[index] = {
-                name: array for name, array in (values | piece(feed)).items() if name in live
-            }
+            state.values[index] = piece.still_needed(values | piece(feed))
 
     def _runs(self) -> Iterator[list[ir.Node]]:
         nodes: list[ir.Node] = []

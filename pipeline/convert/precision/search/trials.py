@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
 from pipeline.convert.precision.layers import Layer
 from pipeline.convert.precision.quantize.scheme import LayerScheme
 from pipeline.convert.precision.search.goal import Deviation, Goal
@@ -17,7 +15,7 @@ _BATCHES_AT_ONCE = 8  # their activations are in memory together
 class Trials:
     """The batches are in a fixed order, and a trial on fewer samples takes the first."""
 
-    def __init__(self, simulator: Simulator, rehearsal: Rehearsal, goal: Goal | None) -> None:
+    def __init__(self, simulator: Simulator, rehearsal: Rehearsal, goal: Goal) -> None:
         self._simulator = simulator
         self._goal = goal
         self.rehearsal = rehearsal
@@ -42,17 +40,6 @@ class Trials:
                 return Deviation(outputs, part.expected, self._goal, self.rehearsal.yardsticks).error
 
             yield error
-
-    def own_errors(self, choice: Choice) -> dict[Layer, float]:
-        """The relative error of each layer's own output, given float input, on the first batch."""
-        state = self._simulator.start([self.rehearsal.inputs[0].arrays])
-        errors = {}
-        for layer, numbers in choice.items():
-            self._simulator.advance(state, until=layer)
-            quantized = self._simulator.step(state.copy(), {layer: numbers})[0]
-            exact = self._simulator.step(state, {})[0]
-            errors[layer] = float(np.linalg.norm(quantized - exact) / (np.linalg.norm(exact) or 1))
-        return errors
 
     def _outputs(self, batches: Sequence[Batch], choice: Choice) -> list[Arrays]:
         outputs = []

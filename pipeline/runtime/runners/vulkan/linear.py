@@ -1,7 +1,6 @@
 """The linear kernel: `x @ W + b` on packed weights, in float or with exact integer sums."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,14 +11,6 @@ from pipeline.runtime.runners.vulkan.tiling import ArrayError, PackedWeights, as
 _TILE_ROWS = 8
 # Up to here a sum of products of two differences of 8-bit values fits 32 bits.
 _MAX_INTEGER_DEPTH = 2**31 // 255**2
-
-
-@dataclass(frozen=True)
-class InputEncoding:
-    """A quantized value `q` stands for `(q - zero_point) * scale`."""
-
-    scale: float
-    zero_point: int
 
 
 class Linear:
@@ -53,8 +44,8 @@ class Linear:
             )
         return (*np.broadcast_shapes(shape[:-2], tuple(batch)), *shape[-2:-1], width)
 
-    def prepare(self, x: Tensor, y: Tensor, encoding: InputEncoding | None = None) -> Dispatch:
-        """With an encoding, `x` holds quantized values. `y` is float either way."""
+    def prepare(self, x: Tensor, y: Tensor, encoding: tuple[float, int] | None = None) -> Dispatch:
+        """With an encoding, which is a scale and a zero point, `x` holds quantized values. `y` is float."""
         batch, depth, width = as_three_dims(self._sizes)
         # All the rows that meet one matrix make one product.
         rows = x.size // depth if batch == 1 else math.prod(x.shape[-2:-1])
@@ -65,12 +56,11 @@ class Linear:
         row_tiles = math.ceil(rows / tile_rows)
         column_groups = math.ceil(width / GROUP_COLUMNS)
         integer = self._is_int8 and encoding is not None and depth <= _MAX_INTEGER_DEPTH
-        encoding = encoding or InputEncoding(1.0, 0)
         settings = [
             *(rows, depth, width, products),
             *(batch, products_per_input, row_tiles, column_groups),
             *self._bias_sizes,
-            *(float(encoding.scale), float(encoding.zero_point)),
+            *map(float, encoding or (1, 0)),
         ]
         return self._device.prepare(
             linear_shader(tile_rows, self._is_int8, "i32" if integer else "f32"),

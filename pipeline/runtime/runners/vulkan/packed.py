@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.runtime.runners.vulkan.device import default_device
 from pipeline.runtime.runners.vulkan.elementwise import prepare_formula
-from pipeline.runtime.runners.vulkan.linear import InputEncoding, Linear
+from pipeline.runtime.runners.vulkan.linear import Linear
 from pipeline.runtime.runners.vulkan.tiling import ArrayError, PackedWeights, unpack
 
 
@@ -98,9 +98,7 @@ class PackedLinear:
         shape = self._kernel.output_shape(x.shape)
         sums, y = device.empty(shape), device.empty(shape)
         operands = [sums, *(device.tensor(number.reshape(())) for number in output_encoding)]
-        accumulate = self._kernel.prepare(
-            device.tensor(x), sums, InputEncoding(scale.item(), zero_point.item())
-        )
+        accumulate = self._kernel.prepare(device.tensor(x), sums, (scale.item(), zero_point.item()))
         quantize = prepare_formula(device, "QuantizeLinear", operands, y, (limits.min, limits.max))
         device.submit([accumulate, quantize])
         return device.read(y).astype(x.dtype)

@@ -11,7 +11,7 @@ from pipeline.core.errors import ModelError
 from pipeline.runtime.runners.protocol import Arrays
 from pipeline.runtime.runners.vulkan.device import Dispatch, Shape, Tensor, VulkanDevice
 from pipeline.runtime.runners.vulkan.elementwise import prepare_concat, prepare_formula
-from pipeline.runtime.runners.vulkan.linear import InputEncoding, Linear
+from pipeline.runtime.runners.vulkan.linear import Linear
 from pipeline.runtime.runners.vulkan.program import Dim, Port, Program, Step
 from pipeline.runtime.runners.vulkan.row_kernels import ROW_KERNELS, prepare_rows
 from pipeline.runtime.runners.vulkan.tiling import ArrayError
@@ -91,8 +91,7 @@ class _Schedule:
         elif step.op == "Linear":
             linear = self._linears[options["weights"]]
             y = self._allocate(linear.output_shape(x.shape))
-            encoding = InputEncoding(*options["encoding"]) if "encoding" in options else None
-            self.dispatches.append(linear.prepare(x, y, encoding))
+            self.dispatches.append(linear.prepare(x, y, options.get("encoding")))
         elif step.op == "Concat":
             y = self._allocate(_joined([x.shape for x in inputs], options["axis"]))
             self.dispatches += prepare_concat(self._device, inputs, y, options["axis"])

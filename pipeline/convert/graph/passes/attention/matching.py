@@ -13,7 +13,7 @@ from pipeline.convert.graph.queries import is_op, nodes_of, only_consumer, opera
 _MASKING_FILL = -1e9
 _MAX_SCORE_STEPS = 6
 
-Step = tuple[ir.Node, int]  # a node, and the position of the scores among its inputs
+ScoreStep = tuple[ir.Node, int]  # a node, and the position of the scores among its inputs
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Block:
     transposed_key: ir.Value
     value: ir.Value
     scale: float
-    masking: tuple[Step, ...]  # what happens to the scores from the first mask on
+    masking: tuple[ScoreStep, ...]  # what happens to the scores from the first mask on
     result: ir.Node  # the product with the values
     heads: int
 
@@ -65,7 +65,7 @@ def _match(softmax: ir.Node) -> Block | None:
     return Block(query, key, operand(result, 1), scale, tuple(steps[first_mask:]), result, heads)
 
 
-def _trace_scores(value: ir.Value, depth: int) -> tuple[ir.Node, list[Step]] | None:
+def _trace_scores(value: ir.Value, depth: int) -> tuple[ir.Node, list[ScoreStep]] | None:
     """The product of queries and keys behind `value`, and the steps from there."""
     node = value.producer()
     if node is None or only_consumer(value) is None or not depth:
