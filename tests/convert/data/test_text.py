@@ -54,11 +54,12 @@ def test_every_form_gives_the_same_tokens(tmp_path, name):
     ("rows", "expected"),
     [
         ('0\t"a\n1\tb\n0\tc"\n1\t"a" b\n', [[0, A], [B], [C, 0], [0, A, 0, B]]),
-        ('0\t"a\n\tb"\n1\t"c\nc"\n', [[A, B], [C, C]]),
+        ('0\t"a\tb\nb"\n1\t"c\nc"\n', [[A, B, B], [C, C]]),
+        ('0\t"a\n1\t"b" c\n0\tb\n1\tc\t\n', [[0, A], [0, B, 0, C], [B], [C]]),
         ('0\tb\n1\t"a\n\n', [[B], [0, A]]),
         ('0\t"a\nb"\n1\t"""c"""\n', [[A, B], [0, C, 0]]),
     ],
-    ids=["bare", "quoted with a tab", "bare before a blank line", "quoted"],
+    ids=["bare", "quoted with a tab", "bare with a spare tab", "bare before a blank line", "quoted"],
 )
 def test_a_tsv_file_may_quote_its_fields_or_not(tmp_path, rows, expected):
     (tmp_path / "d.tsv").write_text(f"label\tsentence\n{rows}")
@@ -129,6 +130,8 @@ def test_token_ids_are_taken_as_they_are(tmp_path):
         ("d.csv", b"id,text\n1,a\n2,b, c\n", r"d\.csv, line 3: it has 3 field\(s\), and the header has 2"),
         ("d.csv", b'id,text\n1,"a\n2,b\n', r"d\.csv, line 2: this is not CSV"),
         ("d.tsv", b'id\ttext\n1\t"a\n2\tb\t\n', r"d\.tsv, line 2: this is not CSV .* as many fields"),
+        ("d.tsv", b'text\tid\n"a\t1\nb\t2\nc"\t3\nb\n', "lines 2 to 4: it is not clear whether these are"),
+        ("d.tsv", b'id\ttext\n0\t"c\nc"\n1\t"a\n\tb"\n', "lines 4 to 5: it is not clear whether these are"),
         ("d.csv", b"text,text\na,b\n", "two of its columns are named text"),
         ("d.csv", b"label\n0\n1\n", "its only column, label, holds numbers"),
         ("d.csv", b"id,text\n", "holds no samples"),
@@ -139,7 +142,7 @@ def test_token_ids_are_taken_as_they_are(tmp_path):
         ("d.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("d.docx", b"a", r"nothing that this model can read: it holds \.docx"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_bad_text_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, tee
 
 from pipeline.convert.data.readers.csv_header import LINES_SEARCHED, Header, find_header
 from pipeline.convert.data.readers.lines import (
@@ -22,6 +22,10 @@ from pipeline.core.errors import ModelError
 _QUOTING = (
     "Give every row as many fields as the header. Put double quotes around a field that holds the delimiter, "
     "a quote or a line break, and double the quotes inside it."
+)
+_AMBIGUOUS_TSV = (
+    "If these lines are separate rows, give every line of the file as many tabs as the header. "
+    "If they are one text, save the file with commas between its fields, or as JSON Lines."
 )
 
 
@@ -69,19 +73,34 @@ def _is_whole_row(line: str, header: Header) -> bool:
 
 
 def _all_rows(file: DataFile, header: Header) -> Iterator[tuple[int, list[str]]]:
-    number, tabs = header.line + 1, len(header.names) - 1
-    ahead, body = (islice(all_lines(file), header.line, None) for _ in range(2))
-    if header.delimiter == "\t" and all(line.count("\t") == tabs for line in ahead if line.strip()):
-        # Each line is a row, and this form of TSV need not escape its quotes.
-        yield from enumerate((_fields(line, header) or line.split("\t") for line in body), number)
-        return
-    rows = csv.reader(body, _Dialect, delimiter=header.delimiter)
-    try:
-        for row in rows:
-            yield number, row
-            number = header.line + 1 + rows.line_num
-    except csv.Error as error:
-        raise ModelError(f"{file.shown}, line {number}: this is not CSV ({error})", _QUOTING) from None
+    """Many TSV files do not escape their quotes, so a quote may open a field or be part of a text."""
+
+    def has_all_tabs(line: str) -> bool:
+        return header.delimiter == "\t" and line.count("\t") == len(header.names) - 1
+
+    lines: Iterator[str] = islice(all_lines(file), header.line, None)
+    is_even = all(has_all_tabs(line) for line in islice(all_lines(file), header.line, None) if line.strip())
+    number = header.line + 1
+    while line := next(lines, ""):
+        row, joined = _fields(line, header), []
+        if not row and line.strip() and not is_even:
+            lines, rest, below = tee(lines, 3)
+            reader = csv.reader(chain([line], rest), _Dialect, delimiter=header.delimiter)
+            try:
+                row, joined = next(reader), list(islice(lines, reader.line_num - 1))
+            except csv.Error as error:
+                if not (has_all_tabs(line) and has_all_tabs(next(filter(str.strip, below), line))):
+                    cause = f"{file.shown}, line {number}: this is not CSV ({error})"
+                    raise ModelError(cause, _QUOTING) from None
+            del reader, rest, below  # or else they would keep every later line in memory
+            if has_all_tabs(line) and any(map(has_all_tabs, joined)):
+                raise ModelError(
+                    f"{file.shown}, lines {number} to {number + len(joined)}: it is not clear whether these "
+                    "are separate rows with quotes in their texts, or one quoted text with line breaks",
+                    _AMBIGUOUS_TSV,
+                )
+        yield number, row or line.split("\t")
+        number += 1 + len(joined)
 
 
 def _fields(line: str, header: Header) -> list[str]:
