@@ -59,6 +59,13 @@ class Order:
         """Why no model at all can be built like this."""
         return self.traits.refusal(self.variant.precision, self.compute_capability)
 
+    def for_graph(self, graph: str) -> Self:
+        """A tower's vectors have no top class, so `min_top1_agreement` is held only to the task's scores."""
+        if graph == ONLY_GRAPH:
+            return self
+        tolerance = {self.variant.precision: self.tolerance.model_copy(update={"min_top1_agreement": None})}
+        return replace(self, model=self.model.model_copy(update={"tolerance": tolerance}))
+
 
 @dataclass(frozen=True)
 class Prepared:

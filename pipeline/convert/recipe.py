@@ -109,7 +109,8 @@ async def _prepare_graph(
 async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:
     """Every graph of the model in one precision for one target. If one of them fails, the variant does."""
     made = await all_of(
-        _make_graph(steps.for_graph(name), order, graph) for name, graph in prepared.graphs.items()
+        _make_graph(steps.for_graph(name), order.for_graph(name), graph)
+        for name, graph in prepared.graphs.items()
     )
     graphs = dict(zip(prepared.graphs, made, strict=True))
     stops = (graph.stop.in_graph(name) for name, graph in graphs.items() if graph.stop)

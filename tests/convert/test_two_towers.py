@@ -107,6 +107,40 @@ def test_a_fault_in_one_tower_or_in_the_two_together_publishes_neither(fleet, in
     assert "The image graph: It misses" in row.error
 
 
+def test_the_scores_of_a_release_that_stays_are_measured_on_todays_data(fleet, in_process):
+    model = add_clip(fleet, precisions=["fp16"], tolerance={"fp16": {"max_relative_error": 0.9}})
+    # Its scores are the small difference of two large products, so only they lose much.
+    for projection, factor in ((model.text_projection, 1), (model.visual_projection, -0.98)):
+        projection.weight.data[16:] = factor * projection.weight.data[:16]
+    model.save_pretrained(fleet.folder / "clip")
+    assert statuses(fleet.run()) == {"clip/cpu/fp16": "validated"}
+
+    fleet.models["clip"]["tolerance"] = {"fp16": {"max_relative_error": 0.005}}
+    fleet.models["clip"]["keep_float"] = ["no_such_layer"]  # so that no successor is made
+    [row] = fleet.run().variants
+    assert "misses the tolerance on today's data: output logits_per_image" in row.deployed_error
+
+
+def test_top1_agreement_is_asked_of_the_scores_and_not_of_the_vectors(fleet, in_process):
+    model = add_clip(
+        fleet, precisions=["fp16"], tolerance={"fp16": {"min_top1_agreement": 0.8, "search": False}}
+    )
+    # Each vector's largest values are then closer to each other than fp16 can tell.
+    for projection in (model.text_projection, model.visual_projection):
+        projection.weight.data[:16] = projection.weight.data[16:] * (1 - 1e-5)
+    model.save_pretrained(fleet.folder / "clip")
+    [row] = fleet.run().variants
+    assert row.status == "validated", row.error
+    with pipeline.load(fleet.out / row.release) as release:
+        assert release.manifest.graphs["image"].metrics.outputs["image_embeds"].top1_agreement < 0.8
+
+
+def test_outputs_cannot_choose_among_the_towers(stages, tmp_path):
+    save_clip(tmp_path / "clip")
+    with pytest.raises(ModelError, match=r"asks for text_embeds, but .* always published with all of"):
+        stages.recipe(prepare, zoo_model(tmp_path / "clip", dims=DIMS, outputs=["text_embeds"]))
+
+
 def test_one_image_and_one_text_are_enough_and_a_plan_foresees_the_work(fleet, in_process):
     add_clip(fleet, data={"validation": str(save_pairs(fleet.folder / "one", count=1))})
     assert statuses(fleet.run()) == {"clip/cpu/fp32": "validated"}

@@ -2,30 +2,32 @@
 
 import math
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from pipeline.convert.attempt import Attempt, Order, Prepared
 from pipeline.convert.context import StageFailedError, Steps
 from pipeline.convert.release.compatibility import input_breaks
 from pipeline.convert.release.standing import Standing
-from pipeline.convert.validate.check_stage import Check
+from pipeline.convert.validate.check_stage import Check, Measured
 from pipeline.convert.validate.remeasure_stage import Remeasure
 from pipeline.convert.validate.steps import MISSES_SHOWN, gather_evidence
+from pipeline.convert.validate.task_stage import CheckTask
 from pipeline.convert.validate.validate_stage import Validate
 from pipeline.core.backends import TRAITS
 from pipeline.core.filenames import GRAPH_FILE
-from pipeline.core.tasks import ONLY_GRAPH, folder_of
+from pipeline.core.tasks import ONLY_GRAPH, TwoTowers, folder_of
 from pipeline.core.wording import first_line, some_of
-from pipeline.runtime.judging.figures import Metrics, finite, output_called
+from pipeline.runtime.judging.figures import finite, output_called
 from pipeline.runtime.judging.verdict import judge, judge_measured
-from pipeline.runtime.manifest import FileDigest
+from pipeline.runtime.manifest import FileDigest, GraphRecord
+from pipeline.scheduler.results import Eventual
 from pipeline.scheduler.stage import Stage
 from pipeline.store.artifact import Artifact
 
 T = TypeVar("T")
 _FEWEST_SAMPLES = 8
-_ON_RECORD = "by the figures in its manifest"
+_ON_RECORD, _TODAY = "by the figures in its manifest", "on today's data"
 
 
 async def judge_deployed(
@@ -41,12 +43,25 @@ async def judge_deployed(
         return "has lost a file, or one was overwritten.", warnings
     if attempt.stop and _has_the_rejected_files(standing, attempt):
         return f"has the very files that were rejected. {first_line(attempt.stop.message)}", warnings
-    for name in standing.manifest.graphs:
-        if fault := await _Graph(steps.for_graph(name), order, standing, name, warnings).fault(attempt):
-            return (fault if name == ONLY_GRAPH else f"has a {name} graph that {fault}"), warnings
-    together = standing.manifest.task_metrics
+    graphs = [
+        _Graph(steps.for_graph(name), order.for_graph(name), standing, name, warnings)
+        for name in standing.manifest.graphs
+    ]
+    for graph in graphs:
+        if fault := await graph.fault(attempt):
+            return (fault if graph.name == ONLY_GRAPH else f"has a {graph.name} graph that {fault}"), warnings
+
+    task, together, evidence = standing.manifest.task, standing.manifest.task_metrics, _ON_RECORD
+    answers = {graph.name: graph.measured.artifact for graph in graphs if graph.measured}
+    truth = attempt.prepared and attempt.prepared.whole
+    if isinstance(task, TwoTowers) and truth and len(answers) == len(graphs):
+        try:
+            if measured := (await _run(steps, order, CheckTask(task, answers, truth.artifact))).info:
+                together, evidence = measured.metrics, _TODAY
+        except StageFailedError as error:
+            warnings.append(_not_measured(error))
     missed = judge_measured(together, replace(order.tolerance.limits, metric=None)) if together else []
-    return _worded(missed, _ON_RECORD), warnings
+    return _worded(missed, evidence), warnings
 
 
 def _has_the_rejected_files(standing: Standing, attempt: Attempt) -> bool:
@@ -63,34 +78,45 @@ def _has_the_rejected_files(standing: Standing, attempt: Attempt) -> bool:
     )
 
 
+@dataclass
 class _Graph:
     """One graph of the current release."""
 
-    def __init__(
-        self, steps: Steps, order: Order, standing: Standing, name: str, warnings: list[str]
-    ) -> None:
-        self._steps, self._order, self._standing, self._name = steps, order, standing, name
-        self._record = standing.manifest.graphs[name]
-        self._warnings = warnings
+    steps: Steps
+    order: Order
+    standing: Standing
+    name: str
+    warnings: list[str]
+    measured: Eventual[Measured] | None = None  # on today's data, where `fault` could do that
+
+    @property
+    def _record(self) -> GraphRecord:
+        return self.standing.manifest.graphs[self.name]
 
     async def fault(self, attempt: Attempt) -> str | None:
-        model = attempt.prepared
-        prepared = model.graphs.get(self._name) if model else None
-        is_same_source = model and model.source.artifact.digest == self._standing.manifest.source.digest
+        model, limits, on_record = attempt.prepared, self.order.tolerance.limits, self._record.metrics
+        prepared = model.graphs.get(self.name) if model else None
+        is_same_source = model and model.source.artifact.digest == self.standing.manifest.source.digest
         # Made-up values of these inputs say nothing of what a narrow precision loses.
-        sampled = prepared.samples.info if prepared and not self._order.numerics.is_exact else None
+        sampled = prepared.samples.info if prepared and not self.order.numerics.is_exact else None
         undescribed = sampled.undescribed_inputs if sampled else []
         if prepared and is_same_source and not undescribed and self._is_measured_by(prepared):
             try:
-                return _worded(await self._measured_misses(prepared), "on today's data")
+                self.measured = await self._measure(prepared)
+                today = self.measured.info
+                return _worded(judge(today.metrics, limits), _TODAY) if today else None
             except StageFailedError as error:
-                cause = first_line(str(error))
-                self._warnings.append(f"The current release could not be measured again: {cause}")
+                self.warnings.append(_not_measured(error))
         if self._was_run_blind(undescribed):
-            precision = self._order.variant.precision
+            precision = self.order.variant.precision
             return f"was only ever run on made-up inputs, which prove nothing of {precision}."
-        missed = _misses_on_record(self._record.metrics, self._order)
-        return missed if missed or self._record.metrics.has_signal else await self._lost_signal()
+        # A limit on a figure that the release was published without says nothing about it.
+        if not on_record.has_signal:
+            limits = replace(limits, max_signal_error=None)
+        if on_record.metric is None:
+            limits = replace(limits, metric=None)
+        missed = _worded(judge(on_record, limits), _ON_RECORD)
+        return missed if missed or on_record.has_signal else await self._lost_signal()
 
     def _is_measured_by(self, prepared: Prepared) -> bool:
         """Whether today's samples and true outputs fit it."""
@@ -99,21 +125,18 @@ class _Graph:
             return False
         return not input_breaks(today, self._record.signature)
 
-    async def _measured_misses(self, prepared: Prepared) -> list[str]:
-        """Of its graph, on a CPU, as a candidate's is measured."""
-        order, backend = self._order, self._standing.manifest.backend
-        graph = self._standing.artifact(self._name, GRAPH_FILE)
-        evidence = await gather_evidence(self._steps, order, prepared)
-        measured = await self._run(
-            Check(graph, evidence)
-            if TRAITS[backend].is_emulated(order.variant.precision)
-            else Validate(backend, Artifact(), graph, prepared.signature, evidence)
-        )
-        return judge(measured.metrics, order.tolerance.limits) if measured else []
+    async def _measure(self, prepared: Prepared) -> Eventual[Measured]:
+        """Its graph, on a CPU, as a candidate's is measured."""
+        graph, backend = self.standing.artifact(self.name, GRAPH_FILE), self.standing.manifest.backend
+        evidence = await gather_evidence(self.steps, self.order, prepared)
+        stage: Stage[Measured] = Check(graph, evidence)
+        if not TRAITS[backend].is_emulated(self.order.variant.precision):
+            stage = Validate(backend, Artifact(), graph, prepared.signature, evidence)
+        return await _run(self.steps, self.order, stage)
 
     def _was_run_blind(self, undescribed: list[str]) -> bool:
         """Before the signal was measured, a release got plain noise for each float input with no range."""
-        if self._order.numerics.is_exact or self._standing.manifest.validation_data != "random":
+        if self.order.numerics.is_exact or self.standing.manifest.validation_data != "random":
             return False
         return any(
             spec.name in undescribed or ("float" in spec.dtype and not self._record.metrics.has_signal)
@@ -123,38 +146,32 @@ class _Graph:
 
     async def _lost_signal(self) -> str | None:
         """One batch cannot prove a release, but it does show a signal that is gone."""
-        limit = self._order.tolerance.max_signal_error
-        graph, golden = (self._standing.artifact(self._name, prefix) for prefix in (GRAPH_FILE, "golden/"))
+        limit = self.order.tolerance.max_signal_error
+        graph, golden = (self.standing.artifact(self.name, prefix) for prefix in (GRAPH_FILE, "golden/"))
         with suppress(StageFailedError):
+            replayed = await _run(self.steps, self.order, Remeasure(graph, golden.subfolder("golden")))
             missed = [
                 f"{output_called(name)} has signal error {error:.3g}, above max_signal_error {limit:g}"
-                for name, figures in (
-                    await self._run(Remeasure(graph, golden.subfolder("golden"))) or {}
-                ).items()
+                for name, figures in (replayed.info or {}).items()
                 if limit is not None and (samples := figures.samples or 0) >= _FEWEST_SAMPLES
                 if (error := finite(figures.signal_error) or 0) > limit * (1 + 2 / math.sqrt(samples))
             ]
             if missed:
                 return _worded(missed, "on its own golden samples")
-        self._warnings.append(
-            "The current release stays, but its error against the signal was never measured on a validation "
-            "set, and today's reference outputs are not its own."
+        self.warnings.append(
+            "The current release stays, but its signal error was never measured on a validation set. That "
+            "cannot be done now, because today's source or data does not give this release's true outputs."
         )
         return None
 
-    async def _run(self, stage: Stage[T]) -> T | None:
-        _, target, precision = self._order.variant
-        return (await self._steps.run(stage, target=target, precision=precision, part="current release")).info
+
+async def _run(steps: Steps, order: Order, stage: Stage[T]) -> Eventual[T]:
+    _, target, precision = order.variant
+    return await steps.run(stage, target=target, precision=precision, part="current release")
 
 
-def _misses_on_record(metrics: Metrics, order: Order) -> str | None:
-    """A limit on a figure that the release was published without says nothing about it."""
-    limits = order.tolerance.limits
-    if not metrics.has_signal:
-        limits = replace(limits, max_signal_error=None)
-    if metrics.metric is None:
-        limits = replace(limits, metric=None)
-    return _worded(judge(metrics, limits), _ON_RECORD)
+def _not_measured(error: StageFailedError) -> str:
+    return f"The current release could not be measured again: {first_line(str(error))}"
 
 
 def _worded(missed: list[str], evidence: str) -> str | None:

@@ -46,10 +46,11 @@ def task_of(module: Any) -> TwoTowers:
 
 def tower(graph: str, outputs: Sequence[str | int] = ()) -> Call:
     """Calls one tower of the whole module, for vectors of length 1."""
-    if unknown := [name for name in outputs if name not in _OUTPUTS]:
+    if outputs and set(outputs) != set(_OUTPUTS):
         raise ModelError(
-            f"`outputs` asks for {unknown[0]}, but a model with two towers gives {', '.join(_OUTPUTS)}",
-            "Remove `outputs`. For a tower's other outputs, convert it alone with `submodule:`.",
+            f"`outputs` asks for {', '.join(map(str, outputs))}, but a model with two towers is always "
+            f"published with all of {', '.join(_OUTPUTS)}",
+            "Remove `outputs`. To publish one tower, or other outputs of it, name it with `submodule:`.",
         )
 
     def call(module: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
