@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.convert.checkpoint.description import Description, Overrides, resolve_signature
+from pipeline.convert.checkpoint.formats import timm_folder
 from pipeline.convert.checkpoint.kinds import Kind, kind_of
 from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.data.preprocess.settings import (
@@ -54,11 +55,9 @@ def describe(source: Source, overrides: Overrides, assets: Path) -> Signature:
 
 
 def _own_description(source: Source, overrides: Overrides, folder: Path) -> Description:
-    # Each library is imported only for the sources that need it.
+    # PyTorch and ONNX are imported only for the sources that need them.
     match kind_of(source):
         case Kind.TIMM:
-            from pipeline.convert.checkpoint.formats import timm_folder
-
             return timm_folder.describe(source, overrides)
         case Kind.TRANSFORMERS:
             from pipeline.convert.checkpoint.formats import transformers_inputs

@@ -39,30 +39,29 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def load_network(source: Source, signature: Signature, outputs: Sequence[str | int] = ()) -> Network:
-    network = _widened(_make(source, signature, outputs, with_weights=True))
-    _refuse_nan(network)
+def load_network(
+    source: Source, signature: Signature, outputs: Sequence[str | int] = (), *, with_weights: bool = True
+) -> Network:
+    """Without weights, no checkpoint is read, and the factory's or folder's module is only a template."""
+    network = _make(source, [spec.name for spec in signature.inputs], outputs, with_weights)
+    for tensor in (*network.parameters(), *network.buffers()):
+        if tensor.dtype in (torch.float16, torch.bfloat16):
+            tensor.data = tensor.data.float()
+    if with_weights:
+        _refuse_nan(network)
     return network
 
 
-def build_network(source: Source, signature: Signature, outputs: Sequence[str | int] = ()) -> Network:
-    """The architecture of a factory or a folder. No checkpoint is read, so it is good only for a template."""
-    return _widened(_make(source, signature, outputs, with_weights=False))
-
-
-def _make(source: Source, signature: Signature, outputs: Sequence[str | int], with_weights: bool) -> Network:
-    inputs, kind, path = (
-        [spec.name for spec in signature.inputs],
-        kind_of(source),
-        source.loading.submodule or "",
-    )
+def _make(source: Source, inputs: list[str], outputs: Sequence[str | int], with_weights: bool) -> Network:
+    kind, path = kind_of(source), source.loading.submodule or ""
     unsaved: dict[str, torch.Tensor] = {}
     call, pooling, output_name = None, None, UNNAMED
     if source.factory:
         module, unsaved = factory.build(source.factory)
     elif kind is Kind.TIMM:
         module = timm_folder.build(source)
-        output_name = UNNAMED if path else timm_folder.output_name(module)
+        if not path:
+            output_name = "logits" if getattr(module, "num_classes", 0) else "features"
     elif kind is Kind.TRANSFORMERS:
         module, unsaved = (transformers_folder.load if with_weights else transformers_folder.build)(source)
         if source.graph != ONLY_GRAPH:
@@ -103,13 +102,6 @@ def _saved_module(source: Source) -> nn.Module:
     if not isinstance(saved, nn.Module):
         raise no_architecture(file)
     return factory.unwrapped(saved)
-
-
-def _widened(network: Network) -> Network:
-    for tensor in (*network.parameters(), *network.buffers()):
-        if tensor.dtype in (torch.float16, torch.bfloat16):
-            tensor.data = tensor.data.float()
-    return network
 
 
 def _refuse_nan(network: Network) -> None:

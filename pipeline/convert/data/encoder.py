@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pipeline.convert.data.batches.batching import Padding
 from pipeline.convert.data.batches.reservoir import Reservoir
-from pipeline.convert.data.batches.spool import Parked, Spool
+from pipeline.convert.data.batches.spool import Parked
 from pipeline.convert.data.conforming import Warnings, as_array, by_input, cast, in_order, samples_in
 from pipeline.convert.data.layout import Layout, Sample, shown_inputs
 from pipeline.convert.data.preprocess.preprocessing import Preprocessor, load_preprocessor
@@ -18,6 +18,7 @@ from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.selection import file_records
 from pipeline.convert.data.records import DataSource, FactorySource, Record, SampleError, is_media
 from pipeline.convert.data.stand_ins import StandIns
+from pipeline.core.batches import Arrays
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
 
@@ -31,11 +32,7 @@ _SORTED_STREAM_TIMES = 16
 
 class Encoder:
     def __init__(
-        self,
-        signature: Signature,
-        preprocess: Path | None,
-        columns: tuple[str, ...] = (),
-        is_tower: bool = False,
+        self, signature: Signature, preprocess: Path | None, columns: tuple[str, ...], is_tower: bool
     ) -> None:
         """A tower takes its own part of data that it shares with another."""
         self.layout = Layout(signature)
@@ -66,7 +63,7 @@ class Encoder:
         own = self._preprocessor.padding().values if self._preprocessor and described else {}
         return Padding({**self.padding.values, **{name: own[name] for name in described if name in own}})
 
-    def read(self, source: DataSource, limit: int, spool: Spool) -> list[Parked]:
+    def read(self, source: DataSource, limit: int, spool: IO[bytes]) -> list[Parked]:
         """At most `limit` samples from all over the source, and at least one."""
         raw = self._preprocessor.takes if self._preprocessor else None
         reading = self._reading(self.layout, raw, self._columns, limit, self.warnings)
@@ -75,7 +72,7 @@ class Encoder:
         else:
             records, ends = file_records(source, reading), True
         reservoir, count, times = Reservoir(limit, spool), 1, 1
-        for where, value in records:
+        for record in records:
             enough = max(min(_STREAM_SAMPLES, _STREAM_BYTES // reservoir.sample_bytes), 4 * limit)
             if not ends and reservoir.seen >= enough * times:
                 if self._stops(source, reservoir, is_last_chance=times >= _SORTED_STREAM_TIMES):
@@ -83,7 +80,7 @@ class Encoder:
                 times *= 2
             # A record that is passed over is taken to hold as many samples as the last.
             if not reservoir.passes_over(count):
-                count = self._offer(Record(where, value), reservoir)
+                count = self._offer(record, reservoir)
         if not reservoir.seen and isinstance(reading, TowerReading):
             raise reading.nothing_of_its_own().at(str(source))
         if not reservoir.seen:
@@ -148,7 +145,7 @@ class Encoder:
         holds_arrays = any(map(_is_whole_input, value))
         return list(value) if holds_arrays or len(self.layout.signature.inputs) > 1 else [value]
 
-    def _cast(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _cast(self, values: Mapping[str, Any]) -> Arrays:
         specs = self.layout.signature.inputs
         return {spec.name: cast(as_array(values[spec.name]), spec, self.warnings) for spec in specs}
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from pipeline.convert.data.records import DataSource, FactorySource, FileSource
 from pipeline.core.installed import installed_version
 from pipeline.core.signature import Signature
 from pipeline.core.tasks import ONLY_GRAPH
@@ -12,10 +12,6 @@ from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.stage import NOT_IN_KEY, Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
-
-if TYPE_CHECKING:
-    from pipeline.convert.data.batches.spool import Parked
-    from pipeline.convert.data.records import DataSource
 
 _PREPROCESSING_LIBRARIES = ("pillow", "soundfile", "soxr", "tokenizers", "transformers")
 
@@ -26,6 +22,14 @@ class DataEntry:
 
     content: Artifact | Code
     uri: str = field(default="", metadata=NOT_IN_KEY)
+
+    @contextmanager
+    def opened(self, workspace: Workspace) -> Iterator[DataSource]:
+        if isinstance(self.content, Code):
+            with self.content.load(workspace) as factory:
+                yield FactorySource(factory, self.content.entry)
+        else:
+            yield FileSource(workspace.open(self.content), self.uri)
 
 
 @dataclass(frozen=True)
@@ -63,33 +67,19 @@ class Samples(Stage[Sampled]):
 
     def run(self, workspace: Workspace) -> Sampled:
         from pipeline.convert.data.batches.sets import write_sets
-        from pipeline.convert.data.batches.spool import Spool
         from pipeline.convert.data.encoder import Encoder
 
         signature = Signature.load(workspace.open(self.signature))
         preprocess = workspace.open(self.preprocess) if self.preprocess.files else None
         encoder = Encoder(signature, preprocess, self.columns, is_tower=self.graph != ONLY_GRAPH)
         to_hold_out = 0 if self.validation else self.validation_samples
-        with (workspace.scratch / "samples").open("w+b") as stream:
-
-            def read(entry: DataEntry | None, limit: int) -> list["Parked"]:
-                if entry is None:
-                    return []
-                with _opened(entry, workspace) as source:
-                    return encoder.read(source, limit, Spool(stream))
-
-            calibration = read(self.calibration, self.calibration_samples + to_hold_out)
-            validation = read(self.validation, self.validation_samples)
-            limits = (self.calibration_samples, self.validation_samples)
+        limits = (self.calibration_samples, self.validation_samples)
+        with (workspace.scratch / "samples").open("w+b") as spool:
+            calibration, validation = [], []
+            if self.calibration:
+                with self.calibration.opened(workspace) as source:
+                    calibration = encoder.read(source, self.calibration_samples + to_hold_out, spool)
+            if self.validation:
+                with self.validation.opened(workspace) as source:
+                    validation = encoder.read(source, self.validation_samples, spool)
             return write_sets(workspace.out, encoder, calibration, validation, limits)
-
-
-@contextmanager
-def _opened(entry: DataEntry, workspace: Workspace) -> Iterator["DataSource"]:
-    from pipeline.convert.data.records import FactorySource, FileSource
-
-    if isinstance(entry.content, Code):
-        with entry.content.load(workspace) as factory:
-            yield FactorySource(factory, entry.content.entry)
-    else:
-        yield FileSource(workspace.open(entry.content), entry.uri)

@@ -61,6 +61,5 @@ async def _outputs_of(
     except StageFailedError:
         if standing.is_whole:
             raise
-        return tuple(
-            map(OutputSpec, standing.manifest.graphs[name].metrics.outputs)
-        )  # only its graph is lost
+        # Only its graph is lost, so its figures still name its outputs.
+        return tuple(map(OutputSpec, standing.manifest.graphs[name].metrics.outputs))

@@ -11,9 +11,7 @@ from pipeline.runtime.manifest import Manifest
 class Decision(Enum):
     PUBLISH = auto()  # as a new release
     KEEP = auto()  # the current release is just as good
-    RENEW = (
-        auto()
-    )  # the same files under other inputs, or newly run on their hardware: only the pointer changes
+    RENEW = auto()  # only the pointer changes: the same files have other inputs, or have now been run
     REFUSE = auto()  # it was only built, and the current release was validated
 
 

@@ -48,25 +48,27 @@ class Settled:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
 class Releaser:
-    def __init__(self, steps: Steps, order: Order, standing: Standing | None, run: ThisRun) -> None:
-        self._steps, self._order, self._standing, self._run = steps, order, standing, run
-        self._variant = order.variant
+    steps: Steps
+    order: Order
+    standing: Standing | None
+    run: ThisRun
 
     async def release(self, attempt: Attempt) -> Settled:
-        standing, run = self._standing, self._run
+        standing, run = self.standing, self.run
         if standing and not run.accept_breaking:
-            await require_compatible(self._steps, self._order, standing, attempt)
-        candidate = draft_manifest(self._order, attempt, run.id)
-        inputs = inputs_digest(describe_inputs(self._steps.reads, self._order))
+            await require_compatible(self.steps, self.order, standing, attempt)
+        candidate = draft_manifest(self.order, attempt, run.id)
+        inputs = inputs_digest(describe_inputs(self.steps.reads, self.order))
         decision = decide(candidate, inputs, standing, force=run.force) if candidate else Decision.PUBLISH
         if standing and candidate and decision is Decision.KEEP:
             kept = await self._keep(standing, "already current")
             return replace(kept, is_measured_now=standing.current.status == candidate.status)
-        if self._steps.is_plan or not candidate:
+        if self.steps.is_plan or not candidate:
             if standing and decision is Decision.RENEW:
                 return await self._keep(standing, "judged again: the current release still passes")
-            await self._copy(Publish(self._variant.folder, parts_of(attempt), ""))
+            await self._copy(Publish(self.order.variant.folder, parts_of(attempt), ""))
             return Settled()
         if decision is Decision.REFUSE:
             raise StageFailedError(Validate.name, _NOT_OVER_VALIDATED)
@@ -74,12 +76,12 @@ class Releaser:
             return await self._renew(standing.current.release, candidate, inputs)
         text = candidate.to_bytes()
         release = release_id(text)
-        await self._copy(Publish(f"{self._variant.folder}/{release}", parts_of(attempt), text.decode()))
+        await self._copy(Publish(f"{self.order.variant.folder}/{release}", parts_of(attempt), text.decode()))
         return await self._promote(release, candidate, inputs)
 
     async def leave_current(self, attempt: Attempt, why: Stop | Exception) -> Settled:
         """Nothing replaces the current release, so that is judged again."""
-        standing = self._standing
+        standing = self.standing
         if isinstance(why, WithdrawnError) and standing and standing.is_whole:
             settled = replace(await self._keep(standing, "rolled back"), warnings=(str(why),))
         else:
@@ -89,30 +91,30 @@ class Releaser:
             return settled
         if isinstance(why, HeldBackError) and why.may_be_other_code:
             attempt = Attempt()
-        fault, warnings = await judge_deployed(self._steps, self._order, standing, attempt)
+        fault, warnings = await judge_deployed(self.steps, self.order, standing, attempt)
         error = fault and f"Release {standing.current.release[:12]} {fault}"
         return replace(settled, deployed_error=error, warnings=(*settled.warnings, *warnings))
 
     async def _keep(self, standing: Standing, reason: str) -> Settled:
-        run, current = self._run, standing.current
+        run, current = self.run, standing.current
         # Signing the pointer anew keeps an earlier run from replacing it, and mends one that was edited.
-        if not self._steps.is_plan and (run.overlaps or not standing.pointer_is_whole):
-            await asyncio.to_thread(promote, run.output, self._variant, replace(current, run_id=run.id))
+        if not self.steps.is_plan and (run.overlaps or not standing.pointer_is_whole):
+            await asyncio.to_thread(promote, run.output, self.order.variant, replace(current, run_id=run.id))
         await self._skip(reason)
         manifest = replace(standing.manifest, status=current.status)
         return Settled(release=current.release, manifest=manifest, is_measured_now=False)
 
     async def _renew(self, release: str, candidate: Manifest, inputs: str) -> Settled:
         if candidate.status == "validated":
-            await asyncio.to_thread(write_validation, self._run.output, release, candidate)
+            await asyncio.to_thread(write_validation, self.run.output, release, candidate)
         settled = await self._promote(release, candidate, inputs)
         await self._skip("the current release has the same files")
         return settled
 
     async def _promote(self, release: str, manifest: Manifest, inputs: str) -> Settled:
-        run = self._run
+        run = self.run
         wanted = Current(release, manifest.status, inputs, run.id)
-        current = await asyncio.to_thread(promote, run.output, self._variant, wanted)
+        current = await asyncio.to_thread(promote, run.output, self.order.variant, wanted)
         if current.run_id < run.id:
             raise StageFailedError(Validate.name, _NOT_OVER_VALIDATED)
         later = f"A later run, {current.run_id}, has published this variant: its release is current."
@@ -121,8 +123,9 @@ class Releaser:
         )
 
     async def _copy(self, stage: Publish) -> None:
-        await self._steps.run(stage, target=self._variant.target, precision=self._variant.precision)
+        _, target, precision = self.order.variant
+        await self.steps.run(stage, target=target, precision=precision)
 
     async def _skip(self, reason: str) -> None:
-        _, target, precision = self._variant
-        await self._steps.skip(Publish.name, reason, target=target, precision=precision)
+        _, target, precision = self.order.variant
+        await self.steps.skip(Publish.name, reason, target=target, precision=precision)

@@ -16,6 +16,7 @@ from pipeline.convert.checkpoint.module.arguments import Call
 from pipeline.convert.checkpoint.source import Source
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, TensorSpec
+from pipeline.core.wording import first_line
 
 _FLAGS_OF_TRAINING = ("train", "training")
 
@@ -27,9 +28,8 @@ def read(file: Path, trusted: bool) -> Any:
         with file.open("rb") as stream:  # by name, it would have to end in .pt2
             return move_to_device_pass(torch.export.load(stream), "cpu")
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
         raise ModelError(
-            f"PyTorch {torch.__version__} cannot load {file}: {cause}",
+            f"PyTorch {torch.__version__} cannot load {file}: {first_line(str(error))}",
             "Export it again with this version, on the CPU and returning only tensors, dicts and tuples.",
         ) from error
 

@@ -51,7 +51,3 @@ def build(source: Source) -> Any:
         )
     # Without weights to load, timm would keep the architecture's own number of classes.
     return timm.create_model(f"local-dir:{source.folder}", num_classes=config.get("num_classes"))
-
-
-def output_name(module: Any) -> str:
-    return "logits" if getattr(module, "num_classes", 0) else "features"

@@ -4,19 +4,17 @@ import re
 import warnings
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 import torch
 
 from pipeline.convert.checkpoint.locating import TRUST_PICKLE, UPLOAD_AGAIN
+from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.graph.names import MODULE_KEY, module_path
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
+from pipeline.core.wording import first_line
 from pipeline.runtime.graph.storage import load_graph
-
-if TYPE_CHECKING:
-    from pipeline.convert.checkpoint.module.network import Network
 
 # TorchScript runs no Python, but these of its operators reach files.
 _FILE_OPERATORS = re.compile(rb"\b(save|from_file|save_to_file|PythonOp)\s*\(")
@@ -36,8 +34,9 @@ def load(file: Path, trusted: bool) -> torch.jit.ScriptModule:
     try:
         return torch.jit.load(file, map_location="cpu")
     except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ModelError(f"{file} cannot be loaded as TorchScript: {cause}", UPLOAD_AGAIN) from error
+        raise ModelError(
+            f"{file} cannot be loaded as TorchScript: {first_line(str(error))}", UPLOAD_AGAIN
+        ) from error
 
 
 def _refuse_training_mode(module: torch.jit.ScriptModule) -> None:
@@ -54,7 +53,7 @@ def _refuse_training_mode(module: torch.jit.ScriptModule) -> None:
 
 
 def export(
-    network: "Network", signature: Signature, example: tuple[torch.Tensor, ...], opset: int, scratch: Path
+    network: Network, signature: Signature, example: tuple[torch.Tensor, ...], opset: int, scratch: Path
 ) -> ir.Model:
     """Scripted branches and loops stay in the graph: only the wrapper around them is traced."""
     if isinstance(network.model, torch.jit.ScriptModule):
@@ -79,9 +78,8 @@ def export(
                 dynamo=False,
             )
     except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0]
         raise ModelError(
-            f"The TorchScript exporter cannot convert the model: {cause}",
+            f"The TorchScript exporter cannot convert the model: {first_line(str(error))}",
             "Set `architecture:`, so that only the file's weights are used.",
         ) from error
     model = load_graph(file.parent)
@@ -92,7 +90,7 @@ def export(
 
 
 class _AsTuple(torch.nn.Module):
-    def __init__(self, network: "Network") -> None:
+    def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
         self.training = False

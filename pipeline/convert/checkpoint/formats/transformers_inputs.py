@@ -36,6 +36,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 # For models where one sample is already a lot of work, or of output.
 _SMALL_BATCH = DimRange(1, 1, 4)
+_SCORES_THE_VOCABULARY = ("CausalLM", "MaskedLM", "LMHead", "Generation")
 _LARGE_IMAGE_PIXELS = 512 * 512
 _LONGEST_DEFAULT_SEQUENCE = 512
 
@@ -57,7 +58,8 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
     labels = _labels(config) if not submodule and not sentence_embedding.is_present(source.folder) else None
     match parameters[0]:
         case "input_ids":
-            found = text(source, overrides, config, cls.forward, folder, _scores_vocabulary(cls))
+            is_heavy = any(part in cls.__name__ for part in _SCORES_THE_VOCABULARY)
+            found = text(source, overrides, config, cls.forward, folder, is_heavy)
         case "pixel_values":
             found = image(source, overrides, config, folder)
         case "input_values" | "input_features":
@@ -84,10 +86,6 @@ def save_tokenizer(origin: Path, folder: Path, trusted: bool = False, longest: i
     kept = {key: value for key, value in settings.items() if str(origin) not in str(value)}
     file.write_text(json.dumps(kept, indent=2, sort_keys=True))
     return tokenizer
-
-
-def _scores_vocabulary(cls: Any) -> bool:
-    return any(part in cls.__name__ for part in ("CausalLM", "MaskedLM", "LMHead", "Generation"))
 
 
 def text(

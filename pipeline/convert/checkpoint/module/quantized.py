@@ -3,7 +3,7 @@
 import warnings
 from inspect import isfunction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -12,14 +12,12 @@ from torch.ao.quantization import FakeQuantizeBase
 
 from pipeline.convert.checkpoint.formats import torchscript
 from pipeline.convert.checkpoint.module import private_api, quantized_operators
+from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.checkpoint.module.quantized_watch import refuse_untraceable, wrong_type
 from pipeline.convert.graph.names import MODULE_KEY, module_path
 from pipeline.convert.graph.passes.quantized.encoding import USE_FLOAT_MODEL
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
-
-if TYPE_CHECKING:
-    from pipeline.convert.checkpoint.module.network import Network
 
 _STORED_TYPES = {
     torch.quint8: torch.uint8,
@@ -56,7 +54,7 @@ def is_converted(module: nn.Module) -> bool:
 
 
 def export(
-    network: "Network", signature: Signature, example: tuple[Tensor, ...], opset: int, scratch: Path
+    network: Network, signature: Signature, example: tuple[Tensor, ...], opset: int, scratch: Path
 ) -> ir.Model:
     refuse_untraceable(network, example)
     _flatten_fx_modules(network)

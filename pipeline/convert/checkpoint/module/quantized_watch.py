@@ -2,26 +2,24 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.checkpoint.module.outputs import leaves
 from pipeline.convert.checkpoint.module.user_errors import place
 from pipeline.convert.graph.passes.quantized.encoding import USE_FLOAT_MODEL
 from pipeline.core.errors import ModelError
-
-if TYPE_CHECKING:
-    from pipeline.convert.checkpoint.module.network import Network
 
 _TO_PYTHON = frozenset(
     {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
 )
 
 
-def refuse_untraceable(network: "Network", example: tuple[Tensor, ...]) -> None:
+def refuse_untraceable(network: Network, example: tuple[Tensor, ...]) -> None:
     """Fail if Python reads a value that was computed from the inputs, or a tensor is not of 8 bits."""
     # Any other failure of the model is reported in the user's terms by this first run.
     network.run({name: tensor.numpy() for name, tensor in zip(network.input_names, example, strict=True)})
@@ -35,7 +33,7 @@ def wrong_type(layer: str, dtype: torch.dtype) -> ModelError:
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, network: "Network", inputs: tuple[Tensor, ...]) -> None:
+    def __init__(self, network: Network, inputs: tuple[Tensor, ...]) -> None:
         super().__init__()
         self._from_inputs = {id(tensor): tensor for tensor in inputs}
         self._layers = {

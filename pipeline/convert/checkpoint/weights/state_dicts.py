@@ -162,8 +162,5 @@ def _common_prefixes(names: list[str]) -> Iterator[str]:
 
 def _same_weights(one: State, other: State) -> bool:
     pairs = [(one[name], other[name]) for name in one.keys() & other.keys()]
-    return all(a.dtype == b.dtype and torch.equal(a, b) for a, b in pairs if _both_tensors(a, b))
-
-
-def _both_tensors(one: Any, other: Any) -> bool:
-    return isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)
+    tensors = [(a, b) for a, b in pairs if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)]
+    return all(a.dtype == b.dtype and torch.equal(a, b) for a, b in tensors)

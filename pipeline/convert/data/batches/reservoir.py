@@ -4,10 +4,11 @@ import heapq
 import math
 import random
 from collections.abc import Callable
+from typing import IO
 
 import numpy as np
 
-from pipeline.convert.data.batches.spool import Parked, Spool
+from pipeline.convert.data.batches.spool import Parked, park
 from pipeline.convert.data.layout import Sample
 
 _SIGMAS = 6  # a correlation this far from none is not chance
@@ -19,7 +20,7 @@ class Reservoir:
     The gap to the next sample that will be kept is drawn ahead, so the others need not be made at all.
     """
 
-    def __init__(self, limit: int, spool: Spool) -> None:
+    def __init__(self, limit: int, spool: IO[bytes]) -> None:
         self.seen = 0
         self.sample_bytes = 1  # of the last one kept
         self._limit = limit
@@ -41,7 +42,7 @@ class Reservoir:
         sample = make()
         self.sample_bytes = max(sum(array.nbytes for array in sample.arrays.values()), 1)
         bar = -heapq.heappop(self._kept)[0] if len(self._kept) == self._limit else 1
-        heapq.heappush(self._kept, (-bar * self._generator.random(), self.seen, self._spool.add(sample)))
+        heapq.heappush(self._kept, (-bar * self._generator.random(), self.seen, park(sample, self._spool)))
         self._next = self.seen = self.seen + 1
         if len(self._kept) == self._limit:
             self._next += int(math.log1p(-self._generator.random()) / math.log1p(self._kept[0][0]))

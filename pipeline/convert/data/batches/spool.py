@@ -27,14 +27,10 @@ class Parked:
 
     def load(self) -> Sample:
         self._stream.seek(self._offset)
-        return pickle.load(self._stream)  # Only what `Spool.add` wrote: arrays of numbers.
+        return pickle.load(self._stream)  # Only what `park` wrote: arrays of numbers.
 
 
-@dataclass(frozen=True)
-class Spool:
-    _stream: IO[bytes]
-
-    def add(self, sample: Sample) -> Parked:
-        offset = self._stream.seek(0, 2)
-        pickle.dump(sample, self._stream, protocol=5)
-        return Parked(digest_of_arrays(sample.arrays.values()), self._stream, offset)
+def park(sample: Sample, spool: IO[bytes]) -> Parked:
+    offset = spool.seek(0, 2)
+    pickle.dump(sample, spool, protocol=5)
+    return Parked(digest_of_arrays(sample.arrays.values()), spool, offset)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.convert.data.batches.batching import Padding
+from pipeline.convert.data.conforming import for_inputs
 from pipeline.convert.data.layout import Layout
-from pipeline.convert.data.preprocess.produced import for_inputs
 from pipeline.convert.data.readers.reading import unreadable
 from pipeline.convert.data.records import RawKind, SampleError
 from pipeline.core.batches import Arrays

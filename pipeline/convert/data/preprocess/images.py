@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -11,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.convert.data.batches.batching import Padding
-from pipeline.convert.data.conforming import as_array
+from pipeline.convert.data.conforming import as_array, for_inputs
 from pipeline.convert.data.layout import Layout, shown_inputs, shown_shape
-from pipeline.convert.data.preprocess.produced import for_inputs
 from pipeline.convert.data.preprocess.settings import ImageSettings
 from pipeline.convert.data.readers.reading import unreadable
 from pipeline.convert.data.records import RawKind, SampleError, is_media
@@ -29,12 +29,13 @@ def _pillow(module: str = "Image") -> ModuleType:
     return import_extra(f"PIL.{module}", "hub", "Reading images")
 
 
+@dataclass
 class _TakesImages:
-    takes: RawKind = "images"
+    layout: Layout
+    takes: RawKind = field(default="images", init=False)
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._spec = layout.signature.inputs[0]
+    def __post_init__(self) -> None:
+        self._spec = self.layout.signature.inputs[0]
 
     def is_raw(self, value: Any) -> bool:
         """Bytes of pixels are raw too: cast to float as they are, they would skip normalization."""
@@ -46,28 +47,27 @@ class _TakesImages:
         return Padding()
 
 
+@dataclass
 class ImagePreprocessor(_TakesImages):
     """Resize, crop the centre, scale to 0-1 and normalize."""
 
-    def __init__(self, settings: ImageSettings, layout: Layout) -> None:
-        super().__init__(layout)
-        self._settings = settings
+    settings: ImageSettings
 
     def encode(self, value: Any) -> Arrays:
         channels, axes = self._form()
         image = decoded(value, _MODES.get(channels, "RGB"))
-        return self._inputs(np.atleast_3d(self._resized(image, *self._size(axes))), self._layout)
+        return self._inputs(np.atleast_3d(self._resized(image, *self._size(axes))), self.layout)
 
     def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
         channels, axes = self._form()
         height, width = (self._spec.shape_with(sizes)[axis] for axis in axes)
-        return self._inputs(_picture(height, width, channels, generator), self._layout.of_inputs(()))
+        return self._inputs(_picture(height, width, channels, generator), self.layout.of_inputs(()))
 
     def _form(self) -> tuple[int, tuple[int, int]]:
         """The number of channels, and the axes of the height and the width."""
         shape = self._spec.shape
         if len(shape) != 4:
-            inputs = shown_inputs(self._layout.signature)
+            inputs = shown_inputs(self.layout.signature)
             raise SampleError(
                 f"the model takes {inputs}", "An image's input is [batch, channels, height, width]."
             )
@@ -82,15 +82,15 @@ class ImagePreprocessor(_TakesImages):
         return for_inputs({"pixels": (pixels if channels_last else pixels.transpose(2, 0, 1))[None]}, layout)
 
     def _size(self, axes: tuple[int, int]) -> list[int]:
-        ranges = [self._layout.axis_range(self._spec, axis) for axis in axes]
-        wanted = self._settings.size or [allowed.opt for allowed in ranges]
+        ranges = [self.layout.axis_range(self._spec, axis) for axis in axes]
+        wanted = self.settings.size or [allowed.opt for allowed in ranges]
         return [
             min(max(size, allowed.min), allowed.max) for size, allowed in zip(wanted, ranges, strict=True)
         ]
 
     def _resized(self, image: Any, height: int, width: int) -> np.ndarray:
-        method = _pillow().Resampling[(self._settings.interpolation or "bilinear").upper()]
-        if not (crop_pct := self._settings.crop_pct):
+        method = _pillow().Resampling[(self.settings.interpolation or "bilinear").upper()]
+        if not (crop_pct := self.settings.crop_pct):
             return np.asarray(image.resize((width, height), method))
         resized = self._size_before_crop(image, width, height, crop_pct)
         # A side that is too short is padded, with the odd pixel at its end.
@@ -102,7 +102,7 @@ class ImagePreprocessor(_TakesImages):
             scale = image.width / resized[0], image.height / resized[1]
             box = (left * scale[0], top * scale[1], (left + width) * scale[0], (top + height) * scale[1])
             return np.asarray(image.resize((width, height), method, box))
-        means = (self._settings.crop_mode == "border" and self._settings.mean) or (0,)
+        means = (self.settings.crop_mode == "border" and self.settings.mean) or (0,)
         fill = tuple(round(255 * mean) for mean in np.resize(means, len(image.getbands())))
         canvas = _pillow().new(image.mode, (width, height), fill)
         canvas.paste(image.resize(resized, method), (-left, -top))
@@ -110,7 +110,7 @@ class ImagePreprocessor(_TakesImages):
 
     def _size_before_crop(self, image: Any, width: int, height: int, crop_pct: float) -> list[int]:
         """The width and height, rounded as timm rounds them."""
-        mode = self._settings.crop_mode
+        mode = self.settings.crop_mode
         target = [math.floor(side / crop_pct) for side in (width, height)]
         if mode == "squash":
             return target
@@ -120,8 +120,8 @@ class ImagePreprocessor(_TakesImages):
         return [max(round(side / ratio), 1) for side in image.size]
 
     def _normalized(self, pixels: np.ndarray) -> np.ndarray:
-        mean = np.array(self._settings.mean or [0], np.float32)
-        std = np.array(self._settings.std or [1], np.float32)
+        mean = np.array(self.settings.mean or [0], np.float32)
+        std = np.array(self.settings.std or [1], np.float32)
         if not {mean.size, std.size} <= {1, pixels.shape[2]}:
             raise SampleError(
                 f"the model's images have {pixels.shape[2]} channels, "
@@ -131,26 +131,25 @@ class ImagePreprocessor(_TakesImages):
         return (pixels.astype(np.float32) / 255 - mean) / std
 
 
+@dataclass
 class ImageProcessor(_TakesImages):
     """A transformers model's own image processor."""
 
-    def __init__(self, folder: Path, layout: Layout) -> None:
-        super().__init__(layout)
-        self._folder = folder
+    folder: Path
 
     @cached_property
     def _processor(self) -> Any:
         transformers = import_extra("transformers", "hub", "Preprocessing this model's images")
-        return transformers.AutoImageProcessor.from_pretrained(self._folder, trust_remote_code=False)
+        return transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
     def encode(self, value: Any) -> Arrays:
         image = decoded(value, "L" if self._spec.shape[1:2] == (1,) else "RGB")
-        return for_inputs(self._processor(images=image, return_tensors="pt"), self._layout)
+        return for_inputs(self._processor(images=image, return_tensors="pt"), self.layout)
 
     def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
         picture = _picture(_MADE_UP_SIDE, _MADE_UP_SIDE, 1 if self._spec.shape[1:2] == (1,) else 3, generator)
         products = self._processor(images=_from_pixels(picture), return_tensors="pt")
-        return for_inputs(products, self._layout.of_inputs(products))
+        return for_inputs(products, self.layout.of_inputs(products))
 
 
 def _picture(height: int, width: int, channels: int, generator: np.random.Generator) -> np.ndarray:

@@ -44,10 +44,10 @@ def load_preprocessor(settings: PreprocessSettings, folder: Path, layout: Layout
         case TextSettings():
             return TextPreprocessor(folder, layout, settings)
         case ImageSettings():
-            return ImagePreprocessor(settings, layout)
+            return ImagePreprocessor(layout, settings)
         case AudioSettings():
             return AudioPreprocessor(settings.sample_rate, layout)
     processor = json.loads((folder / "preprocessor_config.json").read_text())
     if "sampling_rate" in processor:
         return AudioPreprocessor(processor["sampling_rate"], layout, folder)
-    return ImageProcessor(folder, layout)
+    return ImageProcessor(layout, folder)

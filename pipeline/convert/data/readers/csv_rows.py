@@ -35,7 +35,7 @@ class _Dialect(csv.excel):
 
 def csv_parts(files: list[DataFile], reading: Reading) -> list[Part]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    return text_parts(partial(_texts, reading=reading), iter, files, reading)
+    return text_parts(partial(_texts, reading=reading), files, reading)
 
 
 def _texts(file: DataFile, portion: Portion, reading: Reading) -> Iterator[Record]:

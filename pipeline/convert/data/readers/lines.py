@@ -39,9 +39,9 @@ class Portion(NamedTuple):
 
 def text_parts(
     rows: Callable[[DataFile, Portion], Iterable[Record]],
-    finish: Callable[[Iterable[Record]], Iterable[Record]],
     files: list[DataFile],
     reading: Reading,
+    finish: Callable[[Iterable[Record]], Iterable[Record]] = iter,
 ) -> list[Part]:
     """`finish` turns the chosen rows into samples. The portion grows until it has enough rows."""
     total = sum(file.path.stat().st_size for file in files) or 1
@@ -93,7 +93,7 @@ def lines_of_blocks(file: DataFile, portion: Portion, skipped: int = 0) -> Itera
                 if not line:
                     break
                 if len(line) > MAX_LINE_CHARACTERS:
-                    raise _too_long(where)
+                    raise too_large("the line", MAX_LINE_CHARACTERS).at(where)
                 yield Record(where, line.decode("utf-8-sig"))
 
 
@@ -102,12 +102,8 @@ def all_lines(file: DataFile) -> Iterator[str]:
     with _decoding(file), file.path.open(encoding=json.detect_encoding(_start(file, 64))) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_LINE_CHARACTERS:
-                raise _too_long(f"{file.shown}, line {number}")
+                raise too_large("the line", MAX_LINE_CHARACTERS).at(f"{file.shown}, line {number}")
             yield line
-
-
-def _too_long(where: str) -> ModelError:
-    return too_large("the line", MAX_LINE_CHARACTERS).at(where)
 
 
 def _start(file: DataFile, size: int) -> bytes:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from pipeline.convert.data.readers import arrays, csv_rows, tables, texts
+from pipeline.convert.data.readers import arrays, csv_rows, json_lines, lines, tables
 from pipeline.convert.data.readers.pairs import TowerReading
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.spread import Part, records_across
@@ -59,10 +60,11 @@ def _kinds(raw: RawKind | None) -> list[tuple[tuple[str, ...], Reader]]:
         ((".parquet", ".pq", ".arrow", ".feather", ".ipc"), tables.table_parts),
         ((".npz", ".safetensors"), arrays.named_parts),
         ((".npy",), arrays.npy_parts),
-        ((".jsonl", ".ndjson", ".json"), texts.json_parts),
+        ((".jsonl", ".ndjson", ".json"), json_lines.json_parts),
     ]
     if raw == "text":
-        return [*kinds, ((".csv", ".tsv"), csv_rows.csv_parts), ((".txt", ".text"), texts.line_parts)]
+        line_parts = partial(lines.text_parts, lines.filled_lines)
+        return [*kinds, ((".csv", ".tsv"), csv_rows.csv_parts), ((".txt", ".text"), line_parts)]
     return [(MEDIA_SUFFIXES[raw], _media), *kinds] if raw else kinds
 
 

@@ -92,15 +92,14 @@ class ExportTemplate(_GraphStage):
 
     name: ClassVar[str] = "export"
 
-    is_template: bool = True  # keeps its key apart from an Export's
-
     def write(self, source: Source, signature: Signature, workspace: Workspace) -> Exported:
-        from pipeline.convert.checkpoint.loading import build_network, torch_threads
+        from pipeline.convert.checkpoint.loading import load_network, torch_threads
         from pipeline.convert.graph.export.templates import NoTemplateError, write_template
 
         try:
             with torch_threads(workspace.threads):
-                write_template(build_network(source, signature, self.outputs), signature, workspace.out)
+                network = load_network(source, signature, self.outputs, with_weights=False)
+                write_template(network, signature, workspace.out)
         except (NoTemplateError, ModelError) as reason:
             return _declined(reason)
         return Exported()

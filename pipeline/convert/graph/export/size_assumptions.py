@@ -13,17 +13,19 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import onnx_ir as ir
 import sympy
 import torch
 
 from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.checkpoint.module.user_errors import is_users, place
-from pipeline.core.batches import Arrays
+from pipeline.core.batches import Run
 from pipeline.core.errors import ModelError
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import DimRange, Signature, dims_in, size_of
 
+GraphOpener = Callable[[ir.Model], Run]
 Sizes = dict[str, int]
 Places = dict[Any, str]  # a sympy condition, and the line of the user's code that relied on it
 
@@ -86,24 +88,30 @@ def doubts(
     return list(found.values())
 
 
-def settle(doubt: Doubt, network: Network, signature: Signature, graph: Callable[[Arrays], Arrays]) -> None:
-    inputs = made_up_inputs(signature, doubt.sizes)
-    sizes = ", ".join(f"{name} = {size}" for name, size in doubt.sizes.items())
-    try:
-        expected = network.run(inputs)
-    except ModelError:
-        print(f"The model needs {doubt.condition}: PyTorch itself fails at {sizes}.")
+def settle(
+    open_doubts: list[Doubt], model: ir.Model, network: Network, signature: Signature, open_graph: GraphOpener
+) -> None:
+    if not open_doubts:
         return
-    try:
-        actual = graph(inputs)
-    except ModelError:
-        actual = {}
-    if not all(name in actual and _close(actual[name], array) for name, array in expected.items()):
-        raise ModelError(
-            f"The model's code depends on a size{f', at {doubt.place}' if doubt.place else ''}: "
-            f"its graph holds only where {doubt.condition}, and is wrong at {sizes}",
-            "Compute the same thing without that branch, or narrow `dims` to one side of it.",
-        )
+    graph = open_graph(model)
+    for doubt in open_doubts:
+        inputs = made_up_inputs(signature, doubt.sizes)
+        sizes = ", ".join(f"{name} = {size}" for name, size in doubt.sizes.items())
+        try:
+            expected = network.run(inputs)
+        except ModelError:
+            print(f"The model needs {doubt.condition}: PyTorch itself fails at {sizes}.")
+            continue
+        try:
+            actual = graph(inputs)
+        except ModelError:
+            actual = {}
+        if not all(name in actual and _close(actual[name], array) for name, array in expected.items()):
+            raise ModelError(
+                f"The model's code depends on a size{f', at {doubt.place}' if doubt.place else ''}: "
+                f"its graph holds only where {doubt.condition}, and is wrong at {sizes}",
+                "Compute the same thing without that branch, or narrow `dims` to one side of it.",
+            )
 
 
 def _breaks(condition: Any, names: Mapping[Any, str], sizes: Sizes) -> bool:

@@ -3,18 +3,17 @@
 A template is a graph whose weights are inputs, and a record of the module that it was traced from.
 """
 
-import json
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import msgspec
 import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
 from pipeline.convert.checkpoint.module.network import Network
-from pipeline.convert.graph.export.size_assumptions import Doubt, Sizes
+from pipeline.convert.graph.export.size_assumptions import Doubt, GraphOpener, Sizes, settle
 from pipeline.convert.graph.export.structure import shaped_by_loading, structure_of, weights_of
-from pipeline.convert.graph.export.tracing import GraphOpener, capture, refuse_unsaved, settle_all
+from pipeline.convert.graph.export.tracing import capture, refuse_unsaved
 from pipeline.core.signature import Signature
 from pipeline.runtime.graph.storage import load_graph, save_graph
 
@@ -25,8 +24,7 @@ class NoTemplateError(Exception):
     """The model needs an export of its own. That is no failure."""
 
 
-@dataclass(frozen=True)
-class _Record:
+class _Record(msgspec.Struct, frozen=True):
     structure: dict[str, str]
     weights: dict[str, str]  # the module's name for each of the graph's weights
     doubted_sizes: list[Sizes]  # where to try the graph, once it has weights worth comparing
@@ -51,12 +49,12 @@ def write_template(network: Network, signature: Signature, folder: Path) -> None
             raise NoTemplateError(f"the exporter made a copy of {label}")
     save_graph(model, folder)
     record = _Record(structure, weights, [doubt.sizes for doubt in doubts])
-    (folder / _RECORD_FILE).write_text(json.dumps(asdict(record)))
+    (folder / _RECORD_FILE).write_bytes(msgspec.json.encode(record))
 
 
 def bind(template: Path, network: Network, signature: Signature, open_graph: GraphOpener) -> ir.Model:
     """The graph that tracing `network` would give. Its weights share the module's memory."""
-    record = _Record(**json.loads((template / _RECORD_FILE).read_text()))
+    record = msgspec.json.decode((template / _RECORD_FILE).read_bytes(), type=_Record)
     structure, own = structure_of(network), weights_of(network)
     if changed := {path for path, _ in structure.items() ^ record.structure.items()}:
         raise NoTemplateError(f"with its weights, {min(changed)} is not what the architecture builds")
@@ -67,7 +65,7 @@ def bind(template: Path, network: Network, signature: Signature, open_graph: Gra
             value.const_value = TorchTensor(own[record.weights[value.name]].detach(), name=value.name)
             model.graph.register_initializer(value)
     refuse_unsaved(model, network)
-    settle_all([Doubt(sizes) for sizes in record.doubted_sizes], model, network, signature, open_graph)
+    settle([Doubt(sizes) for sizes in record.doubted_sizes], model, network, signature, open_graph)
     return model
 
 

@@ -2,7 +2,7 @@
 
 import ast
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +23,13 @@ from pipeline.convert.graph.export.dynamic_dims import (
     traced_axes,
     tracing_sizes,
 )
-from pipeline.convert.graph.export.size_assumptions import Doubt, doubts, settle, watching_sizes
+from pipeline.convert.graph.export.size_assumptions import Doubt, GraphOpener, doubts, settle, watching_sizes
 from pipeline.convert.graph.passes.attention.empty_rows import zero_fully_masked_rows
 from pipeline.convert.graph.passes.convolutions import drop_stand_in_biases
-from pipeline.core.batches import Arrays
 from pipeline.core.errors import FleetError, ModelError
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import Signature
 from pipeline.core.wording import some_of
-
-GraphOpener = Callable[[ir.Model], Callable[[Arrays], Arrays]]
 
 OPSET = 20  # the newest that TensorRT 10.0 parses
 
@@ -50,7 +47,7 @@ def trace(network: Network, signature: Signature, scratch: Path, open_graph: Gra
         return torchscript.export(network, signature, _example(signature), OPSET, scratch)
     quantized.freeze_fake_quantizers(network)
     model, open_doubts = capture(network, signature)
-    settle_all(open_doubts, model, network, signature, open_graph)
+    settle(open_doubts, model, network, signature, open_graph)
     return model
 
 
@@ -75,18 +72,14 @@ def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doub
     zero_fully_masked_rows(model)
     RemoveUnusedNodesPass()(model)
     _use_users_names(model, network, traced.call_spec.out_spec.context)
-    _refuse_valueless(model)
+    # The exporter loses track of `weight.data`, and keeps a constant that has a shape and no values.
+    if any(map(private_api.is_fake, tensors_of(model.graph.initializers.values()))):
+        raise ModelError(
+            "The model's forward() reads a weight through `.data`, which the exporter cannot follow",
+            "Use the weight itself, or `.detach()`.",
+        )
     refuse_unsaved(model, network)
     return model, doubts(inputs[0], names, places, signature) if names else []
-
-
-def settle_all(
-    open_doubts: list[Doubt], model: ir.Model, network: Network, signature: Signature, open_graph: GraphOpener
-) -> None:
-    if open_doubts:
-        graph = open_graph(model)
-        for doubt in open_doubts:
-            settle(doubt, network, signature, graph)
 
 
 def refuse_unsaved(model: ir.Model, network: Network) -> None:
@@ -106,15 +99,6 @@ def tensors_of(weights: Iterable[ir.Value]) -> list[torch.Tensor]:
     return [
         raw for value in weights if isinstance(raw := getattr(value.const_value, "raw", None), torch.Tensor)
     ]
-
-
-def _refuse_valueless(model: ir.Model) -> None:
-    """The exporter loses track of `weight.data`, and keeps a constant that has a shape and no values."""
-    if any(map(private_api.is_fake, tensors_of(model.graph.initializers.values()))):
-        raise ModelError(
-            "The model's forward() reads a weight through `.data`, which the exporter cannot follow",
-            "Use the weight itself, or `.detach()`.",
-        )
 
 
 def _example(signature: Signature) -> tuple[torch.Tensor, ...]:

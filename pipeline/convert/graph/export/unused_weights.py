@@ -1,8 +1,7 @@
 """The weights that a model's graph leaves out, which may mean that a part of it never ran."""
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import onnx_ir as ir
@@ -97,9 +96,11 @@ def _refuse_skipped_cross_attention(
     skipped = {path for path in layers if not is_used(path) and is_used(block_of(path))}
     # It may have run, for an output that `outputs` leaves out. TorchScript takes no hooks to show that.
     if skipped and network.wanted and not isinstance(network.model, torch.jit.ScriptModule):
-        with _calls(network, skipped) as called:
+        with ExitStack() as hooks:
+            for path in list(skipped):
+                layer = network.get_submodule(path)
+                hooks.enter_context(layer.register_forward_hook(lambda *_, path=path: skipped.discard(path)))
             _run_once(network, signature)
-        skipped -= called
     if skipped:
         raise ModelError(
             "The decoder would run without its cross-attention, and so ignore the encoder: "
@@ -107,13 +108,3 @@ def _refuse_skipped_cross_attention(
             "Add the encoder's output to `inputs:`, as in "
             "`encoder_hidden_states: [batch, source, <its width>]`, or convert the whole model.",
         )
-
-
-@contextmanager
-def _calls(network: Network, paths: set[str]) -> Iterator[set[str]]:
-    called: set[str] = set()
-    with ExitStack() as hooks:
-        for path in paths:
-            hook = network.get_submodule(path).register_forward_hook(lambda *_, path=path: called.add(path))
-            hooks.enter_context(hook)
-        yield called

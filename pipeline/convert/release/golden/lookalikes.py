@@ -3,12 +3,13 @@
 import itertools
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
 
 from pipeline.convert.data.layout import Layout
+from pipeline.convert.release.golden.made_up_cases import MakeInputs
 from pipeline.convert.release.golden.outlines import Columns, Mask, Outline
 from pipeline.core.batches import Arrays
 from pipeline.core.made_up import made_up_array
@@ -18,36 +19,27 @@ from pipeline.core.signature import TensorSpec
 Style = Literal["alike", "calm", "wide", "plain"]
 
 
-@dataclass(frozen=True)
-class Lookalikes:
-    """One way to make up inputs."""
+def lookalikes(layout: Layout, outlines: Mapping[str, Outline]) -> Iterator[MakeInputs]:
+    """The ways to make up inputs that differ for this model, the closest to the real data first."""
+    specs = layout.signature.inputs
 
-    layout: Layout
-    outlines: Mapping[str, Outline]
-    floats: Style
-    integers: Style
+    def make(floats: Style, integers: Style, sizes: Mapping[str, int], seed: int) -> Arrays:
+        return {s.name: array(s, integers if _is_whole(s) else floats, sizes, seed) for s in specs}
 
-    def __call__(self, sizes: Mapping[str, int], seed: int) -> Arrays:
-        return {spec.name: self._array(spec, sizes, seed) for spec in self.layout.signature.inputs}
-
-    def _array(self, spec: TensorSpec, sizes: Mapping[str, int], seed: int) -> np.ndarray:
-        shape, outline = spec.shape_with(sizes), self.outlines[spec.name]
+    def array(spec: TensorSpec, style: Style, sizes: Mapping[str, int], seed: int) -> np.ndarray:
+        shape, outline = spec.shape_with(sizes), outlines[spec.name]
         random = np.random.default_rng([seed, zlib.crc32(spec.name.encode())])
-        style = self.integers if _is_whole(spec) else self.floats
         if isinstance(outline, Mask):
             return _mask(outline, shape, random).astype(spec.dtype)
         if style == "plain":
             return made_up_array(spec, shape, seed)
-        values = _values(outline, shape, self.layout.batch_axis(spec), style, _is_whole(spec), random)
+        values = _values(outline, shape, layout.batch_axis(spec), style, _is_whole(spec), random)
         return np.asarray(values.clip(*spec.value_range) if spec.value_range else values, spec.dtype)
 
-
-def lookalikes(layout: Layout, outlines: Mapping[str, Outline]) -> Iterator[Lookalikes]:
-    """The ways that differ for these inputs, the closest to the real data first."""
-    kinds = {_is_whole(spec) for spec in layout.signature.inputs if isinstance(outlines[spec.name], Columns)}
+    kinds = {_is_whole(spec) for spec in specs if isinstance(outlines[spec.name], Columns)}
     floats: tuple[Style, ...] = get_args(Style) if False in kinds else ("alike",)
     integers: tuple[Style, ...] = ("alike", "plain") if True in kinds else ("alike",)
-    return (Lookalikes(layout, outlines, *styles) for styles in itertools.product(floats, integers))
+    return (partial(make, *styles) for styles in itertools.product(floats, integers))
 
 
 def _is_whole(spec: TensorSpec) -> bool:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from pipeline.convert.checkpoint.loading import build_network
+from pipeline.convert.checkpoint.loading import load_network
 from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.graph.export.templates import NoTemplateError, bind, write_template
 from pipeline.core.errors import ModelError
@@ -38,7 +38,9 @@ class Tuned(nn.Module):
 @pytest.fixture(scope="module")
 def template(tmp_path_factory):
     folder = tmp_path_factory.mktemp("template")
-    write_template(build_network(Source(folder, Tuned), NET_SIGNATURE), NET_SIGNATURE, folder)
+    write_template(
+        load_network(Source(folder, Tuned), NET_SIGNATURE, with_weights=False), NET_SIGNATURE, folder
+    )
     return folder
 
 
@@ -83,7 +85,9 @@ class Folding(nn.Linear):
 
 
 def test_a_closure_over_a_value_read_from_a_weight_misses_the_template(tmp_path):
-    write_template(build_network(Source(tmp_path, Folding), NET_SIGNATURE), NET_SIGNATURE, tmp_path)
+    write_template(
+        load_network(Source(tmp_path, Folding), NET_SIGNATURE, with_weights=False), NET_SIGNATURE, tmp_path
+    )
     torch.save(trained(Folding).state_dict(), tmp_path / "model.pt")
     with pytest.raises(NoTemplateError):
         bind(tmp_path, loaded(tmp_path, Folding), NET_SIGNATURE, None)
@@ -113,7 +117,11 @@ def test_a_value_kept_outside_the_module_misses_the_template(tmp_path, place):
     (tmp_path / "code").mkdir()
     write_code(tmp_path / "code/nets.py", code)
     with imported(tmp_path / "code", "nets:Net") as factory:
-        write_template(build_network(Source(tmp_path, factory), NET_SIGNATURE), NET_SIGNATURE, tmp_path)
+        write_template(
+            load_network(Source(tmp_path, factory), NET_SIGNATURE, with_weights=False),
+            NET_SIGNATURE,
+            tmp_path,
+        )
         state = factory().state_dict()
         torch.save(state, tmp_path / "model.pt")
         assert bind(tmp_path, loaded(tmp_path, factory), NET_SIGNATURE, None)

@@ -1,4 +1,4 @@
-"""Reading text and JSON Lines files."""
+"""Reading JSON Lines files, and JSON files that hold one array."""
 
 import json
 from collections.abc import Iterable
@@ -17,15 +17,11 @@ from pipeline.convert.data.records import DataFile, Record
 from pipeline.core.errors import ModelError
 
 
-def line_parts(files: list[DataFile], reading: Reading) -> list[Part]:
-    return text_parts(filled_lines, iter, files, reading)
-
-
 def json_parts(files: list[DataFile], reading: Reading) -> list[Part]:
     def finish(rows: Iterable[Record]) -> Iterable[Record]:
         return reading.picked(Record(where, _parsed(text, where)) for where, text in rows)
 
-    return text_parts(_json_texts, finish, files, reading)
+    return text_parts(_json_texts, files, reading, finish)
 
 
 def _json_texts(file: DataFile, portion: Portion) -> Iterable[Record]:
