@@ -17,7 +17,7 @@ _ESSENTIAL = (
     ("pipeline.convert.checkpoint.module.network", "Network.run"),
     ("onnxruntime", "InferenceSession.__init__"),
     ("onnxruntime", "InferenceSession.run"),
-    ("pipeline.convert.engine.tensorrt.build", "build_plan"),
+    ("pipeline.convert.engine.tensorrt.build", "_build_plan"),
 )
 _stages: list[str] = []
 
