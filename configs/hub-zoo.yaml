@@ -1,4 +1,4 @@
-# Thirteen hub models, each from a name, a source and data. docs/reference/benchmarks.md has the results.
+# Thirteen hub models, each from a name, a source and data.
 # It downloads about 3.5 GB. Try one with: convert-fleet run configs/hub-zoo.yaml --only vit
 version: 1
 output: ../out/hub-zoo
