@@ -15,7 +15,8 @@ from pipeline.runtime.manifest import FileDigest, GraphRecord, Manifest, Provena
 
 def manifest(*, graph="g", engine="e", source="s", builder="1", status="validated"):
     """Of two graphs, of which only the second ever changes."""
-    record = GraphRecord(signature=Signature(()), metrics=Metrics(samples=1, outputs={}, shapes={}))
+    metrics = Metrics(samples=1, outputs={}, shapes={})
+    record = GraphRecord(signature=Signature(()), built_for={}, metrics=metrics)
     files = {
         "text/model.onnx": "t",
         "text/model.plan": "u",
