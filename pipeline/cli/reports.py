@@ -56,7 +56,7 @@ def report(
         rows = read_history(output, table=table) if history else read_report(output, run, table=table)
         typer.echo(EXPORTERS[export](rows), nl=False)
     else:
-        print_summary(read_run(store, run, with_layers=False), output, everything=everything)
+        print_summary(read_run(store, run, tables=["variants", "stages"]), output, everything=everything)
 
 
 def _growth(figure: str) -> Any:
@@ -86,8 +86,8 @@ def diff(
     from pipeline.reports.views.terminal import show
 
     store = open_store(output)
-    later = read_run(store, run_b, with_layers=False)
-    earlier = [read_run(store, run_a, with_layers=False)] if run_a else baseline_runs(store, later.run_id)
+    later = read_run(store, run_b, tables=["variants"])
+    earlier = [read_run(store, run_a, tables=["variants"])] if run_a else baseline_runs(store, later.run_id)
     if not earlier:
         raise UsageError(f"{output} has only one run, so there is nothing to compare", "Run the zoo again.")
     if earlier[0].run_id == later.run_id:

@@ -12,7 +12,6 @@ from pipeline.convert.release.standing import Published, Standing
 from pipeline.convert.release.steps import Settled, ThisRun
 from pipeline.core.errors import FleetError
 from pipeline.core.variants import Variant
-from pipeline.fleet.discretion import Discreet
 from pipeline.fleet.expansion import Listed
 from pipeline.fleet.model_steps import ModelSteps, Observer
 from pipeline.fleet.published import read_published
@@ -48,8 +47,7 @@ async def convert_all(
 
 class _ModelConversion:
     def __init__(self, zoo: Zoo, model: Model, resolver: Resolver, observer: Observer, run: ThisRun) -> None:
-        self._model, self._resolver, self._run = model, resolver, run
-        self._observer = Discreet(observer, model)
+        self._model, self._resolver, self._observer, self._run = model, resolver, observer, run
         self._orders = [Order(variant, model, zoo.targets[variant.target]) for variant in variants_of(model)]
         self._preparing: asyncio.Task[PreparedModel] | None = None
 
@@ -72,8 +70,7 @@ class _ModelConversion:
         try:
             if any(row.ok and _pointer_moved(row, published.standings.get(row.variant)) for row in rows):
                 await self._read_published(history)  # spares the next run
-            if history.has_changed:
-                await asyncio.to_thread(history.save, complete=all(row.ok for row in rows))
+            await asyncio.to_thread(history.save, complete=all(row.ok for row in rows))
         except FleetError as error:
             log.warning("The next run will look up %s more slowly: %s", self._model.name, error)
 
@@ -108,7 +105,5 @@ class _ModelConversion:
 
 
 def _pointer_moved(row: VariantRow, before: Standing | None) -> bool:
-    return before is None or (row.release, row.status) != (
-        f"{row.variant.folder}/{before.current.release}",
-        before.current.status,
-    )
+    stood = before and (f"{row.variant.folder}/{before.current.release}", before.current.status)
+    return (row.release, row.status) != stood

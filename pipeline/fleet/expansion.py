@@ -3,12 +3,13 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from pipeline.core.errors import FleetError, UsageError
 from pipeline.scheduler.inputs.listing import Listings
-from pipeline.zoo.names import MATCH, folded, name_problem
+from pipeline.zoo.names import MATCH, folded, is_chosen, name_problem
 from pipeline.zoo.schema import Model, Zoo
 
 
@@ -39,28 +40,23 @@ def _refused_as_twin(listed: Listed) -> Listed:
 
 
 async def _expand(model: Model, listings: Listings, only: Sequence[str]) -> list[Listed]:
-    def wanted(name: str) -> bool:
-        return not only or any(fnmatchcase(name, glob) for glob in only)
-
+    if "*" not in model.source:
+        if not is_chosen(model.name, only):
+            return []
+        with suppress(FleetError):  # its fetch stage reports that
+            return [Listed(model, (await listings.files(model.source)).size)]
+        return [Listed(model)]
     try:
-        if "*" not in model.source:
-            return [Listed(model, (await listings.files(model.source)).size)] if wanted(model.name) else []
         matches = await listings.matches(model.source)
     except FleetError as error:
-        if "*" not in model.source:
-            return [Listed(model)]  # its fetch stage reports the error
-        return [Listed(model, error=error)] if _may_match(model.name, only) else []
+        start = model.name.partition(MATCH)[0]
+        may_match = is_chosen(model.name, only) or any(glob.startswith(start) for glob in only)
+        return [Listed(model, error=error)] if may_match else []
     models = []
     for text, listing in matches.items():
-        match = model.model_copy(update={"name": model.name.replace(MATCH, text), "source": listing.location})
-        if wanted(match.name):
-            problem = name_problem(match.name)
-            models.append(
-                Listed(match, listing.size, FleetError(f"{listing.location}: {problem}") if problem else None)
-            )
+        if is_chosen(name := model.name.replace(MATCH, text), only):
+            match = model.model_copy(update={"name": name, "source": listing.location})
+            problem = name_problem(name)
+            refusal = FleetError(f"{listing.location}: {problem}") if problem else None
+            models.append(Listed(match, listing.size, refusal))
     return models
-
-
-def _may_match(template: str, only: Sequence[str]) -> bool:
-    start = template.partition(MATCH)[0]
-    return not only or any(glob.startswith(start) or fnmatchcase(template, glob) for glob in only)

@@ -10,10 +10,11 @@ from pipeline.convert.context import StageFailedError, StartOverError, Taken
 from pipeline.core.errors import FleetError
 from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.variants import Precision
+from pipeline.fleet.discretion import hiding_args
 from pipeline.fleet.reasons import why_it_runs
 from pipeline.reports.rows import LayerRow, Outcome, StageRow, VariantRow
 from pipeline.scheduler.execution import Failure
-from pipeline.scheduler.history import History
+from pipeline.scheduler.history import History, PastStage
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.inputs.fetch_stage import Fetch, Fetched
 from pipeline.scheduler.jobs import Job, Pin
@@ -69,7 +70,7 @@ class ModelSteps:
     priority: int = 0
     graph: str | None = None
     reads: Taken = field(default_factory=Taken)
-    _source_bytes: dict[str, int] = field(default_factory=dict)
+    _sizes: dict[str, int] = field(default_factory=dict)  # of what was fetched, by part
     _resolutions: list[Resolution] = field(default_factory=list)  # also those since replaced
     _asked: dict[tuple[_Slot, str], _Asked] = field(default_factory=dict)
 
@@ -94,7 +95,7 @@ class ModelSteps:
         key = digest_of(parts)
         asked = self._asked.get((slot, key))
         if asked is None or not self.resolver.is_current(asked.resolution):
-            model, size = self.model, sum(self._source_bytes.values())
+            model, size = self.model, sum(n for name, n in self._sizes.items() if name.startswith("source"))
             job = Job(stage, key, self.priority, size, model.timeout, pin, **dict(model.resources))
             asked = self._asked[slot, key] = _Asked(self._resolve(slot, job))
             asked.row = asyncio.create_task(self._follow(slot, parts, job, asked))
@@ -114,20 +115,20 @@ class ModelSteps:
     def ran_before(self, stage: Stage) -> bool:
         """With a result that may still stand."""
         record = None if self.resolver.force else self.history.find(digest_of(stage.key_parts()))
-        return record is not None and not (record.result.seen and record.result.seen.unseen)
+        return record is not None and not (record.seen and record.seen.unseen)
 
     async def has(self, pin: Pin) -> bool:
         return self.resolver.executor is not None and await self.resolver.executor.has(pin)
 
     async def skip(self, stage: str, reason: str, *, target: str, precision: Precision) -> None:
         slot = _Slot(self.model.name, target, precision, self.graph, stage, "")
-        await self.observer.stage_ended(str(slot), slot.row("skipped", reason), "", None)
+        await self._report(slot, slot.row("skipped", reason))
 
     async def fetch(self, uri: str, part: str) -> Eventual[Fetched]:
         listing = await self._listed(self.resolver.listings.files(uri), part)
-        self._weigh(part, listing.size)
+        self._sizes[part] = listing.size
         result = await self.run(listing, part=part)
-        self._weigh(part, result.artifact.size)  # a hub may list no sizes
+        self._sizes[part] = result.artifact.size  # a hub may list no sizes
         self.reads.fetched[part] = result.artifact.digest
         return result
 
@@ -146,16 +147,12 @@ class ModelSteps:
         while unfinished := [asked.row for asked in self._asked.values() if not asked.row.done()]:
             await asyncio.wait(unfinished)
 
-    def _weigh(self, part: str, size: int) -> None:
-        if part.startswith("source"):
-            self._source_bytes[part] = size
-
     async def _listed(self, listing: Awaitable[T], part: str) -> T:
         try:
             return await asyncio.shield(listing)
         except FleetError as error:
             slot = _Slot(self.model.name, None, None, self.graph, Fetch.name, part)
-            await self.observer.stage_ended(str(slot), slot.row("failed", str(error)), "", None)
+            await self._report(slot, slot.row("failed", str(error)))
             raise StageFailedError(Fetch.name, Failure("error", str(error))) from error
 
     def _resolve(self, slot: _Slot, job: Job) -> Resolution:
@@ -175,8 +172,14 @@ class ModelSteps:
         row = self._note(slot, parts, resolution)
         shows_log = resolution.owner == str(slot) or isinstance(resolution.task.result(), Failure)
         log = resolution.outcome.log if resolution.outcome and shows_log else ""
-        await self.observer.stage_ended(str(slot), row, log, job.identity)
+        await self._report(slot, row, log, job.identity)
         return row
+
+    async def _report(self, slot: _Slot, row: StageRow, log: str = "", work: str | None = None) -> None:
+        hidden = hiding_args(self.model)
+        if row.reason and row.outcome != "cached":
+            row.reason = hidden(row.reason)
+        await self.observer.stage_ended(str(slot), row, hidden(log), work)
 
     def _note(self, slot: _Slot, parts: dict[str, str], resolution: Resolution) -> StageRow:
         """The row of a stage that has ended, which also enters the model's history."""
@@ -199,7 +202,7 @@ class ModelSteps:
             for name in ("node", "attempts", "started_at", "wall_s", "cpu_s", "gpu_s", "peak_rss_bytes"):
                 setattr(row, name, getattr(outcome, name))
         if record and stage.cacheable:
-            self.history.remember(label, resolution.job.key, parts, record)
+            self.history.remember(label, PastStage(resolution.job.key, parts, record))
         return row
 
     def _can_recover(self, failed: Resolution, failure: Failure) -> bool:

@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Container, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -26,7 +26,8 @@ from pipeline.reports.run_files import read_run, recorded_runs
 from pipeline.runtime.current import Current, current_path, validation_path
 from pipeline.runtime.manifest import Manifest, as_proven, read_manifest
 from pipeline.runtime.sealed import DamagedError
-from pipeline.scheduler.history import History, typed
+from pipeline.scheduler.cache import typed
+from pipeline.scheduler.history import History
 from pipeline.store import Entry, Store
 from pipeline.store.artifact import digest_of
 
@@ -41,20 +42,13 @@ class _Pointer:
     file_versions: str | None = None  # a digest of their change markers, when they were last found whole
 
 
-@dataclass
-class _Remembered:
-    pointers: dict[str, _Pointer]  # by variant's folder
-    withdrawals: list[Withdrawal] = field(default_factory=list)
-    withdrawals_as_of: str | None = None
-
-
 def read_published(store: Store, variants: list[Variant], history: History, *, may_write: bool) -> Published:
     model = variants[0].model
     entries = {entry.path: entry for entry in store.list(f"models/{model}/")}
-    before, now = typed(history.releases, _Remembered) or _Remembered({}), _Remembered({})
-    standings, pointers = {}, {}
+    before = typed(history.releases, dict[str, _Pointer]) or {}  # by variant's folder
+    now, standings, pointers = {}, {}, {}
     for variant in variants:
-        listed, known = entries.get(current_path(variant)), before.pointers.get(variant.folder)
+        listed, known = entries.get(current_path(variant)), before.get(variant.folder)
         if listed and (known is None or known.version != listed.version):
             known = _read(store, variant, listed.version, entries)
         if not listed or not known:
@@ -66,16 +60,11 @@ def read_published(store: Store, variants: list[Variant], history: History, *, m
                 store, folder, known.standing.manifest, known.file_versions, entries
             )
             standings[variant] = replace(known.standing, uri=store.uri(folder), is_whole=versions is not None)
-            now.pointers[variant.folder] = replace(known, file_versions=versions or known.file_versions)
-
-    listed = entries.get(withdrawals_path(model))
-    if listed or any(pointer.rolled_back for pointer in pointers.values()):
-        now.withdrawals_as_of = digest_of([listed and listed.version, [p.run_id for p in pointers.values()]])
-        is_known = before.withdrawals_as_of == now.withdrawals_as_of
-        now.withdrawals = before.withdrawals if is_known else _withdrawals(store, model, pointers, may_write)
+            now[variant.folder] = replace(known, file_versions=versions or known.file_versions)
     if now != before:
         history.releases = msgspec.to_builtins(now)
-    return Published(standings, now.withdrawals)
+    had_a_rollback = withdrawals_path(model) in entries or any(each.rolled_back for each in pointers.values())
+    return Published(standings, _withdrawals(store, model, pointers, may_write) if had_a_rollback else [])
 
 
 def _withdrawals(
@@ -98,7 +87,7 @@ def _withdrawals(
 def _reported_source(store: Store, model: str, entry: Withdrawal) -> str:
     for run_id in recorded_runs(store):
         with suppress(FleetError):
-            for row in read_run(store, run_id, with_stages=False, with_layers=False).variants:
+            for row in read_run(store, run_id, tables=["variants"]).variants:
                 if row.model == model and inputs_digest(row.inputs) == entry.inputs:
                     return row.inputs["source"]
     return ""

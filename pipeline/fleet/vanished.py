@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 from pipeline.core.wording import plural, some_of
 from pipeline.fleet.conversion import variants_of
@@ -11,7 +10,7 @@ from pipeline.reports.diff import MAX_RUNS_BACK
 from pipeline.reports.past_runs import PastRun, read_past_run
 from pipeline.reports.running import run_ids
 from pipeline.store import Store
-from pipeline.zoo.names import MATCH
+from pipeline.zoo.names import MATCH, is_chosen
 from pipeline.zoo.schema import Zoo
 
 _MAX_NAMES = 100
@@ -24,8 +23,8 @@ def vanished_matches(store: Store, zoo: Zoo, listed: Sequence[Listed], only: Seq
         return []
     variants = frozenset(variant for each in listed for variant in variants_of(each.model))
     this_run = PastRun("", zoo.path, interrupted=False, is_full=not only, variants=variants)
-    gone = _last_models(store, this_run) - {variant.model for variant in variants}
-    gone = {name for name in gone if not only or any(fnmatchcase(name, glob) for glob in only)}
+    gone = {name for name in _last_models(store, this_run) if is_chosen(name, only)}
+    gone -= {variant.model for variant in variants}
     warnings = []
     # A name that fits several patterns is put down to the one that spells out most of it.
     for model in sorted(patterns, key=lambda model: -len(model.name)):

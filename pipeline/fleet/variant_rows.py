@@ -7,6 +7,7 @@ from pipeline.convert.attempt import Attempt, Made, Order
 from pipeline.convert.release.golden.steps import UNPROVABLE
 from pipeline.convert.release.steps import Settled
 from pipeline.core.tasks import ONLY_GRAPH, folder_of
+from pipeline.fleet.discretion import hiding_args
 from pipeline.reports.rows import LayerRow, VariantRow
 from pipeline.runtime.judging.figures import Metrics
 from pipeline.runtime.judging.verdict import headline
@@ -19,10 +20,10 @@ _STILL_DEPLOYED = "The current release no longer passes, and is still deployed."
 def variant_row(
     order: Order, attempt: Attempt, settled: Settled, inputs: dict[str, str], run_id: str
 ) -> VariantRow:
-    variant, stop, manifest = order.variant, settled.stop, settled.manifest
+    variant, stop, manifest, hidden = order.variant, settled.stop, settled.manifest, hiding_args(order.model)
     row = VariantRow(**variant._asdict(), status="failed", backend=order.target.backend, inputs=inputs)
     warnings = [text for made in attempt.graphs.values() for text in _warnings(made)]
-    row.warnings = list(dict.fromkeys([*warnings, *settled.warnings]))
+    row.warnings = list(dict.fromkeys(map(hidden, [*warnings, *settled.warnings])))
     if manifest and not settled.is_measured_now:
         _show_recorded(row, manifest)
     else:
@@ -35,9 +36,9 @@ def variant_row(
         )
     if stop:
         row.status, row.failed_stage = stop.status, stop.stage
-        row.error = stop.message + (f"\nLog: runs/{run_id}/{stop.log}" if stop.log else "")
+        row.error = hidden(stop.message) + (f"\nLog: runs/{run_id}/{stop.log}" if stop.log else "")
     if settled.deployed_error:
-        row.deployed_error = settled.deployed_error
+        row.deployed_error = hidden(settled.deployed_error)
         row.error = " ".join(filter(None, (_STILL_DEPLOYED, row.error)))
         if row.ok:
             row.status, row.failed_stage, row.release = "rejected", "publish", None
@@ -63,9 +64,9 @@ def _warnings(made: Made) -> list[str]:
 def _show_measured(row: VariantRow, attempt: Attempt) -> None:
     graphs = attempt.graphs.values()
     lowered = [made.lowered.info if made.lowered else None for made in graphs]
-    measured = [made.measured for made in graphs if made.measured]
+    measured = [made.measured for made in graphs]
     row.validation_data, row.validated_on = attempt.validation_data, attempt.validated_on
-    row.latency_ms = _over(sum, (made.measured.latency_ms if made.measured else None for made in graphs))
+    row.latency_ms = _over(sum, (each.latency_ms if each else None for each in measured))
     row.quantized_share = _over(min, (each.quantized_share if each else None for each in lowered))
     row.calibration_samples = _over(min, (each.calibration_samples if each else None for each in lowered))
     together = attempt.task and attempt.task.info
@@ -78,14 +79,12 @@ def _show_recorded(row: VariantRow, manifest: Manifest) -> None:
     row.latency_ms = _over(sum, (graph.latency_ms for graph in graphs))
     row.quantized_share = _over(min, (graph.quantized_share for graph in graphs))
     row.calibration_samples = _over(min, (graph.calibration_samples for graph in graphs))
-    _show_errors(
-        row, [each for each in (*(graph.metrics for graph in graphs), manifest.task_metrics) if each]
-    )
+    _show_errors(row, [*(graph.metrics for graph in graphs), manifest.task_metrics])
 
 
-def _show_errors(row: VariantRow, metrics: list[Metrics]) -> None:
-    if metrics:
-        worst = headline(*metrics)
+def _show_errors(row: VariantRow, metrics: Iterable[Metrics | None]) -> None:
+    if known := [each for each in metrics if each]:
+        worst = headline(*known)
         row.cosine, row.top1_agreement = worst.cosine, worst.top1_agreement
         row.relative_error, row.signal_error = worst.relative_error, worst.signal_error
 

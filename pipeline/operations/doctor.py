@@ -4,7 +4,7 @@ import platform
 import uuid
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pipeline.convert.engine.probe_stage import Probe
 from pipeline.convert.engine.steps import pin_of
@@ -24,46 +24,37 @@ from pipeline.zoo.safe_output import require_safe_output
 from pipeline.zoo.schema import Target, Zoo
 
 Level = Literal["ok", "note", "problem"]
-
-
-class Remark(NamedTuple):
-    level: Level
-    subject: str
-    text: str
+Remark = tuple[Level, str, str]  # with its subject and its text
 
 
 def examine(zoo: Zoo | None, address: str | None) -> Iterator[Remark]:
     versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
-    yield Remark(
-        "ok", "software", f"Python {platform.python_version()}, ray {installed_version('ray')}, {versions}"
-    )
+    yield "ok", "software", f"Python {platform.python_version()}, ray {installed_version('ray')}, {versions}"
     if not (installed_version("transformers") and installed_version("timm")):
-        yield Remark("note", "hub models", "need the 'hub' extra: pip install '.[hub]'")
-    yield Remark("ok", "this machine", f"{usable_cpus()} CPUs, {local_gpu() or 'no NVIDIA GPU'}")
+        yield "note", "hub models", "need the 'hub' extra: pip install '.[hub]'"
+    yield "ok", "this machine", f"{usable_cpus()} CPUs, {local_gpu() or 'no NVIDIA GPU'}"
     yield from map(_runtime, TRAITS)
 
     nodes = None
     with closing(Connection(address)) as connection:
         if not connection.is_private:
             nodes = connection.open()
-            yield Remark(
-                "ok", "cluster", f"{sum(node.cpus for node in nodes):g} CPUs; {hardware_seen(nodes)}"
-            )
+            yield "ok", "cluster", f"{sum(node.cpus for node in nodes):g} CPUs; {hardware_seen(nodes)}"
     if zoo:
         yield from _locations(zoo)
         for name, target in zoo.targets.items():
             level, text = _on_this_machine(target) if nodes is None else _on(target, nodes)
-            yield Remark(level, f"target {name}", text)
+            yield level, f"target {name}", text
 
 
 def _runtime(backend: BackendName) -> Remark:
     try:
         probed = Probe(backend).ask()
     except FleetError as error:
-        return Remark("note", backend, str(error))
+        return "note", backend, str(error)
     if TRAITS[backend].gpu == "none" and (refusal := load_refusal(backend, probed)):
-        return Remark("note", backend, f"{probed['version']}. {refusal}")
-    return Remark("ok", backend, probed["version"])
+        return "note", backend, f"{probed['version']}. {refusal}"
+    return "ok", backend, probed["version"]
 
 
 def _locations(zoo: Zoo) -> Iterator[Remark]:
@@ -72,9 +63,9 @@ def _locations(zoo: Zoo) -> Iterator[Remark]:
         require_safe_output(zoo)
         store.write(trial, b"")
         store.delete([trial])
-        yield Remark("ok", "output", f"{zoo.output} can be written")
+        yield "ok", "output", f"{zoo.output} can be written"
     except FleetError as error:
-        yield Remark("problem", "output", str(error))
+        yield "problem", "output", str(error)
     named = ((model.source, model.data.calibration, model.data.validation) for model in zoo.models)
     uris, problems = dict.fromkeys(uri for group in named for uri in group if isinstance(uri, str)), 0
     for uri in uris:
@@ -82,9 +73,9 @@ def _locations(zoo: Zoo) -> Iterator[Remark]:
             (list_matches if "*" in uri else list_source)(uri, zoo.buckets)
         except FleetError as error:
             problems += 1
-            yield Remark("problem", "input", str(error))
+            yield "problem", "input", str(error)
     if not problems:
-        yield Remark("ok", "inputs", f"all {len(uris)} sources and data sets are there")
+        yield "ok", "inputs", f"all {len(uris)} sources and data sets are there"
 
 
 def _on_this_machine(target: Target) -> tuple[Level, str]:

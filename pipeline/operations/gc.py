@@ -16,7 +16,8 @@ from pipeline.reports.running import is_under_way, run_ids, started_at
 from pipeline.runtime.current import RELEASE_ID, Current, read_current, validation_path
 from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.sealed import DamagedError
-from pipeline.scheduler.cache import BLOBS, HISTORIES, Cache, blob_path, result_path
+from pipeline.scheduler.cache import BLOBS, Cache
+from pipeline.scheduler.history import paths_in_use
 from pipeline.store import Entry
 
 
@@ -65,7 +66,7 @@ class _Collection:
         if not self.needs_every_run:
             self._collect_runs(_by_folder(written, depth=2))
         # A run that needs a blob which this removes makes it again, so a race here costs only time.
-        referenced = set(_references(self.cache))
+        referenced = set(paths_in_use(self.cache))
         unused = [entry for entry in idle if own_files.is_cache_entry(entry) and entry.path not in referenced]
         garbage.cache = sorted(unused, key=lambda entry: entry.path.startswith(BLOBS))  # after their records
         garbage.unfinished_writes = list(filter(own_files.is_unfinished_write, idle))
@@ -180,11 +181,3 @@ def _by_folder(entries: Iterable[Entry], depth: int) -> dict[str, Files]:
 
 def _id(folder: str) -> str:
     return folder.rpartition("/")[2]
-
-
-def _references(cache: Cache) -> Iterator[str]:
-    for entry in cache.store.scan(HISTORIES):
-        record = cache.read_record(entry.path) if entry.path.endswith(".json") else None
-        for stage in (record or {}).get("stages", {}).values():
-            yield result_path(stage["key"])
-            yield from (blob_path(blob["sha256"]) for blob in stage["record"]["result"]["files"].values())

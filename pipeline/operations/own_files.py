@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import get_args
 
+from pipeline.core.errors import UsageError
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.variants import Precision
-from pipeline.reports.past_runs import UNREADABLE, read_columns
+from pipeline.reports.run_files import read_table
 from pipeline.reports.running import REFRESH_S, RUN_ID, marker_path
 from pipeline.runtime.checkout import checked_manifest
 from pipeline.runtime.current import RELEASE_ID, VALIDATIONS_FOLDER
@@ -80,8 +81,8 @@ def of_run(store: Store, run_id: str, files: Files) -> list[Entry]:
     """`run.json` comes first, as it says that the rest is whole, and logs before what vouches for them."""
     marker = PurePosixPath(marker_path(run_id)).name
     try:
-        logs = sorted({log for (log,) in read_columns(store, run_id, "stages", "log") if log})
-    except UNREADABLE:  # it was killed, at most one refresh after its last mark
+        logs = sorted(set(read_table(store, run_id, "stages")["log"].drop_null().to_pylist()))
+    except UsageError:  # it was killed, at most one refresh after its last mark
         ended = files[marker].modified + REFRESH_S if marker in files else 0
         logs = [name for name, entry in files.items() if _LOG.fullmatch(name) and entry.modified <= ended]
     names = ("run.json", *logs, "report.html", "variants.arrow", "layers.arrow", "stages.arrow", marker)

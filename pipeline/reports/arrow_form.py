@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from operator import attrgetter
 from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 import pyarrow as pa
 
@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 VERSION_KEY = b"format_version"
 
 TableName = Literal["variants", "stages", "layers"]
-Row = TypeVar("Row", VariantRow, StageRow, LayerRow)
+_ROW_TYPES: dict[TableName, type] = {"variants": VariantRow, "stages": StageRow, "layers": LayerRow}
 
 _ARROW_TYPES = {
     str: pa.string(),
@@ -33,16 +33,12 @@ def _arrow_type(annotation: Any) -> pa.DataType:
     return _ARROW_TYPES[str if get_origin(annotation) is Literal else annotation]
 
 
-def _schema(row_type: type[Row]) -> pa.Schema:
+def _schema(row_type: type) -> pa.Schema:
     columns = {field.name: _arrow_type(field.type) for field in fields(row_type)}
     return pa.schema({"run_id": pa.string(), **columns}, metadata={VERSION_KEY: str(FORMAT_VERSION)})
 
 
-SCHEMAS: dict[TableName, pa.Schema] = {
-    "variants": _schema(VariantRow),
-    "stages": _schema(StageRow),
-    "layers": _schema(LayerRow),
-}
+SCHEMAS = {name: _schema(row_type) for name, row_type in _ROW_TYPES.items()}
 
 
 def to_table(name: TableName, run_id: str, rows: Sequence[VariantRow | StageRow | LayerRow]) -> pa.Table:
@@ -51,9 +47,9 @@ def to_table(name: TableName, run_id: str, rows: Sequence[VariantRow | StageRow 
     return pa.Table.from_arrays([pa.repeat(run_id, len(rows)), *columns], schema=schema)
 
 
-def to_rows(table: pa.Table, row_type: type[Row]) -> list[Row]:
+def to_rows(name: TableName, table: pa.Table) -> list[Any]:
     """Columns that a later version added are left out."""
-    return [row_type(**each) for each in to_records(table.select([field.name for field in fields(row_type)]))]
+    return [_ROW_TYPES[name](**record) for record in to_records(table.select(SCHEMAS[name].names[1:]))]
 
 
 def to_records(table: pa.Table) -> list[dict[str, Any]]:

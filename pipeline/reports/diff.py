@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from itertools import islice
 
 from rich.text import Text
@@ -14,6 +13,7 @@ from pipeline.reports.run_files import read_run, recorded_runs
 from pipeline.reports.thresholds import Thresholds
 from pipeline.reports.views.terminal import line
 from pipeline.store import Store
+from pipeline.zoo.names import is_chosen
 
 MAX_RUNS_BACK = 30
 # Below these, a difference is rounding or the clock's jitter, however large its ratio.
@@ -63,7 +63,7 @@ def baseline_runs(store: Store, run_id: str) -> list[RunReport]:
     """The runs before this one, newest first, back to one that covered the whole zoo."""
     runs = []
     for earlier in islice((other for other in recorded_runs(store) if other < run_id), MAX_RUNS_BACK):
-        runs.append(read_run(store, earlier, with_stages=False, with_layers=False))
+        runs.append(read_run(store, earlier, tables=["variants"]))
         if runs[-1].is_full:
             break
     return runs
@@ -118,9 +118,7 @@ def _finished(run: RunReport) -> dict[Variant, VariantRow]:
 
 def _covers(run: RunReport, variant: Variant) -> bool:
     """Whether the run would have a row for the variant if its zoo had it."""
-    return not run.interrupted and (
-        not run.only or any(fnmatchcase(variant.model, glob) for glob in run.only)
-    )
+    return not run.interrupted and is_chosen(variant.model, run.only)
 
 
 def _failure(row: VariantRow, history: str) -> Change:

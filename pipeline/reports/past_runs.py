@@ -4,19 +4,15 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePath
 
-import pyarrow as pa
-
-from pipeline.core.errors import NotFoundError
+from pipeline.core.errors import UsageError
 from pipeline.core.variants import Variant
-from pipeline.reports.run_files import DAMAGE, without_rows
+from pipeline.reports.run_files import read_run, read_table
 from pipeline.reports.running import run_ids
 from pipeline.store import Store
 from pipeline.zoo.names import MATCH
-
-UNREADABLE = (NotFoundError, *DAMAGE)
 
 
 @dataclass(frozen=True)
@@ -51,9 +47,7 @@ class PastRuns:
     def __init__(self, store: Store) -> None:
         self.ids = run_ids(store)
         with ThreadPoolExecutor(8) as pool:
-            self.reported = [
-                run for run in pool.map(lambda name: read_past_run(store, name), self.ids) if run
-            ]
+            self.reported = [run for run in pool.map(partial(read_past_run, store), self.ids) if run]
 
     @cached_property
     def standing(self) -> list[PastRun]:
@@ -87,19 +81,12 @@ class PastRuns:
         return fault if release[:12] in fault else None
 
 
-def read_columns(store: Store, run_id: str, table: str, *names: str) -> list[tuple]:
-    """A column that was added after that run is null."""
-    rows = pa.ipc.open_file(store.read(f"runs/{run_id}/{table}.arrow")).read_all()
-    kept = rows.select([name for name in names if name in rows.column_names])
-    return [tuple(map(row.get, names)) for row in kept.to_pylist()]
-
-
 def read_past_run(store: Store, run_id: str) -> PastRun | None:
     try:
-        run = without_rows(run_id, store.read(f"runs/{run_id}/run.json"))
-        rows = read_columns(store, run_id, "variants", *Variant._fields, "deployed_error")
-    except UNREADABLE:
+        run, table = read_run(store, run_id, tables=()), read_table(store, run_id, "variants")
+    except UsageError:  # it has no report, or a damaged one
         return None
-    variants = frozenset(Variant._make(names) for *names, _ in rows)
-    faults = {Variant._make(names): fault for *names, fault in rows if fault}
-    return PastRun(run_id, run.zoo, run.interrupted, run.is_full, variants, faults)
+    variants = list(map(Variant, *table.select(list(Variant._fields)).to_pydict().values()))
+    errors = zip(variants, table["deployed_error"].to_pylist(), strict=True)
+    faults = {variant: error for variant, error in errors if error}
+    return PastRun(run_id, run.zoo, run.interrupted, run.is_full, frozenset(variants), faults)

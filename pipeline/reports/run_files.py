@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from pipeline.core.errors import NotFoundError, UsageError
 from pipeline.reports.arrow_form import FORMAT_VERSION, SCHEMAS, VERSION_KEY, TableName, to_rows, to_table
-from pipeline.reports.rows import LayerRow, RunReport, StageRow, VariantRow
+from pipeline.reports.rows import RunReport
 from pipeline.store import Store, open_store
 
 LATEST = "runs/latest.json"
-DAMAGE = (pa.ArrowException, msgspec.MsgspecError, OSError, ValueError, KeyError, TypeError, RecursionError)
+_DAMAGE = (pa.ArrowException, msgspec.MsgspecError, OSError, ValueError, KeyError, TypeError, RecursionError)
 _FACTS = ("started_at", "finished_at", "interrupted", "only", "gpu_seconds_held", "zoo", "warnings")
 _RUN_ID = re.compile(r"\w[\w.:+-]{0,127}")
 
@@ -58,11 +58,6 @@ def run_facts(report: RunReport) -> dict[str, object]:
     }
 
 
-def without_rows(run_id: str, facts: bytes) -> RunReport:
-    """The report as far as its run.json tells it."""
-    return msgspec.convert(json.loads(facts) | {"run_id": run_id, "variants": [], "stages": []}, RunReport)
-
-
 def ipc_bytes(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
@@ -91,18 +86,14 @@ def recorded_runs(store: Store) -> Iterator[str]:
                 yield run_id
 
 
-def read_run(
-    store: Store, run_id: str | None = None, *, with_stages: bool = True, with_layers: bool = True
-) -> RunReport:
+def read_run(store: Store, run_id: str | None = None, *, tables: Iterable[TableName] = SCHEMAS) -> RunReport:
     run_id = run_id or latest_run_id(store)
     with _reading(store, run_id, "run.json") as (data, uri):
-        _check_version(json.loads(data)["format_version"], uri)
-        report = without_rows(run_id, data)
-    report.variants = to_rows(read_table(store, run_id, "variants"), VariantRow)
-    if with_stages:
-        report.stages = to_rows(read_table(store, run_id, "stages"), StageRow)
-    if with_layers:
-        report.layers = to_rows(read_table(store, run_id, "layers"), LayerRow)
+        facts = json.loads(data)
+        _check_version(facts["format_version"], uri)
+        report = msgspec.convert(facts | {"run_id": run_id, "variants": [], "stages": []}, RunReport)
+    for name in tables:
+        setattr(report, name, to_rows(name, read_table(store, run_id, name)))
     return report
 
 
@@ -146,7 +137,7 @@ def _reading(store: Store, run_id: str, name: str) -> Iterator[tuple[bytes, str]
         raise UsageError(f"Run {run_id} has no report: {store.uri(path)} does not exist", remedy) from None
     try:
         yield data, store.uri(path)
-    except DAMAGE as error:
+    except _DAMAGE as error:
         raise UsageError(f"{store.uri(path)} is damaged ({error})", "Name another run.") from error
 
 
@@ -163,5 +154,5 @@ def _named_run(facts: bytes) -> str:
     try:
         run_id = json.loads(facts)["run_id"]
         return run_id if _RUN_ID.fullmatch(run_id) else ""
-    except DAMAGE:
+    except _DAMAGE:
         return ""

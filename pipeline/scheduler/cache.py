@@ -6,13 +6,15 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
+
+import msgspec
 
 from pipeline.core.errors import NotFoundError, StaleInputError
 from pipeline.store import Buckets, is_local, open_source, open_store
 from pipeline.store.artifact import Artifact, Blob, file_sha256
-from pipeline.store.folder import copy_version
 
+T = TypeVar("T")
 CACHE_FORMAT = 2
 BLOBS = "cache/blobs"
 RESULTS = "cache/results"
@@ -34,22 +36,31 @@ def _as_record(value: bytes) -> bytes:
     return b'{"format":%d,"sha256":"%s","value":%s}' % (CACHE_FORMAT, sha256, value)
 
 
+def typed(stored: object, kind: type[T]) -> T | None:
+    """None for what another version wrote in another form, which only costs the work again."""
+    try:
+        return msgspec.convert(stored, kind)
+    except msgspec.ValidationError:
+        return None
+
+
 class Cache:
     def __init__(self, output: str, buckets: Buckets | None = None) -> None:
         self.store = open_store(output, buckets)
         self.buckets = dict(buckets or {})
 
-    def read_record(self, path: str) -> Any | None:
+    def read_record(self, path: str, kind: type[T]) -> T | None:
         """None for a record that is missing, damaged or in another format: each only costs the work again."""
         try:
             text = self.store.read(path)
         except NotFoundError:
             return None
         value = text.partition(b'"value":')[2][:-1]
-        return json.loads(value) if text == _as_record(value) else None
+        return typed(json.loads(value), kind) if text == _as_record(value) else None
 
-    def write_record(self, path: str, value: Any) -> None:
-        self.store.write(path, _as_record(json.dumps(value, separators=(",", ":")).encode()))
+    def write_record(self, path: str, value: object) -> None:
+        text = json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
+        self.store.write(path, _as_record(text.encode()))
 
     def add_file(self, file: Path) -> Blob:
         blob = Blob(file_sha256(file), file.stat().st_size)
@@ -68,8 +79,6 @@ class Cache:
         return Artifact(blobs)
 
     def download(self, blob: Blob, file: Path) -> None:
-        if blob.origin and blob.version and copy_version(Path(blob.origin), blob.version, file):
-            return
         location = blob.origin or self.store.uri(blob_path(blob.sha256))
         try:
             sha256 = open_source(location, self.buckets).download("", file)
@@ -90,11 +99,7 @@ class Cache:
 
     def read_shared(self, name: str) -> bytes | None:
         """Data that makes a stage faster without deciding its result, such as a timing cache."""
-        try:
-            sha256, _, data = self.store.read(f"{_SHARED}/{name}").partition(b"\n")
-        except NotFoundError:
-            return None
-        return data if sha256 == hashlib.sha256(data).hexdigest().encode() else None
+        return self.read_record(f"{_SHARED}/{name}", bytes)
 
     def write_shared(self, name: str, data: bytes) -> None:
-        self.store.write(f"{_SHARED}/{name}", hashlib.sha256(data).hexdigest().encode() + b"\n" + data)
+        self.write_record(f"{_SHARED}/{name}", data)

@@ -7,8 +7,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import msgspec
-
 from pipeline.core.errors import FleetError, StaleInputError, UnschedulableError
 from pipeline.scheduler.cache import Cache, result_path
 from pipeline.scheduler.inputs.code import code_roots
@@ -56,10 +54,10 @@ def execute(
     """Blobs first and the record last, so that a record implies whole blobs whenever this is killed."""
     with closing(Workspace(cache, node_cache, threads, ask)) as workspace:
         try:
-            record = run_stage(stage, workspace, on_cluster=ask is not None)
+            record = run_stage(stage, workspace)
             result = record.result_as(stage.info_type)  # just as it will come from the cache
             if stage.cacheable:
-                cache.write_record(result_path(key), msgspec.to_builtins(record))
+                cache.write_record(result_path(key), record)
         except (Exception, SystemExit) as error:
             if error.__cause__ or not isinstance(error, FleetError):
                 traceback.print_exc()
@@ -68,10 +66,10 @@ def execute(
     return result
 
 
-def run_stage(stage: Stage, workspace: Workspace, *, on_cluster: bool = False) -> StageRecord:
+def run_stage(stage: Stage, workspace: Workspace) -> StageRecord:
     started = time.monotonic()
     info = stage.run(workspace)
-    seen = workspace.watch.seen(code_roots(stage), on_cluster=on_cluster)
+    seen = workspace.watch.seen(code_roots(stage))
     return StageRecord.of(Result(workspace.commit(), info, seen or None), time.monotonic() - started)
 
 

@@ -3,15 +3,13 @@
 It answers all of an unchanged model's cache look-ups with one request, and tells a plan what has changed.
 """
 
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
-from pipeline.scheduler.cache import HISTORIES, Cache
+from pipeline.scheduler.cache import HISTORIES, Cache, blob_path, result_path
 from pipeline.scheduler.results import StageRecord
-
-T = TypeVar("T")
-_SHORT_DIGEST = 12
 
 
 class PastStage(msgspec.Struct, frozen=True):
@@ -19,31 +17,19 @@ class PastStage(msgspec.Struct, frozen=True):
     parts: dict[str, str]
     record: StageRecord
 
-    def changed_parts(self, parts: dict[str, str]) -> list[str]:
-        return [name for name, part in parts.items() if self.parts.get(name) != part[:_SHORT_DIGEST]]
-
 
 class _LastRun(msgspec.Struct, frozen=True):
     stages: dict[str, PastStage] = {}
     releases: Any = None
 
 
-def typed(stored: object, kind: type[T]) -> T | None:
-    """None for what another version wrote in another form, which only costs the work again."""
-    try:
-        return msgspec.convert(stored, kind)
-    except msgspec.ValidationError:
-        return None
-
-
 class History:
     def __init__(self, cache: Cache, model: str) -> None:
         self._cache = cache
         self._path = f"{HISTORIES}/{model}.json"
-        self._stored = typed(cache.read_record(self._path), _LastRun) or _LastRun()
-        self._stages = dict(self._stored.stages)
-        self._by_key = {entry.key: entry.record for entry in self._stages.values()}
-        self._seen: set[str] = set()
+        self._stored = cache.read_record(self._path, _LastRun) or _LastRun()
+        self._by_key = {entry.key: entry.record for entry in self._stored.stages.values()}
+        self._asked_for: dict[str, PastStage] = {}
         self.releases = self._stored.releases  # JSON: whatever spares the next run from reading them
 
     def find(self, key: str) -> StageRecord | None:
@@ -52,17 +38,21 @@ class History:
     def last_in(self, slot: str) -> PastStage | None:
         return self._stored.stages.get(slot)
 
-    def remember(self, slot: str, key: str, parts: dict[str, str], record: StageRecord) -> None:
-        short = {name: part[:_SHORT_DIGEST] for name, part in parts.items()}
-        self._stages[slot] = PastStage(key, short, record)
-        self._seen.add(slot)
-
-    @property
-    def has_changed(self) -> bool:
-        """Stages that are no longer asked for are not worth a write of their own."""
-        return _LastRun(self._stages, self.releases) != self._stored
+    def remember(self, slot: str, stage: PastStage) -> None:
+        self._asked_for[slot] = stage
 
     def save(self, *, complete: bool) -> None:
         """A `complete` pass forgets the stages that it did not ask for, so that `gc` can drop them."""
-        kept = {slot: entry for slot, entry in self._stages.items() if slot in self._seen or not complete}
-        self._cache.write_record(self._path, msgspec.to_builtins(_LastRun(kept, self.releases)))
+        stages = self._stored.stages | self._asked_for
+        if _LastRun(stages, self.releases) != self._stored:  # forgetting alone is not worth a write
+            kept = self._asked_for if complete else stages
+            self._cache.write_record(self._path, _LastRun(kept, self.releases))
+
+
+def paths_in_use(cache: Cache) -> Iterator[str]:
+    """The records and blobs that some model's history names."""
+    for entry in cache.store.scan(HISTORIES):
+        if entry.path.endswith(".json") and (history := cache.read_record(entry.path, _LastRun)):
+            for stage in history.stages.values():
+                yield result_path(stage.key)
+                yield from (blob_path(blob.sha256) for blob in stage.record.artifact.files.values())

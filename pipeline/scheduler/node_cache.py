@@ -61,7 +61,7 @@ class NodeCache:
                 os.utime(entry)
                 yield entry
                 return
-        self.discard(artifact)
+        self._evict(entry)
         with self.temporary_folder() as parent:
             folder = parent / "files"
             folder.mkdir()
@@ -103,9 +103,6 @@ class NodeCache:
     def forget(self, blob: Blob) -> None:
         """Stop sharing this node's copy, which is corrupt."""
         (self._index / blob.sha256).unlink(missing_ok=True)
-
-    def discard(self, artifact: Artifact) -> None:
-        self._evict(self._entry(artifact))
 
     def trim(self) -> None:
         """Remove what dead workers left, then the least recently used entries until the rest fit."""

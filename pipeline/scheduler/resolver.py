@@ -9,7 +9,6 @@ from weakref import WeakValueDictionary
 
 from pipeline.scheduler.cache import Cache, result_path
 from pipeline.scheduler.execution import Execution, Failure
-from pipeline.scheduler.history import typed
 from pipeline.scheduler.inputs.listing import Listings
 from pipeline.scheduler.inputs.rechecking import Rechecker
 from pipeline.scheduler.jobs import Executor, Job
@@ -118,10 +117,9 @@ class Resolver:
         return stored if stored and await self._stands(resolution, stored) else None
 
     async def _stands(self, resolution: Resolution, record: StageRecord) -> bool:
-        seen = record.result.seen
-        objection = await self._rechecker.objection(resolution.job, seen) if seen else None
+        objection = await self._rechecker.objection(resolution.job, record.seen) if record.seen else None
         resolution.objection = resolution.objection or objection
         return not objection
 
     async def _stored(self, key: str) -> StageRecord | None:
-        return typed(await asyncio.to_thread(self.cache.read_record, result_path(key)), StageRecord)
+        return await asyncio.to_thread(self.cache.read_record, result_path(key), StageRecord)

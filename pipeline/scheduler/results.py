@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import msgspec
 
 from pipeline.scheduler.usercode.seen import Seen
-from pipeline.store.artifact import Artifact, Blob
+from pipeline.store.artifact import Artifact
 
 Info = TypeVar("Info", covariant=True)
 
@@ -32,26 +32,18 @@ class Pending:
 Eventual: TypeAlias = Result[Info] | Pending
 
 
-class _StoredResult(msgspec.Struct, frozen=True, omit_defaults=True):
-    files: dict[str, Blob]
-    info: Any  # JSON, whose type only the stage knows
-    seen: Seen | None = None
-
-
-class StageRecord(msgspec.Struct, frozen=True):
+class StageRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """A result as the cache holds it."""
 
-    result: _StoredResult
+    artifact: Artifact
+    info: Any  # JSON, whose type only the stage knows
     wall_s: float
+    seen: Seen | None = None
 
     @classmethod
     def of(cls, result: Result[Any], wall_s: float) -> "StageRecord":
         info = json.loads(json.dumps(msgspec.to_builtins(result.info)))
-        return cls(_StoredResult(dict(result.artifact.files), info, result.seen), wall_s)
-
-    @property
-    def artifact(self) -> Artifact:
-        return Artifact(self.result.files)
+        return cls(result.artifact, info, wall_s, result.seen)
 
     def result_as(self, info_type: type[Info]) -> Result[Info]:
-        return Result(self.artifact, msgspec.convert(self.result.info, info_type), self.result.seen)
+        return Result(self.artifact, msgspec.convert(self.info, info_type), self.seen)

@@ -48,7 +48,7 @@ class Workspace:
         self._known[path] = blob
 
     def require_intact(self, file: Path, blob: Blob) -> None:
-        """The node may have had an opened file for weeks, and a user's file may have been copied unread."""
+        """The node may have had an opened file for weeks."""
         if file_sha256(file) != blob.sha256:
             file.unlink()  # so that it is fetched again
             self._node_cache.forget(blob)

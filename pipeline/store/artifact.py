@@ -27,7 +27,6 @@ class Blob:
     sha256: str
     size: int
     origin: str | None = None  # a user's own file, read from where it is instead of copied to the cache
-    version: str | None = None  # a local origin's change marker: while it stands, so does the digest
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from stat import S_ISREG
 
@@ -42,18 +42,6 @@ def version_of(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
-def copy_version(source: Path, version: str, file: Path) -> bool:
-    """Copy a file without reading it here. False unless it had that version throughout."""
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        if version_of(source.stat()) != version:
-            return False
-        shutil.copyfile(source, file)
-        return version_of(source.stat()) == version
-    except OSError:
-        return False
-
-
 class FolderStore(Store):
     has_atomic_folders = True
 
@@ -66,9 +54,8 @@ class FolderStore(Store):
     def folders(self, prefix: str = "") -> list[str]:
         folder = self.root / prefix
         with explained(folder):
-            return (
-                sorted(child.name for child in folder.iterdir() if child.is_dir()) if folder.is_dir() else []
-            )
+            children = folder.iterdir() if folder.is_dir() else ()
+            return sorted(child.name for child in children if child.is_dir())
 
     def list(self, prefix: str = "") -> Iterator[Entry]:
         if entry := self.stat(prefix):
@@ -100,8 +87,7 @@ class FolderStore(Store):
             links = [name for name in folders if Path(parent, name).is_symlink()]
             for file in (Path(parent, name) for name in sorted(files + links)):
                 with explained(file), suppress(FileNotFoundError, PermissionError):
-                    status, path = file.lstat(), file.relative_to(self.root).as_posix()
-                    yield Entry(path, status.st_size, version_of(status), status.st_mtime)
+                    yield _entry(file.relative_to(self.root).as_posix(), file.lstat())
 
     def is_linked(self, path: str) -> bool:
         return os.path.realpath(self.root / path) != str(Path(os.path.realpath(self.root), path))
@@ -116,11 +102,7 @@ class FolderStore(Store):
                 status = (self.root / path).stat()
             except (FileNotFoundError, NotADirectoryError):
                 return None
-        return (
-            Entry(path, status.st_size, version_of(status), status.st_mtime)
-            if S_ISREG(status.st_mode)
-            else None
-        )
+        return _entry(path, status) if S_ISREG(status.st_mode) else None
 
     def read(self, path: str) -> bytes:
         with explained(self.root / path):
@@ -179,11 +161,7 @@ class FolderStore(Store):
                 partial.unlink(missing_ok=True)
 
     def update(self, path: str, change: Callable[[bytes | None], bytes | None]) -> None:
-        with explained(self.root):
-            self.root.mkdir(parents=True, exist_ok=True)
-            lock = (self.root / _LOCK_FILE).open("a")
-        with lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with self._locked(_LOCK_FILE, os.O_WRONLY | os.O_CREAT):
             changed = change(self.read(path) if self.stat(path) else None)
             if changed is not None:
                 self.write(path, changed)
@@ -207,17 +185,21 @@ class FolderStore(Store):
             with suppress(OSError):
                 folder.rmdir()
 
+    def exclusively(self) -> AbstractContextManager[None]:
+        return self._locked("", os.O_RDONLY)
+
     @contextmanager
-    def exclusively(self) -> Iterator[None]:
-        with explained(self.root):
-            self.root.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.root, os.O_RDONLY)
-        try:
+    def _locked(self, path: str, flags: int) -> Iterator[None]:
+        with ExitStack() as held:
             with explained(self.root):
+                self.root.mkdir(parents=True, exist_ok=True)
+                held.callback(os.close, descriptor := os.open(self.root / path, flags, 0o666))
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
-        finally:
-            os.close(descriptor)
+
+
+def _entry(path: str, status: os.stat_result) -> Entry:
+    return Entry(path, status.st_size, version_of(status), status.st_mtime)
 
 
 def _unfinished_beside(final: Path) -> Path:

@@ -1,8 +1,8 @@
 """A store in an S3 bucket."""
 
 import base64
-import hashlib
 import logging
+import os
 import random
 import threading
 import time
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import boto3
 from boto3.exceptions import S3UploadFailedError
@@ -18,7 +18,7 @@ from botocore import exceptions
 from botocore.config import Config
 
 from pipeline.core.errors import NotFoundError, StoreError
-from pipeline.store.base import CHUNK_BYTES, ChangedError, Entry, Store, copy_and_hash
+from pipeline.store.base import ChangedError, Entry, Store, copy_and_hash
 from pipeline.store.folder import explained
 
 T = TypeVar("T")
@@ -60,9 +60,6 @@ class S3Store(Store):
     def _key(self, path: str) -> str:
         return "/".join(part for part in (self.root, path.strip("/")) if part)
 
-    def _path(self, key: str) -> str:
-        return key[len(self.root) :].lstrip("/")
-
     def _pages(self, prefix: str, **arguments: Any) -> Iterator[dict]:
         while True:
             page = self._request("list_objects_v2", None, Prefix=prefix, MaxKeys=_PAGE, **arguments)
@@ -90,9 +87,8 @@ class S3Store(Store):
             for item in page.get("Contents", ()):
                 if not item["Key"].endswith("/"):  # not a folder marker
                     found = True
-                    yield Entry(
-                        self._path(item["Key"]), item["Size"], item["ETag"], item["LastModified"].timestamp()
-                    )
+                    path = item["Key"].removeprefix(self.root).lstrip("/")
+                    yield Entry(path, item["Size"], item["ETag"], item["LastModified"].timestamp())
         if key and not found and not looks_like_file and (entry := self.stat(prefix)):
             yield entry
 
@@ -104,38 +100,28 @@ class S3Store(Store):
         return Entry(path, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
 
     def sha256(self, path: str) -> str:
-        def get(client: Any) -> str:
-            digest = hashlib.sha256()
-            with closing(client.get_object(Bucket=self.bucket, Key=self._key(path))["Body"]) as body:
-                for chunk in body.iter_chunks(CHUNK_BYTES):
-                    digest.update(chunk)
-            return digest.hexdigest()
-
         head = self._request("head_object", path, ChecksumMode="ENABLED")
         if "ChecksumSHA256" in head and "-" not in head["ETag"]:  # one sent in parts has a digest of digests
             return base64.b64decode(head["ChecksumSHA256"]).hex()
-        return self._patiently(path, get)
+        return self.download(path, Path(os.devnull))
 
     def read(self, path: str) -> bytes:
-        return self._read_version(path)[0]
-
-    def _read_version(self, path: str) -> tuple[bytes, str]:
-        def get(client: Any) -> tuple[bytes, str]:
-            response = client.get_object(Bucket=self.bucket, Key=self._key(path))
-            return response["Body"].read(), response["ETag"]
-
-        return self._patiently(path, get)
+        return self._get(path, lambda body: body.read())[0]
 
     def download(self, path: str, file: Path, version: str | None = None) -> str:
-        # One request for the whole file, started over if it breaks, so versions cannot mix.
-        def get(client: Any) -> str:
-            condition = {"IfMatch": version} if version else {}
-            body = client.get_object(Bucket=self.bucket, Key=self._key(path), **condition)["Body"]
-            with closing(body):
-                return copy_and_hash(body, file)
-
+        condition = {"IfMatch": version} if version else {}
         with explained(file):
-            return self._patiently(path, get)
+            return self._get(path, lambda body: copy_and_hash(body, file), **condition)[0]
+
+    def _get(self, path: str, take: Callable[[BinaryIO], T], **condition: str) -> tuple[T, str]:
+        """With its version. One request for the whole file, started over if it breaks, so none can mix."""
+
+        def get(client: Any) -> tuple[T, str]:
+            response = client.get_object(Bucket=self.bucket, Key=self._key(path), **condition)
+            with closing(response["Body"]) as body:
+                return take(body), response["ETag"]
+
+        return self._patiently(path, get)
 
     def write(self, path: str, data: bytes) -> None:
         self._request("put_object", path, Body=data)
@@ -169,7 +155,7 @@ class S3Store(Store):
     def update(self, path: str, change: Callable[[bytes | None], bytes | None]) -> None:
         for _ in range(100):
             try:
-                content, version = self._read_version(path)
+                content, version = self._get(path, lambda body: body.read())
                 changed, condition = change(content), {"IfMatch": version}
             except NotFoundError:
                 changed, condition = change(None), {"IfNoneMatch": "*"}
@@ -243,9 +229,8 @@ def _in_base64(sha256: str) -> str:
 def _status_and_code(error: BaseException) -> tuple[int, str]:
     if not isinstance(error, exceptions.ClientError):
         return 0, ""
-    return error.response["ResponseMetadata"].get("HTTPStatusCode", 0), error.response["Error"].get(
-        "Code", ""
-    )
+    response = error.response
+    return response["ResponseMetadata"].get("HTTPStatusCode", 0), response["Error"].get("Code", "")
 
 
 def _may_pass(error: BaseException) -> bool:

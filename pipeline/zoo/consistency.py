@@ -1,8 +1,8 @@
 """What can be wrong between keys that are each right, and what is allowed but probably not meant."""
 
+import os
 from collections.abc import Iterator
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 from pipeline.core import hardware
@@ -88,7 +88,7 @@ def model_warnings(model: Model, written: Entries) -> Iterator[str]:
     for keys in (("source",), ("architecture",), ("data", "calibration"), ("data", "validation")):
         named: Any = reduce(getattr, keys, model)
         path = named.factory.rpartition(":")[0] if isinstance(named, Factory) else named
-        if path and path.startswith("/") and "*" not in path and not _exists(path):
+        if path and path.startswith("/") and "*" not in path and not os.path.exists(path):  # noqa: PTH110
             shown = _template(written, *keys, "factory") or path
             yield f"{name} needs {shown}, which does not exist on this machine."
 
@@ -98,10 +98,3 @@ def _template(written: Any, *keys: str) -> str | None:
     for key in keys:
         written = written.get(key) if isinstance(written, dict) else written
     return getattr(written, "template", None)
-
-
-def _exists(path: str) -> bool:
-    try:
-        return Path(path).exists()
-    except OSError:
-        return False

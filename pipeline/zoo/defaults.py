@@ -33,21 +33,14 @@ def _merged(own: Entries, defaults: Entries) -> Entries:
         inherited = merged.get(key)
         if key != "inputs" and isinstance(value, Entries) and isinstance(inherited, Entries):
             if key == "tolerance":  # A model's FP16 must meet the float16 of the defaults.
-                own_names = {_canonical(name): name for name in value if _canonical(name)}
-                respelt = ((own_names.get(_canonical(name), name), item) for name, item in inherited.items())
+                spelt = {precision_named(name): name for name in value if precision_named(name)}
+                respelt = ((spelt.get(precision_named(name), name), item) for name, item in inherited.items())
                 inherited = Entries(inherited.place, respelt)
             if not value.keys() & {"factory", "function"}:
                 value = _merged(value, inherited)
         merged.pop(key, None)  # The key goes too, and with it the line that it was on.
         merged[key] = value
     return merged
-
-
-def _canonical(spelling: Any) -> Any:
-    try:
-        return precision_named(spelling)
-    except ValueError:
-        return None  # The schema reports it.
 
 
 def complete_tolerances(model: Entries, problems: Problems) -> Any:
@@ -58,7 +51,7 @@ def complete_tolerances(model: Entries, problems: Problems) -> Any:
     complete = Entries(written.place)
     seen: dict[str, Text] = {}
     for key, limits in written.items():
-        if not (precision := _canonical(key)):
+        if not (precision := precision_named(key)):
             cause = "tolerance has limits for each precision, as in {int8: {min_cosine: 0.99}}"
             problems.add(
                 key.place, f"{cause}, and {key[:60]!r} is none. {suggestion(key, DEFAULT_TOLERANCES)}"
@@ -70,7 +63,7 @@ def complete_tolerances(model: Entries, problems: Problems) -> Any:
             complete[key] = Entries(limits.place, limits | unset)
         else:
             complete[key] = limits  # The schema reports it.
-    for precision in map(_canonical, listed(model.get("precisions") or EXACT.name)):
+    for precision in map(precision_named, listed(model.get("precisions") or EXACT.name)):
         if precision and precision not in seen:
             complete[precision] = DEFAULT_TOLERANCES[precision]
     return complete

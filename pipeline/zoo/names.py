@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 MATCH = "{match}"
 MAX_NAME_BYTES = 128
@@ -19,6 +21,11 @@ def name_problem(name: str) -> str | None:
             "use only those, spaces and . _ - + = @, and do not end it with a dot or space."
         )
     return None
+
+
+def is_chosen(name: str, only: Sequence[str]) -> bool:
+    """By the globs of `--only`."""
+    return not only or any(fnmatchcase(name, glob) for glob in only)
 
 
 def folded(name: str) -> str:

@@ -21,12 +21,7 @@ MAX_INHERITED_VALUES = 5_000_000
 _EXAMPLES = {"targets": "{cpu: {backend: onnxruntime}}", "models": "[{name: ..., source: ...}]"}
 
 
-def load_zoo(path: str | os.PathLike[str], pass_names: PassNames | None = None) -> Zoo:
-    """Without `pass_names`, which `pipeline.load_zoo` gives, `skip_passes` is taken as it is written."""
-    return read_zoo(path, pass_names)[0]
-
-
-def read_zoo(path: str | os.PathLike[str], pass_names: PassNames | None) -> tuple[Zoo, dict[str, Any]]:
+def read_zoo(path: str | os.PathLike[str], pass_names: PassNames) -> tuple[Zoo, dict[str, Any]]:
     """The zoo, and the written values that it was made from, under the same keys."""
     file = Path(local_path(os.fspath(path)))
     problems = Problems()
@@ -114,7 +109,7 @@ def _listed_models(written: Any) -> list[Any]:
 
 
 def _model(
-    written: Entries, own: Entries, targets: Collection[str], problems: Problems, pass_names: PassNames | None
+    written: Entries, own: Entries, targets: Collection[str], problems: Problems, pass_names: PassNames
 ) -> Model | None:
     if written.get("targets") is None:
         written["targets"] = Items(written.place, targets or ["none"])

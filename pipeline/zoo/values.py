@@ -6,6 +6,7 @@ Every reader also takes its own result, and raises ValueError with `cause. Remed
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import (
@@ -101,8 +102,11 @@ def word(choices: Any, **aliases: str) -> BeforeValidator:
     return BeforeValidator(lambda value: _chosen(value, get_args(choices), aliases), choices | str)
 
 
-def precision_named(value: Any) -> str:
-    return _chosen(value, get_args(Precision), _PRECISION_ALIASES)
+def precision_named(value: Any) -> Any:
+    """None for what names none, which the schema reports."""
+    with suppress(ValueError):
+        return _chosen(value, get_args(Precision), _PRECISION_ALIASES)
+    return None
 
 
 def _dtype(value: Any) -> str:

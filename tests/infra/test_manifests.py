@@ -9,8 +9,8 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ruamel.yaml import YAML
 
+from pipeline.api import load_zoo
 from pipeline.core import hardware
-from pipeline.zoo.reader import load_zoo
 
 ROOT = Path(__file__).parents[2]
 INFRA = ROOT / "infra"

@@ -2,10 +2,8 @@ import pytest
 
 from pipeline.core.errors import StaleInputError
 from pipeline.scheduler.cache import Cache, blob_path
-from pipeline.scheduler.inputs import fetch_stage
 from pipeline.scheduler.inputs.listing import list_source
 from pipeline.scheduler.node_cache import NodeCache
-from pipeline.store.base import copy_and_hash
 
 
 @pytest.fixture
@@ -69,17 +67,12 @@ def test_artifacts_share_a_large_file_unless_it_was_written_to(cache, tmp_path):
     assert not [path for path in (tmp_path / "node").rglob("*") if not path.is_dir()]
 
 
-@pytest.mark.parametrize("has_settled", [True, False])
-def test_a_local_file_is_hashed_again_only_if_it_may_have_changed(stages, tmp_path, monkeypatch, has_settled):
-    file, hashed = tmp_path / "weights", []
+def test_a_local_file_that_changed_since_it_was_fetched_is_refused(stages, tmp_path):
+    file = tmp_path / "weights"
     file.write_bytes(b"old")
-    monkeypatch.setattr(fetch_stage, "SETTLED_S", -1 if has_settled else 3600)
-    monkeypatch.setattr(
-        "pipeline.store.folder.copy_and_hash", lambda *files: hashed.append(1) or copy_and_hash(*files)
-    )
     (blob,) = stages.call(list_source(str(file), {})).artifact.files.values()
     stages.cache.download(blob, tmp_path / "copy")
-    assert (tmp_path / "copy").read_bytes() == b"old" and bool(hashed) != has_settled
-    file.write_bytes(b"newer")
+    assert (tmp_path / "copy").read_bytes() == b"old"
+    file.write_bytes(b"new")
     with pytest.raises(StaleInputError):
         stages.cache.download(blob, tmp_path / "copy")

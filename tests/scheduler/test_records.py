@@ -13,9 +13,10 @@ VALUE = {"z": [0.5, None, 'é"value":'], "value": {"a": 1}}
 def test_a_record_keeps_its_order_and_one_of_another_format_counts_as_missing(tmp_path, monkeypatch):
     cache = Cache(str(tmp_path))
     cache.write_record("record", VALUE)
-    assert json.dumps(cache.read_record("record")) == json.dumps(VALUE)
+    assert json.dumps(cache.read_record("record", dict)) == json.dumps(VALUE)
+    assert cache.read_record("record", list) is None
     monkeypatch.setattr("pipeline.scheduler.cache.CACHE_FORMAT", 0)
-    assert cache.read_record("record") is None
+    assert cache.read_record("record", dict) is None
 
 
 @given(st.integers(0, 10_000), st.integers(1, 255))
@@ -25,4 +26,4 @@ def test_no_changed_byte_goes_unseen(tmp_path_factory, position, change):
     text = bytearray(cache.store.read("cache/record"))
     text[position % len(text)] ^= change
     cache.store.write("cache/record", bytes(text))
-    assert cache.read_record("cache/record") is None
+    assert cache.read_record("cache/record", dict) is None

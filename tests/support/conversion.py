@@ -1,5 +1,6 @@
 """One model taken through the stages in this process, as a run would take it."""
 
+from pipeline.api import load_zoo
 from pipeline.convert.attempt import Order
 from pipeline.convert.engine.steps import TargetNodes, build
 from pipeline.convert.precision.steps import lower
@@ -7,7 +8,6 @@ from pipeline.convert.validate.steps import check
 from pipeline.core.tolerance import Limits
 from pipeline.core.variants import Variant
 from pipeline.runtime.judging.verdict import judge
-from pipeline.zoo.reader import load_zoo
 from pipeline.zoo.schema import DEFAULT_TOLERANCES, Target
 from tests.support.stages import LocalStages
 from tests.support.zoos import HEAD, write_zoo

@@ -2,12 +2,11 @@
 
 import textwrap
 
-import msgspec
 import numpy as np
 
 from pipeline.core.batches import read_batches
 from pipeline.scheduler.cache import Cache
-from pipeline.scheduler.results import StageRecord
+from pipeline.scheduler.history import History
 from tests.support.fleet import weights
 from tests.support.stages import LocalStages
 
@@ -40,8 +39,7 @@ def with_data(fleet, body, name="net", file="data.py", **args):
 def number_validated_on(fleet, name="net"):
     stages = LocalStages(fleet.folder / "reader")
     stages.cache = Cache(str(fleet.out))
-    record = stages.cache.read_record(f"cache/models/{name}.json")["stages"][f"{name} samples"]["record"]
-    folder = stages.folder(msgspec.convert(record, StageRecord))
+    folder = stages.folder(History(stages.cache, name).last_in(f"{name} samples").record)
     rows = np.concatenate([batch.arrays["x"] for batch in read_batches(folder / "validation")])
     return round(float(np.abs(rows).max() / np.abs(ROWS).max()), 3)
 

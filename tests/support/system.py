@@ -1,5 +1,6 @@
 import os
 
+import psutil
 import pytest
 
 
@@ -10,3 +11,10 @@ def require(found, reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -6,7 +6,6 @@ import heapq
 import json
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache
 from importlib.resources import files
 
 from jinja2 import StrictUndefined, Template
@@ -33,7 +32,10 @@ class StageTotals:
 def render_page(report: RunReport, diff: Diff | None = None) -> bytes:
     style = _asset("page.css")
     script = "\n".join(map(_asset, _SCRIPTS))
-    page = _template().render(
+    template = Template(
+        _asset("page.html"), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    page = template.render(
         report=report,
         diff=diff,
         concerns=[*attention.alarms(report), *attention.problems(report), *attention.warnings(report)],
@@ -48,12 +50,6 @@ def render_page(report: RunReport, diff: Diff | None = None) -> bytes:
         policy=f"default-src 'none'; img-src data:; style-src {_allow(style)}; script-src {_allow(script)}",
     )
     return page.encode(errors="backslashreplace")
-
-
-@cache
-def _template() -> Template:
-    source = _asset("page.html")
-    return Template(source, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
 
 
 def _asset(name: str) -> str:

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.core import wording
-from pipeline.reports.rows import OUTCOMES, STATUSES, StageRow, VariantRow
+from pipeline.reports.rows import OUTCOMES, StageRow, VariantRow
 from pipeline.reports.views.terminal import STYLES, line, show
 
 MAX_RUNNING_SHOWN = 8
@@ -23,23 +23,19 @@ class Progress:
         self.total_variants = total_variants
         self._started = time.monotonic()
         self._running: dict[str, float] = {}
-        self._statuses = Counter(dict.fromkeys(STATUSES, 0))
+        self._done = 0
         self._outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self._live: Live | None = None
 
     def __enter__(self) -> Self:
-        console = Console(stderr=True)
-        if sys.stderr.isatty() and console.is_interactive:
-            self._live = Live(
-                console=console, get_renderable=self._display, transient=True, redirect_stdout=False
-            )
+        if sys.stderr.isatty() and (console := Console(stderr=True)).is_interactive:
+            self._live = Live(self, console=console, transient=True, redirect_stdout=False)
             self._live.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._live:
             self._live.stop()
-            self._live = None
 
     def stage_started(self, label: str) -> None:
         self._running[label] = time.monotonic()
@@ -56,9 +52,9 @@ class Progress:
             self._print(line(f"{row.outcome} {label} in {wording.duration(row.wall_s)}{place}{tries}"))
 
     def variant_ended(self, row: VariantRow) -> None:
-        self._statuses[row.status] += 1
+        self._done += 1
         cause = f": {wording.first_line(row.error)}" if row.error else ""
-        count = f"[{self._statuses.total()}/{self.total_variants}] "
+        count = f"[{self._done}/{self.total_variants}] "
         self._print(line(count) + line(row.status, STYLES[row.status]) + line(f" {row.variant}{cause}"))
 
     def note(self, text: str) -> None:
@@ -71,9 +67,8 @@ class Progress:
         else:
             show([Text.assemble(time.strftime("%H:%M:%S "), text)], sys.stderr)
 
-    def _display(self) -> Group:
-        now = time.monotonic()
-        done = self._statuses.total()
+    def __rich__(self) -> Group:
+        now, done = time.monotonic(), self._done
         bar = Table.grid(padding=(0, 1))
         bar.add_row(
             ProgressBar(self.total_variants, done, width=24),

@@ -11,9 +11,10 @@ from pathlib import Path
 from pipeline.core.errors import ModelError
 from pipeline.core.installed import installed_version, is_installed, places_of
 from pipeline.scheduler.inputs.fetch_stage import Fetch
+from pipeline.scheduler.usercode.callers import OWN_PACKAGE
 from pipeline.store import open_store
 
-_OWN_PACKAGE = __name__.partition(".")[0]
+_distributions = cache(metadata.packages_distributions)
 
 
 @dataclass(frozen=True)
@@ -79,21 +80,17 @@ class _Scan:
     def _root_of(self, top_level: str) -> Path | None:
         if root := next((root for root in self.files if _module_file(root, top_level)), None):
             return root
-        if top_level in sys.stdlib_module_names or top_level in (_OWN_PACKAGE, "__main__"):
+        if top_level in sys.stdlib_module_names or top_level in (OWN_PACKAGE, "__main__"):
             return None
         place = next(iter(places_of(top_level)), None)
         if place and is_installed(place):
             self.installed.add(top_level)
             return None
+        if place:  # an editable install or PYTHONPATH counts as local: it changes without a new version
+            self.files.setdefault(place.parent, set())
+            return place.parent
         # A folder with no __init__.py is a package only if nothing else has its name.
-        root = (
-            place.parent
-            if place
-            else next((root for root in self.files if (root / top_level).is_dir()), None)
-        )
-        if root:  # an editable install or PYTHONPATH counts as local: it changes without a new version
-            self.files.setdefault(root, set())
-        return root
+        return next((root for root in self.files if (root / top_level).is_dir()), None)
 
 
 def _module_file(root: Path, module: str) -> Path | None:
@@ -134,8 +131,3 @@ def _listing(root: Path, files: set[Path]) -> Fetch:
 def _providers(top_level: str) -> list[str]:
     # Asking every distribution what it provides takes about a second, so try the module's own name first.
     return [top_level] if installed_version(top_level) else sorted(_distributions().get(top_level, []))
-
-
-@cache
-def _distributions() -> dict[str, list[str]]:
-    return dict(metadata.packages_distributions())

@@ -1,13 +1,11 @@
 """Give a user's files their digests."""
 
-import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import ClassVar, Self
 
 from pipeline.scheduler.results import Result
 from pipeline.scheduler.stage import NOT_IN_KEY, Stage
-from pipeline.scheduler.usercode.facts import SETTLED_S
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store import Entry, is_local, open_source
 from pipeline.store.artifact import Artifact, Blob, file_sha256
@@ -46,8 +44,7 @@ class Fetch(Stage[Fetched]):
     def local_blob(self, entry: Entry) -> Blob:
         file = Path(self.location, entry.path)
         with explained(file):
-            has_settled = time.time() - file.stat().st_ctime > SETTLED_S
-            return Blob(file_sha256(file), entry.size, str(file), entry.version if has_settled else None)
+            return Blob(file_sha256(file), entry.size, str(file))
 
     def run(self, workspace: Workspace) -> Fetched:
         source = open_source(self.location, workspace.cache.buckets)
@@ -70,9 +67,8 @@ class Fetch(Stage[Fetched]):
         """Reading local files shows whether they were changed or only touched."""
         if not self.is_local:
             return None
-        return Result(
-            Artifact({self.name_of(entry): self.local_blob(entry) for entry in self.files}), Fetched()
-        )
+        blobs = {self.name_of(entry): self.local_blob(entry) for entry in self.files}
+        return Result(Artifact(blobs), Fetched())
 
     @property
     def subject(self) -> str:

@@ -1,16 +1,35 @@
 """Whether a cached result still stands, given what a user's code read to make it."""
 
 import asyncio
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
 
-from pipeline.scheduler.inputs.recheck_stage import Recheck
 from pipeline.scheduler.jobs import Executor, Job, Pin
 from pipeline.scheduler.results import Result
+from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.usercode.facts import Fact, holds
 from pipeline.scheduler.usercode.seen import Seen
+from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import digest_of
 
 _CHANGES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Recheck(Stage[list[Fact]]):
+    """Asks the machine that would run the code which of the facts no longer hold."""
+
+    name = "recheck"
+    cacheable = False
+
+    facts: tuple[Fact, ...]
+
+    def run(self, workspace: Workspace) -> list[Fact]:
+        return list(_changed(self.facts))
+
+    def for_the_driver(self, *, workers_share_its_machine: bool) -> Self | None:
+        return self if workers_share_its_machine else None
 
 
 class Rechecker:
@@ -30,9 +49,7 @@ class Rechecker:
         changed = await asyncio.to_thread(_changed, beside) if beside else set()
         if seen.facts and not changed:
             if self._executor is None and seen.on_cluster:
-                return (
-                    f"it runs if {_listed(set(seen.facts), 'or')} has changed, which only a worker can tell"
-                )
+                return f"it runs if {_listed(seen.facts, 'or')} has changed, which only a worker can tell"
             found = await self._changed_where_it_runs(job, seen.facts)
             if found is None:
                 return "no worker could check what its code read"
@@ -54,20 +71,18 @@ class Rechecker:
 
     async def _ask(self, job: Job, facts: tuple[Fact, ...]) -> set[Fact] | None:
         if self._executor is None:
-            return await asyncio.to_thread(_changed, list(facts))
+            return await asyncio.to_thread(_changed, facts)
         stage = Recheck(facts)
         small = replace(job, stage=stage, key=digest_of(stage.key_parts()), checkpoint_bytes=0)
         result = (await self._executor.execute(replace(small, cpus=None, memory=None), lambda: None)).result
-        if not isinstance(result, Result):
-            return None
-        return {fact for fact, is_so in zip(facts, result.info, strict=True) if not is_so}
+        return set(result.info) if isinstance(result, Result) else None
 
 
-def _changed(facts: list[Fact]) -> set[Fact]:
+def _changed(facts: Iterable[Fact]) -> set[Fact]:
     return {fact for fact in facts if not holds(fact)}
 
 
-def _listed(facts: set[Fact], conjunction: str) -> str:
+def _listed(facts: Iterable[Fact], conjunction: str) -> str:
     names = sorted(set(map(str, facts)))
     if len(names) > _CHANGES_SHOWN:
         names[_CHANGES_SHOWN:] = [f"{len(names) - _CHANGES_SHOWN:,} more"]

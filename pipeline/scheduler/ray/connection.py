@@ -4,17 +4,18 @@ import logging
 import os
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 import pipeline
 from pipeline.core.errors import UsageError
-from pipeline.scheduler.ray.nodes import Node
+from pipeline.scheduler.ray.nodes import NODE_ID_LABEL, Node
 from pipeline.scheduler.ray.private_ray import PrivateRay, driver_settings
 
 _REMEDY = "Give the head's HOST:PORT (as in 10.0.0.5:6379) and its RAY_AUTH_TOKEN, or use `ray job submit`."
+_ANSWER_S = 60
 
 
 class Connection:
@@ -108,3 +109,22 @@ def live_nodes() -> list[Node]:
         for node in ray.nodes()
         if node["Alive"]
     ]
+
+
+def require_visible(marker: str, output: str, nodes: list[Node]) -> None:
+    """Every node must see a local output. One that does not answer is let through: each stage looks again."""
+    import ray
+
+    exists = ray.remote(num_cpus=0, max_retries=0)(lambda path: os.access(path, os.F_OK))
+    workers = [node for node in nodes if node.cpus or node.gpus]
+    asked = {exists.options(label_selector={NODE_ID_LABEL: node.id}).remote(marker): node for node in workers}
+    answered, _ = ray.wait(list(asked), num_returns=len(asked), timeout=_ANSWER_S)
+    blind = []
+    for answer in answered:
+        with suppress(ray.exceptions.RayError):
+            blind += [] if ray.get(answer) else [str(asked[answer])]
+    if blind:
+        raise UsageError(
+            f"The output {output} is a local folder that these nodes cannot see: {', '.join(blind)}",
+            "Use an s3:// output, or a folder that is mounted at the same path on every node.",
+        )

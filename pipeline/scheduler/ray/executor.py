@@ -13,7 +13,7 @@ from pipeline.scheduler.execution import Execution, Failure, execute, failure_of
 from pipeline.scheduler.jobs import Job, Pin
 from pipeline.scheduler.node_cache import NodeCache
 from pipeline.scheduler.ray.child import Request, versions_in_key
-from pipeline.scheduler.ray.connection import Connection
+from pipeline.scheduler.ray.connection import Connection, require_visible
 from pipeline.scheduler.ray.nodes import Need
 from pipeline.scheduler.ray.private_ray import has_locally, local_gpu, usable_cpus
 from pipeline.scheduler.stage import Stage
@@ -42,8 +42,6 @@ class RayExecutor:
             return usable_cpus()
         nodes = (await self._connected()).nodes
         if self._marker:
-            from pipeline.scheduler.ray.visibility import require_visible
-
             await asyncio.to_thread(require_visible, self._marker, self._output, nodes)
         return int(sum(node.cpus for node in nodes))
 
@@ -65,10 +63,8 @@ class RayExecutor:
         if job.pin and is_private and not has_locally(job.pin):
             seen = f"this machine, with {local_gpu() or 'no GPU'}"
             remedy = "Run on a cluster that has one, with --address or `ray job submit`."
-            return Execution(
-                Failure("unschedulable", f"No node with {job.pin} is there. Hardware seen: {seen}. {remedy}"),
-                attempts=0,
-            )
+            message = f"No node with {job.pin} is there. Hardware seen: {seen}. {remedy}"
+            return Execution(Failure("unschedulable", message), attempts=0)
         try:
             pool = await self._connected()
         except FleetError as error:
@@ -83,10 +79,8 @@ class RayExecutor:
         started_at, cpu_before = time.time(), time.thread_time()
         with tempfile.TemporaryDirectory() as scratch:
             result = execute(stage, key, self._cache, NodeCache(Path(scratch), 0), threads=1)
-        cpu_s = time.thread_time() - cpu_before
-        return Execution(
-            result, "driver", started_at=started_at, wall_s=time.time() - started_at, cpu_s=cpu_s
-        )
+        wall_s, cpu_s = time.time() - started_at, time.thread_time() - cpu_before
+        return Execution(result, "driver", started_at=started_at, wall_s=wall_s, cpu_s=cpu_s)
 
     async def _connected(self) -> "Pool":
         async def connect() -> "Pool":

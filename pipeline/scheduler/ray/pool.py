@@ -1,11 +1,11 @@
 """Warm workers: started when a stage waits for one, reused, and let go when idle. Ray places them."""
 
 import asyncio
-import itertools
+import bisect
 import time
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import ray
 
@@ -48,12 +48,10 @@ def _mismatch(probed: Device | str | None, need: Need) -> str | None:
     return f"its GPU is {probed}" if need.pin.gpu and not device_matches(probed, need.pin.gpu) else None
 
 
-@dataclass(order=True)
-class _Waiter:
+class _Waiter(NamedTuple):
     priority: int
-    arrival: int
-    need: Need = field(compare=False)
-    granted: "asyncio.Future[Member]" = field(compare=False)
+    need: Need
+    granted: "asyncio.Future[Member]"
 
 
 class Pool:
@@ -62,7 +60,6 @@ class Pool:
         self._can_grow = can_grow
         self._members: list[Member] = []
         self._waiters: list[_Waiter] = []
-        self._arrivals = itertools.count()
         self._patience = Patience(can_grow=can_grow)
         self._probed: dict[str, Device | str] = {}  # by node id
         self._gpu_seconds = 0.0
@@ -80,8 +77,8 @@ class Pool:
         self.nodes = await asyncio.to_thread(live_nodes)
 
     async def lease(self, need: Need, priority: int) -> Member:
-        waiter = _Waiter(priority, next(self._arrivals), need, asyncio.get_running_loop().create_future())
-        self._waiters.append(waiter)
+        waiter = _Waiter(priority, need, asyncio.get_running_loop().create_future())
+        bisect.insort(self._waiters, waiter, key=lambda each: each.priority)
         self._balance()
         return await waiter.granted
 
@@ -108,7 +105,6 @@ class Pool:
     def _balance(self) -> None:
         idle = [member for member in self._members if member.idle_since is not None]
         idle.sort(key=lambda member: (member.need.memory, member.need.cpus))
-        self._waiters.sort()
         for waiter in self._waiters:
             if not idle:
                 break
@@ -191,10 +187,8 @@ class Pool:
             return
         if node_id not in {node.id for node in self.nodes}:
             await self.refresh_nodes()
-        member.node, member.placed_at = (
-            next((n for n in self.nodes if n.id == node_id), None),
-            time.monotonic(),
-        )
+        member.node = next((node for node in self.nodes if node.id == node_id), None)
+        member.placed_at = time.monotonic()
         if member.device:
             self._probed[node_id] = member.device
         if not member.suits(need):

@@ -9,7 +9,6 @@ import site
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -113,9 +112,7 @@ class PrivateRay:
         with suppress(OSError):  # if the head was killed, what it started is no longer under it
             os.killpg(self._head.pid, signal.SIGKILL)
         self._head.communicate()
-        deadline = time.monotonic() + 1
-        while time.monotonic() < deadline and any(is_alive(process) for process in processes):
-            time.sleep(0.01)
+        psutil.wait_procs(processes, timeout=1)
         self._log.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -133,10 +130,3 @@ def main(scratch: str, options: str) -> None:
             kill_tree(process)
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)  # Ray's own exit would wait for the processes that are gone
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

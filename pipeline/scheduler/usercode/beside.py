@@ -64,7 +64,8 @@ class Mirror:
     def __init__(self, parent: Path, ask: Ask | None) -> None:
         self.top = top = parent / MIRROR_NAME
         self.facts: dict[tuple[Kind, str], Fact] = {}
-        self._ask = ask  # None on the driver's own machine
+        self.is_remote = ask is not None  # and not on the driver's own machine
+        self._ask = ask or answer
         self._prefixes = tuple({f"{top}/", f"{top.resolve()}/"})
         self._in_key: set[str] = set()
         self._process = os.getpid()
@@ -88,9 +89,9 @@ class Mirror:
     def supply(self, kind: Kind, original: str, allowance: Allowance, *, if_file: bool = False) -> None:
         if (kind, original) in self.facts or (kind == "path" and original in self._in_key):
             return
-        if self._ask and os.getpid() != self._process:
+        if self.is_remote and os.getpid() != self._process:
             raise _cannot_send(original, "is read by a process that the code started")
-        given = (self._ask or answer)(Question(kind, original, allowance.size))
+        given = self._ask(Question(kind, original, allowance.size))
         if given.fact is None:
             raise UncheckableError(f"reads {original}, which cannot be copied")
         if if_file and given.fact.content in (ABSENT, FOLDER):
@@ -126,7 +127,7 @@ class Mirror:
             draft.replace(copy)
 
     def _link(self, original: str, asked_for: str) -> None:
-        if self._ask:
+        if self.is_remote:
             raise _cannot_send(asked_for, f"is more than {_MOST_BYTES >> 20} MiB")
         self.copy_of(original).parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):

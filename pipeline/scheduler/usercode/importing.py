@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -13,10 +13,6 @@ from pipeline.core.errors import ModelError
 from pipeline.core.installed import is_installed
 
 _folders: list[Path] = []  # those that are imported from now
-
-
-def imported(folder: Path, entry: str) -> AbstractContextManager[Callable[..., Any]]:
-    return imported_from([folder], {path.name.removesuffix(".py") for path in folder.iterdir()}, entry)
 
 
 @contextmanager
@@ -37,10 +33,6 @@ def imported_from(
         sys.path[:] = [place for place in sys.path if place in path_before or is_installed(place)]
         unload(modules)
         sys.modules.update(hidden)
-
-
-def noticing_patches(folders: list[Path], whose: str) -> AbstractContextManager[None]:
-    return nullcontext()
 
 
 def without_code_folders(text: str) -> str:

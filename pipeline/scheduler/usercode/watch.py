@@ -61,7 +61,7 @@ class Watch:
                 self._names_a_url |= native.is_url(text)
                 self.paths.named(text, folders)
 
-    def seen(self, roots: Sequence[str], *, on_cluster: bool) -> Seen:
+    def seen(self, roots: Sequence[str]) -> Seen:
         ledger = self._ledger
         for name in sorted(ledger.packages - self._local):
             ledger.facts["package", name] = look("package", name, Allowance())
@@ -74,7 +74,7 @@ class Watch:
             unseen.add("may choose its files by the date")
         if unseen:
             return Seen(unseen=tuple(sorted(unseen)))
-        return Seen(facts, beside, (), tuple(roots), on_cluster)
+        return Seen(facts, beside, (), tuple(roots), self.mirror.is_remote)
 
     def executed(self, code: CodeType) -> None:
         file = getattr(code, "co_filename", "<")

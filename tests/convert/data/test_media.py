@@ -10,8 +10,8 @@ import soundfile
 from PIL import Image
 
 from pipeline.core.errors import ModelError
-from pipeline.scheduler.usercode import importing
 from tests.support.samples import Sampled, factory, signature
+from tests.support.usercode import imported
 
 IMAGES = signature(("x", "float32", ("batch", 3, 8, 8)))
 CROP = {
@@ -176,6 +176,6 @@ def test_a_broken_recording_is_named(tmp_path, kept):
 
 @pytest.mark.parametrize(("name", "identity"), [("photos", lambda x: hash(x.tobytes())), ("sentences", str)])
 def test_the_demo_data_has_distinct_samples_in_each_split(name, identity):
-    with importing.imported(Path(__file__).parents[3] / "configs", f"demo_data:{name}") as source:
+    with imported(Path(__file__).parents[3] / "configs", f"demo_data:{name}") as source:
         samples = [itertools.islice(source(split), 900) for split in ("calibration", "validation")]
         assert len({identity(sample) for sample in itertools.chain(*samples)}) == 1800

@@ -12,13 +12,13 @@ import pipeline
 from pipeline.reports.run_files import read_run
 from pipeline.runtime.golden_cases import read_case
 from pipeline.scheduler.cache import blob_path
-from pipeline.scheduler.ray.private_ray import is_alive, usable_cpus
+from pipeline.scheduler.ray.private_ray import usable_cpus
 from pipeline.store import open_store
 from pipeline.store.artifact import file_sha256
 from tests.support.fleet import InProcess, ran, rtx, statuses, wait_until
 from tests.support.ray_cluster import stop
 from tests.support.reports import command
-from tests.support.system import require
+from tests.support.system import is_alive, require
 
 
 def stage_of(report, model, stage="samples"):

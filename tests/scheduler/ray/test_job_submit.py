@@ -10,10 +10,10 @@ import pyarrow.feather
 import pytest
 
 from pipeline.reports.run_files import read_run
-from pipeline.scheduler.ray.private_ray import is_alive
 from pipeline.store import open_store
 from tests.support.fleet import CPU, rtx, wait_until
 from tests.support.ray_cluster import BIN, REPOSITORY
+from tests.support.system import is_alive
 
 
 def ray_job(cluster, *arguments, **env):

@@ -9,8 +9,8 @@ import pytest
 
 from pipeline.core.errors import UsageError
 from pipeline.scheduler.ray.connection import Connection
-from pipeline.scheduler.ray.private_ray import is_alive
 from tests.support.fleet import wait_until
+from tests.support.system import is_alive
 
 
 def test_it_listens_on_loopback_has_a_token_and_ends_with_a_killed_driver(fleet, monkeypatch):

@@ -6,7 +6,6 @@ from pipeline.convert.checkpoint.loading import load_network
 from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.graph.export.templates import NoTemplateError, bind, write_template
 from pipeline.core.errors import ModelError
-from pipeline.scheduler.usercode.importing import imported
 from tests.support.models import (
     NET_SIGNATURE,
     assert_graph_matches,
@@ -17,6 +16,7 @@ from tests.support.models import (
     write_code,
     zoo_model,
 )
+from tests.support.usercode import imported
 
 
 class Tuned(nn.Module):
