@@ -32,8 +32,6 @@ Selector = dict[str, str]
 class Device:
     name: str
     compute_capability: int  # 89 for 8.9
-    memory: int  # bytes
-    driver: str  # the newest CUDA version that it supports
 
     def __str__(self) -> str:
         return f"{self.name} (sm{self.compute_capability})"
@@ -109,15 +107,11 @@ def probe_device() -> Device:
         if status := getattr(cuda, function)(*arguments):
             raise UnschedulableError(f"No usable GPU: {function} returned CUDA error {status}", remedy)
 
-    device, major, minor, version = (ctypes.c_int() for _ in range(4))
-    memory = ctypes.c_size_t()
+    device, major, minor = (ctypes.c_int() for _ in range(3))
     name = ctypes.create_string_buffer(256)
     call("cuInit", 0)
     call("cuDeviceGet", ctypes.byref(device), 0)
     call("cuDeviceGetName", name, len(name), device)
     call("cuDeviceGetAttribute", ctypes.byref(major), 75, device)  # COMPUTE_CAPABILITY_MAJOR
     call("cuDeviceGetAttribute", ctypes.byref(minor), 76, device)  # COMPUTE_CAPABILITY_MINOR
-    call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
-    call("cuDriverGetVersion", ctypes.byref(version))
-    driver = f"{version.value // 1000}.{version.value % 1000 // 10}"
-    return Device(name.value.decode(), major.value * 10 + minor.value, memory.value, driver)
+    return Device(name.value.decode(), major.value * 10 + minor.value)

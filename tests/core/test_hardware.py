@@ -36,7 +36,7 @@ def test_spellings(text, gpu, capability):
     ],
 )
 def test_a_device_is_matched_by_whole_words(name, gpu, matches):
-    assert hardware.device_matches(Device(name, 89, 0, ""), gpu) == matches
+    assert hardware.device_matches(Device(name, 89), gpu) == matches
 
 
 @pytest.mark.parametrize(

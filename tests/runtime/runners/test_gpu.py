@@ -68,7 +68,6 @@ def test_the_probe_agrees_with_nvidia_smi(device):
     query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
     major, minor = divmod(device.compute_capability, 10)
     assert f"{device.name}, {major}.{minor}" in subprocess.check_output(query, text=True).splitlines()
-    assert device.memory > 2**30
     assert hardware.device_matches(device, hardware.canonical_gpu(device.name))
 
 

@@ -40,7 +40,7 @@ class World:
         if self.doomed:
             self.doomed -= 1
             raise ray.exceptions.RayError("the node was preempted")
-        return "gpu", Device("NVIDIA L4", 89, 0, "")
+        return "gpu", Device("NVIDIA L4", 89)
 
     async def pass_time(self, seconds):
         await asyncio.sleep(0.05)

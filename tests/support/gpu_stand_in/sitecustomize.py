@@ -16,7 +16,7 @@ def probe_device():
     from pipeline.core import hardware
 
     name, _, compute_capability = os.environ[VARIABLE].rpartition(":")
-    return hardware.Device(f"{name} (stand-in)", int(compute_capability), 24 * 2**30, "stand-in")
+    return hardware.Device(f"{name} (stand-in)", int(compute_capability))
 
 
 def load_engine(trt, plan, runs_on):
