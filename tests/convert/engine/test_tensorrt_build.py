@@ -206,14 +206,6 @@ def test_a_tensorrt_engine_and_its_timings_are_tied_to_the_gpu_model(monkeypatch
     assert len(set(asked)) == 2
 
 
-def test_a_builder_that_cannot_stream_gives_the_same_plan(build, monkeypatch):
-    streamed = build(dense())
-    monkeypatch.delattr("tensorrt_rtx.Builder.build_serialized_network_to_stream")
-    assert build(dense()) == streamed
-    with pytest.raises(ModelError, match="FP32 GEMM"):
-        build(dense(), compute_capability=75)
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
 def test_a_full_disk_is_not_taken_for_a_fault_of_the_model(build, tmp_path):
     (tmp_path / "model.plan").symlink_to("/dev/full")

@@ -116,8 +116,7 @@ def test_tensorrt_has_every_name(wheel, tmp_path):
     for library in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
         (tmp_path / f"lib{library}.so.{major}").symlink_to("empty.so")
 
-    absent = ["_configure_rtx", "_stream_plan"] if wheel == WHEELS[0] else ["_configure_rtx"]
-    names = [*names_used(leaving_out=absent), "Builder.no_such_name"]
+    names = [*names_used(leaving_out=["_configure_rtx"]), "Builder.no_such_name"]
     paths = {"PYTHONPATH": str(fetch(wheel)), "LD_LIBRARY_PATH": str(tmp_path)}
     assert missing_from("tensorrt_bindings", names, **paths) == ["Builder.no_such_name"]
 

@@ -5,7 +5,7 @@ import importlib
 import json
 from pathlib import Path
 from types import ModuleType
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import onnx
@@ -57,42 +57,12 @@ def _build_plan(trt: ModuleType, request: BuildRequest, plan: Path, timing_cache
     timings = None
     if request.shared is not None and timing_cache_name is not None:
         timings = TimingCache(config, request.shared, timing_cache_name)
-    serialize = _stream_plan if hasattr(builder, "build_serialized_network_to_stream") else _buffer_plan
-    with plan.open("wb") as file:
-        built = serialize(trt, builder, network, config, file)
-    if not built:
-        plan.unlink()
+    serialized = builder.build_serialized_network(network, config)
+    if serialized is None:
         raise builder_failure(take_errors(trt), request.module_paths())
+    plan.write_bytes(serialized)
     if timings is not None:
         timings.save()
-
-
-def _stream_plan(trt: ModuleType, builder: Any, network: Any, config: Any, file: BinaryIO) -> bool:
-    """Saves a copy of the weights in memory. Early releases of TensorRT 10 cannot do it."""
-    failures: list[OSError] = []
-
-    class Writer(trt.IStreamWriter):  # type: ignore[name-defined]
-        def __init__(self) -> None:
-            trt.IStreamWriter.__init__(self)
-
-        def write(self, data: bytes) -> int:
-            try:
-                return file.write(data)
-            except OSError as failure:  # the bindings would swallow it
-                failures.append(failure)
-                return -1
-
-    built = builder.build_serialized_network_to_stream(network, config, Writer())
-    if failures:
-        raise failures[0]
-    return built
-
-
-def _buffer_plan(trt: ModuleType, builder: Any, network: Any, config: Any, file: BinaryIO) -> bool:
-    plan = builder.build_serialized_network(network, config)
-    if plan is not None:
-        file.write(plan)
-    return plan is not None
 
 
 def _create_builder(trt: ModuleType) -> Any:
