@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from pipeline.runtime.runners.vulkan.device import Dispatch, Shape, Tensor, VulkanDevice
+from pipeline.runtime.runners.vulkan.device import Dispatch, Tensor, VulkanDevice
 
 _LANES = 64
 
@@ -95,7 +95,9 @@ fn main(place: Place) {{
 def prepare_formula(
     device: VulkanDevice, name: str, inputs: Sequence[Tensor], y: Tensor, numbers: Sequence[float] = ()
 ) -> Dispatch:
-    axes = _merged_axes(y.shape, [x.shape for x in inputs])
+    # Each axis's size, then its stride in each input; innermost first.
+    strides = (np.broadcast_to(np.empty(x.shape, np.uint8), y.shape).strides for x in inputs)
+    axes = list(zip(y.shape, *strides, strict=True))[::-1] or [(1, 0)]
     p, q = (*map(float, numbers), 0.0, 0.0)[:2]
     settings = [y.size, p, q, 0, *(word for axis in axes for word in (*axis, 0, 0)[:4])]
     shader = _formula_shader(name, len(inputs), len(axes))
@@ -114,20 +116,6 @@ def prepare_concat(device: VulkanDevice, inputs: Sequence[Tensor], y: Tensor, ax
     return dispatches
 
 
-def _merged_axes(shape: Shape, input_shapes: Sequence[Shape]) -> list[list[int]]:
-    """Each axis's size, then its stride in each input; innermost first. Fewer axes take fewer divisions."""
-    views = (np.broadcast_to(np.empty(sizes, np.uint8), shape) for sizes in input_shapes)
-    axes: list[list[int]] = []
-    for size, *strides in reversed(list(zip(shape, *(view.strides for view in views), strict=True))):
-        if size == 1:
-            continue
-        if axes and strides == [axes[-1][0] * stride for stride in axes[-1][1:]]:
-            axes[-1][0] *= size
-        else:
-            axes.append([size, *strides])
-    return axes or [[1, 0]]
-
-
 @cache
 def _formula_shader(name: str, arity: int, rank: int) -> str:
     operands = list(enumerate("abc"[:arity]))
@@ -136,10 +124,6 @@ def _formula_shader(name: str, arity: int, rank: int) -> str:
         for index, operand in operands
     )
     loads = " ".join(f"let {operand} = all_{operand}[at[{index}]];" for index, operand in operands)
-    inner_axes = " ".join(
-        f"at += rest % s.axes[{axis}].x * s.axes[{axis}].yzw; rest /= s.axes[{axis}].x;"
-        for axis in range(rank - 1)
-    )
     return f"""{_FUNCTIONS}
 struct Settings {{ count: u32, p: f32, q: f32, axes: array<vec4u, {rank}> }}
 @group(0) @binding(0) var<uniform> s: Settings;
@@ -152,8 +136,10 @@ fn main(place: Place) {{
     if i >= s.count {{ return; }}
     var rest = i;
     var at = vec3u();
-    {inner_axes}
-    at += rest * s.axes[{rank - 1}].yzw;
+    for (var axis = 0u; axis < {rank}u; axis++) {{
+        at += rest % s.axes[axis].x * s.axes[axis].yzw;
+        rest /= s.axes[axis].x;
+    }}
     {loads}
     let p = s.p;
     let q = s.q;

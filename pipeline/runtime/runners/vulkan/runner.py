@@ -56,9 +56,7 @@ class VulkanRunner:
         for index, step in enumerate(self._steps):
             try:
                 schedule.add(step)
-            except ModelError as error:
-                raise ModelError(f"In {step.layer}: {error.cause}", error.remedy) from error
-            except ValueError as error:
+            except (ModelError, ValueError) as error:
                 raise ModelError(f"In {step.layer}: {error}") from error
             for name in {name for name in step.inputs if last_read[name] == index}:
                 del schedule.live[name]
