@@ -116,8 +116,9 @@ def test_the_scores_of_a_release_that_stays_are_measured_on_todays_data(fleet, i
     assert statuses(fleet.run()) == {"clip/cpu/fp16": "validated"}
 
     fleet.models["clip"]["tolerance"] = {"fp16": {"max_relative_error": 0.005}}
-    fleet.models["clip"]["keep_float"] = ["no_such_layer"]  # so that no successor is made
+    fleet.models["clip"]["keep_float"] = ["text_model.encoder.layers.0.mlp.fc1"]  # a successor of other files
     [row] = fleet.run().variants
+    assert row.status == "rejected"
     assert "misses the tolerance on today's data: output logits_per_image" in row.deployed_error
 
 
@@ -127,7 +128,8 @@ def test_top1_agreement_is_asked_of_the_scores_and_not_of_the_vectors(fleet, in_
     )
     # Each vector's largest values are then closer to each other than fp16 can tell.
     for projection in (model.text_projection, model.visual_projection):
-        projection.weight.data[:16] = projection.weight.data[16:] * (1 - 1e-5)
+        exact = projection.weight.data[16:].half().float()
+        projection.weight.data = torch.cat([exact * (1 - 1e-5), exact])
     model.save_pretrained(fleet.folder / "clip")
     [row] = fleet.run().variants
     assert row.status == "validated", row.error
