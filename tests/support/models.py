@@ -65,7 +65,7 @@ def session_of(model, folder):
 
 
 def traced(network, signature, folder):
-    return trace(network, signature, folder, lambda model: session_of(model, folder))
+    return trace(network, signature, folder)
 
 
 def assert_graph_matches(model, network, signature, folder):

@@ -13,18 +13,11 @@ class Kind(Enum):
     TIMM = "a timm folder"
     TRANSFORMERS = "a transformers folder"
     ONNX = "an ONNX file"
-    TORCHSCRIPT = "a TorchScript file"
     EXPORTED_PROGRAM = "a torch.export archive"
-    PICKLED_MODULE = "a pickled module"
+    SAVED_MODULE = "a TorchScript file or a pickled module"
 
 
 FOLDER_KINDS = frozenset({Kind.TIMM, Kind.TRANSFORMERS})
-
-_COMPLETE_FILES = {
-    FileFormat.ONNX: Kind.ONNX,
-    FileFormat.TORCHSCRIPT: Kind.TORCHSCRIPT,
-    FileFormat.EXPORTED_PROGRAM: Kind.EXPORTED_PROGRAM,
-}
 
 
 def kind_of(source: Source) -> Kind:
@@ -44,11 +37,15 @@ def kind_of(source: Source) -> Kind:
             "Set `architecture:` and `inputs:`.",
         )
     file, _ = find_checkpoint(source)
-    file_format = format_of(file)
-    if file_format in _COMPLETE_FILES:
-        return _COMPLETE_FILES[file_format]
-    if source.loading.trust_pickle and file_format in (FileFormat.TORCH_ZIP, FileFormat.PICKLE):
-        return Kind.PICKLED_MODULE
+    match format_of(file):
+        case FileFormat.ONNX:
+            return Kind.ONNX
+        case FileFormat.EXPORTED_PROGRAM:
+            return Kind.EXPORTED_PROGRAM
+        case FileFormat.TORCHSCRIPT:
+            return Kind.SAVED_MODULE
+        case FileFormat.TORCH_ZIP | FileFormat.PICKLE if source.loading.trust_pickle:
+            return Kind.SAVED_MODULE
     raise no_architecture(file)
 
 

@@ -96,28 +96,28 @@ def inside_folder(name: object, named_by: Path) -> str:
     return path.as_posix()
 
 
-def refuse_placeholder(file: Path) -> None:
-    """Name the files that are not what they stand for."""
+def refuse_placeholder(file: Path) -> bytes:
+    """Name the files that are not what they stand for. Returns the first bytes of any other."""
     if not file.is_file():
         raise ModelError(f"{file} is missing", "Upload all of the model's files.")
-    head = _head(file)
+    with file.open("rb") as stream:
+        head = stream.read(512)
     if not head:
         raise ModelError(f"{file} is empty", UPLOAD_AGAIN)
     if head.startswith(_LFS_POINTER):
         raise ModelError(
             f"{file} is a Git LFS pointer, not the file itself", "Run `git lfs pull` and upload it again."
         )
+    return head
 
 
 def format_of(file: Path) -> FileFormat:
-    refuse_placeholder(file)
-    head = _head(file)
+    head = refuse_placeholder(file)
     if file.name.endswith(INDEX_SUFFIX):
         return FileFormat.SHARD_INDEX
     if head.startswith(b"PK\x03\x04"):
         return _zip_format(file)
     if head[8:10] in (b'{"', b"{}", b"{ "):
-        _check_safetensors_length(file, int.from_bytes(head[:8], "little"))
         return FileFormat.SAFETENSORS
     if head.startswith(b"\x80"):
         return FileFormat.PICKLE
@@ -154,24 +154,6 @@ def _zip_format(file: Path) -> FileFormat:
     if "data.pkl" not in names:
         raise ModelError(f"{file} is a zip file that PyTorch did not write", "Unpack it, or use a .tar.gz.")
     return FileFormat.TORCHSCRIPT if "constants.pkl" in names else FileFormat.TORCH_ZIP
-
-
-def _check_safetensors_length(file: Path, header_bytes: int) -> None:
-    size, expected = file.stat().st_size, 8 + header_bytes
-    if expected <= size and header_bytes <= MAX_JSON_BYTES:
-        try:
-            header = json.loads(_head(file, expected)[8:])
-            header.pop("__metadata__", None)
-            expected += max((entry["data_offsets"][1] for entry in header.values()), default=0)
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise ModelError(f"{file} has a damaged safetensors header", UPLOAD_AGAIN) from error
-    if size < expected:
-        raise ModelError(f"{file} is cut off: it has {size:,} of at least {expected:,} bytes", UPLOAD_AGAIN)
-
-
-def _head(file: Path, length: int = 64) -> bytes:
-    with file.open("rb") as stream:
-        return stream.read(length)
 
 
 def read_json(file: Path, expected: type = dict) -> Any:

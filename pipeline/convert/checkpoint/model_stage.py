@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from pipeline.convert.checkpoint.source import Loading, Source
 from pipeline.core.tasks import ONLY_GRAPH
@@ -12,11 +12,6 @@ from pipeline.scheduler.results import Info
 from pipeline.scheduler.stage import NOT_IN_KEY, Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
-
-    from pipeline.runtime.runners.onnxruntime import Session
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +34,3 @@ class ModelStage(Stage[Info]):
             yield Source(
                 workspace.open(self.source, shown_as=self.location), factory, self.loading, self.graph
             )
-
-
-def open_graph(model: "ir.Model", workspace: Workspace) -> "Session":
-    """The graph as a function, with its nodes run just as they are written."""
-    from pipeline.runtime.graph.storage import save_graph
-    from pipeline.runtime.runners.onnxruntime import Session
-
-    save_graph(model, workspace.scratch / "graph")
-    return Session(workspace.scratch / "graph", workspace.threads, optimize=False)

@@ -45,5 +45,4 @@ class ListParts(_OneFileStage[list[str]]):
         from pipeline.convert.checkpoint.formats.onnx_file import external_files
 
         file = self.file(workspace)
-        is_index = format_of(file) is FileFormat.SHARD_INDEX
-        return shard_names(file) if is_index else sorted(external_files(file))
+        return shard_names(file) if format_of(file) is FileFormat.SHARD_INDEX else external_files(file)

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeline.convert.checkpoint.model_stage import ModelStage, open_graph
+from pipeline.convert.checkpoint.model_stage import ModelStage
 from pipeline.core.batches import BATCH_FOLDERS, Run, read_batches, write_batches
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
@@ -66,8 +66,10 @@ class Reference(ModelStage[Referenced]):
             kind = kind_of(source)
             if kind is Kind.ONNX:
                 from pipeline.convert.checkpoint.formats import onnx_file
+                from pipeline.runtime.runners.emulation import session_as_written
 
-                yield open_graph(onnx_file.load(source, signature, self.outputs), workspace), False
+                model = onnx_file.load(source, signature, self.outputs)
+                yield session_as_written(model, workspace.scratch, workspace.threads), False
             else:
                 from pipeline.convert.checkpoint.loading import load_network, torch_threads
 

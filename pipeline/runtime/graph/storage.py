@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path, PurePath
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -33,9 +33,6 @@ class FileOffset(NamedTuple):
 
     file: PurePath
     offset: int
-
-
-Place = FileOffset
 
 
 def load_graph(folder: Path, file_name: str = GRAPH_FILE) -> ir.Model:
@@ -66,13 +63,17 @@ def save_graph(model: ir.Model, folder: Path, elsewhere: Mapping[str, FileOffset
         proto = ir.serde.serialize_model(model)
     for name, place in (elsewhere or {}).items():
         proto.graph.initializer.append(_external(name, weights.pop(name), place))
+    for file in (GRAPH_FILE, DATA_FILE):  # not overwritten, since the graph may be mapped from them
+        (folder / file).unlink(missing_ok=True)
     if sum(tensor.nbytes for tensor in weights.values()) > MAX_INLINE_BYTES:
-        with _replacing(folder / DATA_FILE) as stream:
-            proto.graph.initializer.extend(_write_external(stream, weights))
+        with (folder / DATA_FILE).open("wb") as stream:
+            for name, tensor in weights.items():
+                stream.write(bytes(-stream.tell() % _ALIGNMENT))
+                place = FileOffset(PurePath(DATA_FILE), stream.tell())
+                proto.graph.initializer.append(_external(name, tensor, place))
+                wire.write_tensor(stream, tensor)
         weights = {}
-    else:
-        (folder / DATA_FILE).unlink(missing_ok=True)
-    with _replacing(folder / GRAPH_FILE) as stream:
+    with (folder / GRAPH_FILE).open("wb") as stream:
         wire.write_model(stream, proto, weights)
 
 
@@ -114,7 +115,8 @@ def _map(path: Path) -> memoryview:
 
 def _view(tensor: ir.TensorProtocol, data: memoryview) -> ir.TensorProtocol:
     if len(data) != tensor.nbytes:
-        raise ValueError(f"{tensor.name} has {len(data)} of its {tensor.nbytes} bytes")
+        cut = f"{tensor.location} is cut off: " if isinstance(tensor, ir.ExternalTensor) else ""
+        raise ValueError(f"{cut}{tensor.name} has {len(data)} of its {tensor.nbytes} bytes")
     if tensor.dtype.bitwidth < 8:
         packed = onnx.TensorProto(
             name=tensor.name, data_type=tensor.dtype.value, dims=tensor.shape.numpy(), raw_data=bytes(data)
@@ -160,27 +162,8 @@ def _without_weights(graph: ir.Graph) -> Iterator[dict[str, ir.TensorProtocol]]:
             graph.initializers.add(value)
 
 
-def _write_external(stream: BinaryIO, weights: wire.Weights) -> Iterator[onnx.TensorProto]:
-    for name, tensor in weights.items():
-        stream.write(bytes(-stream.tell() % _ALIGNMENT))
-        yield _external(name, tensor, FileOffset(PurePath(DATA_FILE), stream.tell()))
-        wire.write_tensor(stream, tensor)
-
-
 def _external(name: str, tensor: ir.TensorProtocol, place: FileOffset) -> onnx.TensorProto:
     location, shape = place.file.as_posix(), ir.Shape(tensor.shape.numpy())
     return ir.serde.serialize_tensor(
         ir.ExternalTensor(location, place.offset, tensor.nbytes, tensor.dtype, shape=shape, name=name)
     )
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write beside the file and rename, since the graph being saved may be mapped from it."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as stream:
-            yield stream
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -37,6 +37,11 @@ def faithful_session(graph: Path, scratch: Path, threads: int = 1) -> Session:
     return Session(scratch / "emulated", threads, optimize=False)
 
 
+def session_as_written(model: ir.Model, scratch: Path, threads: int) -> Session:
+    save_graph(model, scratch / "graph")
+    return Session(scratch / "graph", threads, optimize=False)
+
+
 def _round_explicitly(model: ir.Model) -> None:
     widened: dict[ir.Value, ir.Value] = {}
     for node in list(model.graph):

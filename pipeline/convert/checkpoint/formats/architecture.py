@@ -18,11 +18,8 @@ def write_architecture(source: Source, folder: Path) -> None:
         config["id2label"] = {str(index): f"LABEL_{index}" for index in range(len(config["id2label"]))}
     folder.mkdir()
     (folder / CONFIG_FILE).write_text(json.dumps(config, sort_keys=True))
-    patterns = [
-        "modules.json",
-        f"[0-9]*_*/{CONFIG_FILE}",
-        *(["*.py"] if source.loading.trust_remote_code else []),
-    ]
+    code = ["*.py"] if source.loading.trust_remote_code else []
+    patterns = ["modules.json", f"[0-9]*_*/{CONFIG_FILE}", *code]
     for file in (file for pattern in patterns for file in source.folder.glob(pattern)):
         copy = folder / file.relative_to(source.folder)
         copy.parent.mkdir(exist_ok=True)

@@ -23,18 +23,14 @@ _GZIP = b"\x1f\x8b"
 
 def is_tar(file: Path) -> bool:
     """By content: checkpoint.pth.tar is usually a plain torch.save file."""
-    refuse_placeholder(file)
-    with file.open("rb") as stream:
-        head = stream.read(512)
+    head = refuse_placeholder(file)
     return head.startswith(_GZIP) or head[257:262] == b"ustar"
 
 
 def unpack(archive: Path, folder: Path) -> None:
     """Regular files only. Folders that enclose all of them are dropped."""
     with archive.open("rb") as raw:
-        compressed = raw.read(2) == _GZIP
-        raw.seek(0)
-        stream = _Limited(gzip.GzipFile(fileobj=raw) if compressed else raw, archive)
+        stream = _Limited(gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw, archive)
         try:
             with tarfile.open(fileobj=stream, mode="r|") as tar:  # type: ignore[call-overload]
                 _extract(tar, archive, folder)

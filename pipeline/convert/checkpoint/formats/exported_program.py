@@ -53,11 +53,8 @@ def describe(source: Source) -> Description:
                 shape.append(size)
             else:
                 is_batch = axis == 0 and BATCH not in names.values()
-                shape.append(
-                    names.setdefault(
-                        private_api.formula_of(size), BATCH if is_batch else f"{argument.name}_{axis}"
-                    )
-                )
+                name = BATCH if is_batch else f"{argument.name}_{axis}"
+                shape.append(names.setdefault(private_api.formula_of(size), name))
         inputs.append(TensorSpec(argument.name, str(tensor.dtype).removeprefix("torch."), tuple(shape)))
     dims, limits = {}, {}
     for symbol, name in names.items():

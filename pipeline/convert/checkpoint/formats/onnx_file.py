@@ -61,20 +61,15 @@ def _usual_name(own: str, axis: int, given: set[str], names: dict[str, str]) -> 
     return own if own in given or is_sum(own) or usual in names.values() else usual
 
 
-def external_files(file: Path) -> dict[str, int]:
-    """The files that hold the graph's large tensors, relative to its folder, and the length each needs."""
+def external_files(file: Path) -> list[str]:
+    """The files that hold the graph's large tensors, relative to its folder."""
     try:
         model = ir.load(file, format="protobuf")
     except Exception as error:
         raise ModelError(f"{file} is cut off, or is not an ONNX graph", UPLOAD_AGAIN) from error
     tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
     tensors += [attribute.value for node in model.graph.all_nodes() for attribute in node.attributes.values()]
-    lengths: dict[str, int] = {}
-    for tensor in tensors:
-        if isinstance(tensor, ir.ExternalTensor):
-            name = inside_folder(tensor.location, file)
-            lengths[name] = max(lengths.get(name, 0), (tensor.offset or 0) + tensor.nbytes)
-    return lengths
+    return sorted({inside_folder(t.location, file) for t in tensors if isinstance(t, ir.ExternalTensor)})
 
 
 def load(source: Source, signature: Signature, outputs: Sequence[str | int]) -> ir.Model:
@@ -104,12 +99,8 @@ def _read(file: Path) -> ir.Model:
     try:
         model = load_graph(file.parent, file.name)
     except ModelError:
-        for name, needed in external_files(file).items():
-            refuse_placeholder(data := file.parent / name)
-            if (size := data.stat().st_size) < needed:
-                raise ModelError(
-                    f"{data} is cut off: it has {size:,} of {needed:,} bytes", UPLOAD_AGAIN
-                ) from None
+        for name in external_files(file):
+            refuse_placeholder(file.parent / name)
         raise
     if "" not in model.opset_imports:
         raise ModelError(f"{file} is cut off: it has no opset", UPLOAD_AGAIN)

@@ -1,5 +1,6 @@
 """sentence-transformers folders: the steps that modules.json lists after the transformer."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -62,19 +63,14 @@ def _pool(mode: str, tokens: Tensor, mask: Tensor, skipped: int) -> Tensor:
     return (tokens * mask).sum(1) / (count.sqrt() if mode == "mean_sqrt_len_tokens" else count)
 
 
-class _Dense(nn.Module):
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        config = read_json(folder / CONFIG_FILE)
-        path = str(config.get("activation_function", "torch.nn.Tanh"))
-        activation = getattr(nn, path.rpartition(".")[2], None) if path.startswith("torch.nn.") else None
-        if activation is None or config.get("use_residual"):
-            raise ModelError(f"{folder} is not a linear layer with an activation from torch.nn", _REMEDY)
-        self.linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
-        self.activation_function = activation()
-
-    def forward(self, embedding: Tensor) -> Tensor:
-        return self.activation_function(self.linear(embedding))
+def _dense(folder: Path) -> nn.Module:
+    config = read_json(folder / CONFIG_FILE)
+    path = str(config.get("activation_function", "torch.nn.Tanh"))
+    activation = getattr(nn, path.rpartition(".")[2], None) if path.startswith("torch.nn.") else None
+    if activation is None or config.get("use_residual"):
+        raise ModelError(f"{folder} is not a linear layer with an activation from torch.nn", _REMEDY)
+    linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
+    return nn.Sequential(OrderedDict(linear=linear, activation_function=activation()))
 
 
 class _Normalize(nn.Module):
@@ -140,12 +136,11 @@ def load(source: Source, with_weights: bool) -> SentenceEmbedding:
     if _optional_json(settings).get("truncate_dim"):
         raise ModelError(f"{settings} shortens the embedding with truncate_dim", _REMEDY)
     layers: list[nn.Module] = []
+    loading = Loading(trust_pickle=source.loading.trust_pickle)
     for kind, folder in steps[2:]:
-        layers.append(_Dense(folder) if kind == "Dense" else _Normalize())
+        layers.append(_dense(folder) if kind == "Dense" else _Normalize())
         if kind == "Dense" and with_weights:
-            load_weights(
-                layers[-1], Source(folder, loading=Loading(trust_pickle=source.loading.trust_pickle))
-            )
+            load_weights(layers[-1], Source(folder, loading=loading))
     return SentenceEmbedding(_pooling_modes(steps[1][1] / CONFIG_FILE), layers, unpooled_tokens(source))
 
 

@@ -134,14 +134,8 @@ def _calls_quantize(layer: nn.Module) -> bool:
 
 def _quantized_types(layer: Any) -> list[Any]:
     """Those that the layer itself quantizes to. Eager code shows its own when it is run for the export."""
-    if isinstance(layer, torch.jit.ScriptModule):
-        calls = (
-            layer.graph.findAllNodes("aten::quantize_per_tensor")
-            if private_api.has_scripted_forward(layer)
-            else []
-        )
+    if isinstance(layer, torch.jit.ScriptModule) and private_api.has_scripted_forward(layer):
+        calls = layer.graph.findAllNodes("aten::quantize_per_tensor")
         numbers = [call.inputsAt(3).toIValue() or getattr(layer, "dtype", None) for call in calls]
         return [_SCRIPT_DTYPES[number] for number in numbers if number in _SCRIPT_DTYPES]
-    if isinstance(layer, FakeQuantizeBase):
-        return [layer.dtype] if layer.fake_quant_enabled[0] else []
-    return []
+    return [layer.dtype] if isinstance(layer, FakeQuantizeBase) and layer.fake_quant_enabled[0] else []

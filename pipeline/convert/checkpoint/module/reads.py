@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from pipeline.convert.checkpoint.module.outputs import leaves
+
 
 class TensorReads(torch.overrides.TorchFunctionMode):
     """Within it, `ids` gathers the id of each tensor from which another is made."""
@@ -15,9 +17,6 @@ class TensorReads(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor | tuple):
-            for given in (*args, *(kwargs or {}).values()):
-                items = given if isinstance(given, list | tuple) else [given]
-                self.ids.update(
-                    id(item) for item in items if isinstance(item, torch.Tensor) and item is not result
-                )
+            given = leaves((args, kwargs), torch.Tensor)
+            self.ids.update(id(tensor) for _, tensor in given if tensor is not result)
         return result

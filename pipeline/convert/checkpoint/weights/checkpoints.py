@@ -34,7 +34,7 @@ def read_checkpoint(file: pathlib.Path, trust_pickle: bool = False) -> Any:
             try:
                 return load_file(file)
             except SafetensorError as error:
-                raise ModelError(f"{file} is damaged: {error}", UPLOAD_AGAIN) from error
+                raise ModelError(f"{file} is cut off or damaged ({error})", UPLOAD_AGAIN) from error
         case FileFormat.TORCHSCRIPT:
             return torchscript.load(file, trust_pickle)
         case FileFormat.EXPORTED_PROGRAM:

@@ -94,9 +94,8 @@ def _entries(value: Any) -> Mapping[str, Any]:
         return {str(position): item for position, item in enumerate(value)}
     if isinstance(value, Mapping):
         # A state dict is kept as it is, for the format versions that it carries as an attribute.
-        return (
-            value if all(isinstance(name, str) for name in value) else {str(k): v for k, v in value.items()}
-        )
+        has_plain_names = all(isinstance(name, str) for name in value)
+        return value if has_plain_names else {str(name): item for name, item in value.items()}
     return {}
 
 

@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 import sympy
 import torch
+from torch import nn
 
 from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.network import Network
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature, is_sum, same_sum, size_of, terms_of
 
-_CONVOLUTIONS = tuple(
-    getattr(torch.nn, f"Conv{kind}{rank}d") for kind in ("", "Transpose") for rank in (1, 2, 3)
-)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class TracedAxis(NamedTuple):

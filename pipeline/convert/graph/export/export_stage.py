@@ -1,10 +1,9 @@
 """The stages that turn a model into an ONNX graph: by a template that fine-tunes share, or by itself."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
-from pipeline.convert.checkpoint.model_stage import ModelStage, open_graph
+from pipeline.convert.checkpoint.model_stage import ModelStage
 from pipeline.convert.checkpoint.source import Source
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
@@ -81,7 +80,7 @@ class Export(_GraphStage):
 
         with torch_threads(workspace.threads):
             network = load_network(source, signature, self.outputs)
-            model = trace(network, signature, workspace.scratch, partial(open_graph, workspace=workspace))
+            model = trace(network, signature, workspace.scratch)
             unused = unused_weights(model, network, signature)
         return self.save(model, unused, source, workspace)
 
@@ -118,11 +117,10 @@ class Bind(_GraphStage):
         from pipeline.convert.graph.export.templates import NoTemplateError, bind
         from pipeline.convert.graph.export.unused_weights import unused_weights
 
-        template, opener = workspace.open(self.template), partial(open_graph, workspace=workspace)
         with torch_threads(workspace.threads):
             try:
                 network = load_network(source, signature, self.outputs)
-                model = bind(template, network, signature, opener)
+                model = bind(workspace.open(self.template), network, signature, workspace.scratch)
             except (NoTemplateError, ModelError) as reason:
                 return _declined(reason)
             unused = unused_weights(model, network, signature)

@@ -32,10 +32,8 @@ def translations() -> dict[Any, Any]:
 @contextmanager
 def dynamic_lengths() -> Iterator[None]:
     def standing_in(name: str) -> Any:
-        original, stand_in = (
-            getattr(private_api.RECURRENT_FUNCTIONS, name),
-            getattr(torch.ops.convert_fleet, name),
-        )
+        original = getattr(private_api.RECURRENT_FUNCTIONS, name)
+        stand_in = getattr(torch.ops.convert_fleet, name)
 
         def call(*arguments: Any) -> Any:
             # A packed sequence has its batch sizes second, and the weights fourth.

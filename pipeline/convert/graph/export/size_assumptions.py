@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -20,20 +21,16 @@ import torch
 from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.checkpoint.module.user_errors import is_users, place
-from pipeline.core.batches import Run
 from pipeline.core.errors import ModelError
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import DimRange, Signature, dims_in, size_of
+from pipeline.runtime.runners.emulation import session_as_written
 
-GraphOpener = Callable[[ir.Model], Run]
 Sizes = dict[str, int]
 Places = dict[Any, str]  # a sympy condition, and the line of the user's code that relied on it
 
 _MAX_RELATIVE_ERROR = 1e-3  # far above fp32's noise
-_CONVERSIONS = [
-    (torch.SymBool, "__bool__"),
-    *((torch.SymInt, n) for n in ("__bool__", "__int__", "__index__")),
-]
+_CONVERSIONS = {torch.SymBool: ["__bool__"], torch.SymInt: ["__bool__", "__int__", "__index__"]}
 
 
 @dataclass(frozen=True)
@@ -63,8 +60,9 @@ def watching_sizes() -> Iterator[Places]:
         return convert
 
     with ExitStack() as patches:
-        for owner, name in _CONVERSIONS:
-            patches.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name))))
+        for owner, names in _CONVERSIONS.items():
+            watchers: Any = {name: watched(getattr(owner, name)) for name in names}
+            patches.enter_context(mock.patch.multiple(owner, **watchers))
         yield places
 
 
@@ -89,11 +87,11 @@ def doubts(
 
 
 def settle(
-    open_doubts: list[Doubt], model: ir.Model, network: Network, signature: Signature, open_graph: GraphOpener
+    open_doubts: list[Doubt], model: ir.Model, network: Network, signature: Signature, scratch: Path
 ) -> None:
     if not open_doubts:
         return
-    graph = open_graph(model)
+    graph = session_as_written(model, scratch, torch.get_num_threads())
     for doubt in open_doubts:
         inputs = made_up_inputs(signature, doubt.sizes)
         sizes = ", ".join(f"{name} = {size}" for name, size in doubt.sizes.items())

@@ -11,7 +11,7 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
 from pipeline.convert.checkpoint.module.network import Network
-from pipeline.convert.graph.export.size_assumptions import Doubt, GraphOpener, Sizes, settle
+from pipeline.convert.graph.export.size_assumptions import Doubt, Sizes, settle
 from pipeline.convert.graph.export.structure import shaped_by_loading, structure_of, weights_of
 from pipeline.convert.graph.export.tracing import capture, refuse_unsaved
 from pipeline.core.signature import Signature
@@ -52,7 +52,7 @@ def write_template(network: Network, signature: Signature, folder: Path) -> None
     (folder / _RECORD_FILE).write_bytes(msgspec.json.encode(record))
 
 
-def bind(template: Path, network: Network, signature: Signature, open_graph: GraphOpener) -> ir.Model:
+def bind(template: Path, network: Network, signature: Signature, scratch: Path) -> ir.Model:
     """The graph that tracing `network` would give. Its weights share the module's memory."""
     record = msgspec.json.decode((template / _RECORD_FILE).read_bytes(), type=_Record)
     structure, own = structure_of(network), weights_of(network)
@@ -65,7 +65,7 @@ def bind(template: Path, network: Network, signature: Signature, open_graph: Gra
             value.const_value = TorchTensor(own[record.weights[value.name]].detach(), name=value.name)
             model.graph.register_initializer(value)
     refuse_unsaved(model, network)
-    settle([Doubt(sizes) for sizes in record.doubted_sizes], model, network, signature, open_graph)
+    settle([Doubt(sizes) for sizes in record.doubted_sizes], model, network, signature, scratch)
     return model
 
 

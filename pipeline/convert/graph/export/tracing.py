@@ -23,7 +23,7 @@ from pipeline.convert.graph.export.dynamic_dims import (
     traced_axes,
     tracing_sizes,
 )
-from pipeline.convert.graph.export.size_assumptions import Doubt, GraphOpener, doubts, settle, watching_sizes
+from pipeline.convert.graph.export.size_assumptions import Doubt, doubts, settle, watching_sizes
 from pipeline.convert.graph.passes.attention.empty_rows import zero_fully_masked_rows
 from pipeline.convert.graph.passes.convolutions import drop_stand_in_biases
 from pipeline.core.errors import FleetError, ModelError
@@ -36,18 +36,15 @@ OPSET = 20  # the newest that TensorRT 10.0 parses
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
 
-def trace(network: Network, signature: Signature, scratch: Path, open_graph: GraphOpener) -> ir.Model:
-    """The graph's initializers share the module's memory, and have the names of its tensors.
-
-    `open_graph` is called only if the graph has to be tried at sizes that the trace did not cover.
-    """
+def trace(network: Network, signature: Signature, scratch: Path) -> ir.Model:
+    """The graph's initializers share the module's memory, and have the names of its tensors."""
     if quantized.is_converted(network.model):
         return quantized.export(network, signature, _example(signature), OPSET, scratch)
     if isinstance(network.model, torch.jit.ScriptModule):
         return torchscript.export(network, signature, _example(signature), OPSET, scratch)
     quantized.freeze_fake_quantizers(network)
     model, open_doubts = capture(network, signature)
-    settle(open_doubts, model, network, signature, open_graph)
+    settle(open_doubts, model, network, signature, scratch)
     return model
 
 

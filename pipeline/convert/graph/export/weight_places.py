@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.checkpoint.source import holds_weights
-from pipeline.runtime.graph.storage import Place, mapped_from, weights_of
+from pipeline.runtime.graph.storage import FileOffset, mapped_from, weights_of
 from pipeline.runtime.graph.wire import bytes_of
 
 _START_BYTES = 256
@@ -21,7 +21,7 @@ _MAX_HEADER_BYTES = 100 << 20  # safetensors' own limit
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and the extra field, which follow it
 
 
-def find_weights(model: ir.Model, folder: Path) -> dict[str, Place]:
+def find_weights(model: ir.Model, folder: Path) -> dict[str, FileOffset]:
     """The weights whose very bytes are in one of the folder's files, each with its place in the folder."""
     candidates = _candidates(folder)
     found = {}
@@ -34,11 +34,11 @@ def find_weights(model: ir.Model, folder: Path) -> dict[str, Place]:
             alike = candidates.get((data.size, data[:_START_BYTES].tobytes()), ())
             place = next((place for place in alike if _holds(place, data)), None)
         if place:
-            found[name] = Place(place.file.relative_to(folder), place.offset)
+            found[name] = FileOffset(place.file.relative_to(folder), place.offset)
     return found
 
 
-def _candidates(folder: Path) -> dict[tuple[int, bytes], list[Place]]:
+def _candidates(folder: Path) -> dict[tuple[int, bytes], list[FileOffset]]:
     """Where the files keep tensors, by each one's length and first bytes."""
     candidates = defaultdict(list)
     for file in sorted(folder.rglob("*")):
@@ -49,7 +49,7 @@ def _candidates(folder: Path) -> dict[tuple[int, bytes], list[Place]]:
                 spans = _in_safetensors(stream) if file.suffix == ".safetensors" else _in_zip(stream)
                 for offset, length in spans:
                     stream.seek(offset)
-                    candidates[length, stream.read(_START_BYTES)].append(Place(file, offset))
+                    candidates[length, stream.read(_START_BYTES)].append(FileOffset(file, offset))
             except Exception:  # any file may lie beside the checkpoint, and a miss only costs a copy
                 continue
     return candidates
@@ -71,7 +71,7 @@ def _in_zip(stream: BinaryIO) -> Iterator[tuple[int, int]]:
         yield stream.tell() + skipped, member.file_size
 
 
-def _holds(place: Place, data: np.ndarray) -> bool:
+def _holds(place: FileOffset, data: np.ndarray) -> bool:
     with Path(place.file).open("rb") as stream:
         stream.seek(place.offset)
         chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, data.size, _CHUNK_BYTES))

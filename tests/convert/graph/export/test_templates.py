@@ -11,7 +11,6 @@ from tests.support.models import (
     assert_graph_matches,
     assert_prepared_graph_matches,
     loaded,
-    session_of,
     trained,
     write_code,
     zoo_model,
@@ -49,7 +48,7 @@ def bound(template, folder, gain=0.0, **options):
     module.gain.data.fill_(gain)
     torch.save(module.state_dict(), folder / "model.pt")
     network = loaded(folder, lambda: Tuned(**options))
-    return bind(template, network, NET_SIGNATURE, lambda model: session_of(model, folder)), network
+    return bind(template, network, NET_SIGNATURE, folder), network
 
 
 @pytest.mark.parametrize("options", [{}, {"offset": 7.0}])
@@ -90,7 +89,7 @@ def test_a_closure_over_a_value_read_from_a_weight_misses_the_template(tmp_path)
     )
     torch.save(trained(Folding).state_dict(), tmp_path / "model.pt")
     with pytest.raises(NoTemplateError):
-        bind(tmp_path, loaded(tmp_path, Folding), NET_SIGNATURE, None)
+        bind(tmp_path, loaded(tmp_path, Folding), NET_SIGNATURE, tmp_path)
 
 
 @pytest.mark.parametrize("place", ["SCALES['k']", "type(self).k", "self.helper.k"])
@@ -124,10 +123,10 @@ def test_a_value_kept_outside_the_module_misses_the_template(tmp_path, place):
         )
         state = factory().state_dict()
         torch.save(state, tmp_path / "model.pt")
-        assert bind(tmp_path, loaded(tmp_path, factory), NET_SIGNATURE, None)
+        assert bind(tmp_path, loaded(tmp_path, factory), NET_SIGNATURE, tmp_path)
         torch.save({**state, "gain": torch.tensor(1.005)}, tmp_path / "model.pt")
         with pytest.raises(NoTemplateError):
-            bind(tmp_path, loaded(tmp_path, factory), NET_SIGNATURE, None)
+            bind(tmp_path, loaded(tmp_path, factory), NET_SIGNATURE, tmp_path)
 
 
 def test_a_module_that_reads_its_checkpoint_gets_an_export_of_its_own(stages, tmp_path):

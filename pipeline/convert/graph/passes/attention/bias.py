@@ -41,9 +41,9 @@ def _fold(node: ir.Node) -> bool:
 
 def _split_off_bias(value: ir.Value, width: int) -> tuple[ir.Value, np.ndarray] | None:
     """For `x + bias` in either order, with one bias for all positions: x, and the bias at full width."""
-    add = producer(value, "Add")
-    for position in (0, 1) if add else ():
-        assert add is not None
+    if not (add := producer(value, "Add")):
+        return None
+    for position in (0, 1):
         source, bias = operand(add, position), constant(add.inputs[1 - position])
         dims = dims_of(source) or []
         if bias is not None and all(size == 1 for size in bias.shape[:-1]) and dims[2:] == [width]:

@@ -31,9 +31,7 @@ class Block:
 
 def find_blocks(model: ir.Model) -> Iterator[Block]:
     """Those whose scores and probabilities nothing else reads, and whose heads have static sizes."""
-    for softmax in nodes_of(model, "Softmax"):
-        if block := _match(softmax):
-            yield block
+    return filter(None, map(_match, nodes_of(model, "Softmax")))
 
 
 def without_scale(value: ir.Value) -> tuple[ir.Value, float]:
@@ -52,10 +50,8 @@ def _match(softmax: ir.Node) -> Block | None:
     if found is None or result.graph is not found[0].graph:
         return None
     product, steps = found
-    (query, query_scale), (key, key_scale) = (
-        without_scale(operand(product)),
-        without_scale(operand(product, 1)),
-    )
+    query, query_scale = without_scale(operand(product))
+    key, key_scale = without_scale(operand(product, 1))
     heads = _head_count(query, key, operand(result, 1))
     if heads is None or softmax.attributes.get_int("axis", -1) not in (-1, len(query.shape or ()) - 1):
         return None
