@@ -48,11 +48,11 @@ def as_array(value: Any) -> np.ndarray:
         tensor = value.detach().cpu()
         return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except ValueError:
-        raise SampleError(
-            "its lists are of unequal lengths", "Make each value a rectangular array."
-        ) from None
+        remedy = "Make each value a rectangular array."
+        raise SampleError("its lists are of unequal lengths", remedy) from None
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
 def cast(array: np.ndarray, spec: TensorSpec, warnings: Warnings) -> np.ndarray:

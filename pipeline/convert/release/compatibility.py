@@ -69,11 +69,8 @@ def _changes(was: TensorSpec, now: TensorSpec) -> Iterator[str]:
         for before, after in zip(was.shape, now.shape, strict=True)
     ):
         yield f"input {was.name} was {_shown(was.shape)} and is {_shown(now.shape)}"
-    if (
-        (took := was.value_range)
-        and (takes := now.value_range)
-        and (takes[0] > took[0] or takes[1] < took[1])
-    ):
+    took, takes = was.value_range, now.value_range
+    if took and takes and (takes[0] > took[0] or takes[1] < took[1]):
         yield f"input {was.name} had the range {_shown(took)} and has {_shown(takes)}"
 
 

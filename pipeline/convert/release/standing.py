@@ -23,12 +23,9 @@ class Standing:
 
     def artifact(self, graph: str, prefix: str) -> Artifact:
         """A graph's files whose names start so, for a stage to read from the release itself."""
-        blobs = {
-            path: Blob(file.sha256, file.size, origin=f"{self.uri}/{path}")
-            for path, file in self.manifest.files.items()
-            if path.startswith(folder_of(graph) + prefix)
-        }
-        return Artifact(blobs).subfolder(folder_of(graph))
+        folder, files = f"{self.uri}/{folder_of(graph)}", self.manifest.files_of(graph)
+        wanted = {path: file for path, file in files.items() if path.startswith(prefix)}
+        return Artifact({path: Blob(f.sha256, f.size, origin=folder + path) for path, f in wanted.items()})
 
 
 @dataclass(frozen=True)

@@ -70,9 +70,8 @@ def withdraw(
         if manifest := manifests.get(release):
             checkpoint, graph = checkpoint_in(manifest)
             entry = replace(entry, checkpoint=checkpoint, graph=graph)
-            entry = replace(
-                entry, every_variant=bool(kept and not entry.has_checkpoint(*checkpoint_in(kept)))
-            )
+            is_at_fault = bool(kept and not entry.has_checkpoint(*checkpoint_in(kept)))
+            entry = replace(entry, every_variant=is_at_fault)
         entries.append(entry)
     return entries
 

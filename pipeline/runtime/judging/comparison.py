@@ -71,7 +71,6 @@ class _Output:
         self.yardstick = yardstick
         self.signal = Signal()
         self.worst = Worst(0.0)  # by the yardstick
-        self._judged: tuple[Worst, Yardstick] | None = None
         self.problem: str | None = None
         self.samples = self.values = 0
         self.cosine_sum = 0.0
@@ -82,9 +81,7 @@ class _Output:
 
     def add(self, actual: np.ndarray | None, expected: np.ndarray | None, batch: Batch) -> None:
         self.problem = self.problem or _problem(actual, expected)
-        if self.problem or actual is None or expected is None:
-            return
-        if not expected.size:
+        if self.problem or actual is None or expected is None or not expected.size:
             return
         self._add_signal(by_sample(np.asarray(actual), batch), by_sample(expected, batch))
         if _has_batch_axis(expected, batch):
@@ -109,14 +106,12 @@ class _Output:
             self.worst = max(self.worst, self.yardstick.worst(actual, expected), key=lambda w: w.error)
         else:
             self.signal.add(actual, expected)
-            self._judged = None
 
     def judged(self) -> tuple[Worst, Yardstick]:
         if self.yardstick:
             return self.worst, self.yardstick
         # One changed label is all the variation of many a position, so labels are taken together.
-        self._judged = self._judged or self.signal.judge(by_parts=self.unequal is None)
-        return self._judged
+        return self.signal.judge(by_parts=self.unequal is None)
 
     def result(self) -> Figures:
         if self.problem:

@@ -53,15 +53,9 @@ class Reservoir:
 
     def drifts(self) -> bool:
         """Whether an input's level, scale or length rises or falls along the stream, as in sorted data."""
-        figures = [
-            [
-                figure
-                for array in parked.load().arrays.values()
-                for figure in (array.mean(dtype=float), array.std(dtype=float), array.size)
-            ]
-            for parked in self.samples()
-        ]
-        for column in np.array(figures).T:
+        samples = (parked.load().arrays.values() for parked in self.samples())
+        figures = [[(a.mean(dtype=float), a.std(dtype=float), a.size) for a in arrays] for arrays in samples]
+        for column in np.reshape(figures, (len(figures), -1)).T:
             ranks = np.asarray(np.searchsorted(np.sort(column), column), float)
             correlation = np.corrcoef(ranks, np.arange(len(ranks)))[0, 1] if ranks.any() else 0
             if abs(correlation) * math.sqrt(len(ranks)) > _SIGMAS:

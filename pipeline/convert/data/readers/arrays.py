@@ -160,13 +160,6 @@ def _from_npy(stream: IO[bytes]) -> _Unread:
 
 
 def _from_safetensors(tensors: Any, name: str) -> _Unread:
-    def widened(array: np.ndarray) -> np.ndarray:
-        return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-
     view = tensors.get_slice(name)
     shape = tuple(view.get_shape())
-    return _Unread(
-        shape,
-        lambda: widened(tensors.get_tensor(name)),
-        lambda row: widened(view[row : row + 1])[0],
-    )
+    return _Unread(shape, partial(tensors.get_tensor, name), lambda row: view[row : row + 1][0])

@@ -30,9 +30,8 @@ def file_records(source: FileSource, reading: Reading) -> Iterator[Record]:
     for suffixes, reader in _kinds(reading.raw):
         if chosen := [file for file in candidates if file.path.suffix.lower() in suffixes]:
             if (strays := len(files) - len(chosen)) and not isinstance(reading, TowerReading):
-                reading.warnings[
-                    f"The data has {plural(strays, 'file')} of another kind, which went unread."
-                ] = None
+                warning = f"The data has {plural(strays, 'file')} of another kind, which went unread."
+                reading.warnings[warning] = None
             return records_across(reader(chosen, replace(reading, file_count=len(chosen))), reading.limit)
     raise _nothing_to_read(source, files, reading)
 

@@ -5,16 +5,18 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from pipeline.convert.data.layout import Layout
+from pipeline.convert.release.golden.lookalikes import lookalikes
+from pipeline.convert.release.golden.made_up_cases import made_up_cases
+from pipeline.convert.release.golden.outlines import load_outlines, outline, save_outlines
+from pipeline.core.batches import Run, count_samples, read_batches
 from pipeline.core.signature import Signature
+from pipeline.runtime.golden_cases import GoldenCase, read_case, write_case
+from pipeline.runtime.judging.replay import FEWEST_SAMPLES, figures_on
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
-
-if TYPE_CHECKING:
-    from pipeline.convert.validate.measure import Run
-    from pipeline.runtime.golden_cases import GoldenCase
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,6 @@ class OutlineSamples(Stage[None]):
     samples: Artifact  # calibration/, validation/ and shapes/
 
     def run(self, workspace: Workspace) -> None:
-        from pipeline.convert.data.layout import Layout
-        from pipeline.convert.release.golden.outlines import outline, save_outlines
-        from pipeline.core.batches import count_samples, read_batches
-
         layout, samples = Layout(Signature.load(workspace.open(self.signature))), workspace.open(self.samples)
         sets = [folder for name in ("calibration", "validation") if (folder := samples / name).is_dir()]
         larger, corners = max(sets, key=count_samples), list(read_batches(samples / "shapes"))
@@ -62,13 +60,6 @@ class MadeUpGolden(Stage[Cases]):
     chosen: Artifact | None = None
 
     def run(self, workspace: Workspace) -> Cases:
-        from pipeline.convert.data.layout import Layout
-        from pipeline.convert.release.golden.lookalikes import lookalikes
-        from pipeline.convert.release.golden.made_up_cases import made_up_cases
-        from pipeline.convert.release.golden.outlines import load_outlines
-        from pipeline.core.batches import read_batches
-        from pipeline.runtime.golden_cases import read_case
-
         layout = Layout(Signature.load(workspace.open(self.signature)))
         ways = lookalikes(layout, load_outlines(workspace.open(self.outlines)))
         load_exact = cache(partial(_session, workspace, self.exact))  # a variant seldom needs it
@@ -92,8 +83,6 @@ class SampledGolden(Stage[Cases]):
     graph: Artifact
 
     def run(self, workspace: Workspace) -> Cases:
-        from pipeline.runtime.judging.replay import FEWEST_SAMPLES, figures_on
-
         sides = workspace.open(self.inputs), workspace.open(self.reference)
         run = _session(workspace, self.graph)
         cases = [case for case in _cases(*sides, "shapes") if not case.is_too_large]
@@ -109,24 +98,19 @@ class SampledGolden(Stage[Cases]):
         return _write(workspace.out, [replace(case, signal_errors=errors) for case in cases])
 
 
-def _cases(inputs: Path, reference: Path, part: str) -> Iterator["GoldenCase"]:
-    from pipeline.core.batches import read_batches
-    from pipeline.runtime.golden_cases import GoldenCase
-
+def _cases(inputs: Path, reference: Path, part: str) -> Iterator[GoldenCase]:
     for batch, expected in zip(read_batches(inputs / part), read_batches(reference / part), strict=True):
         yield GoldenCase(batch.name, batch.arrays, expected.arrays, batch.size)
 
 
-def _session(workspace: Workspace, graph: Artifact) -> "Run":
+def _session(workspace: Workspace, graph: Artifact) -> Run:
     from pipeline.runtime.runners.emulation import faithful_session
 
     (scratch := workspace.scratch / graph.digest).mkdir(exist_ok=True)
     return faithful_session(workspace.open(graph), scratch, workspace.threads)
 
 
-def _write(folder: Path, cases: list["GoldenCase"]) -> Cases:
-    from pipeline.runtime.golden_cases import write_case
-
+def _write(folder: Path, cases: list[GoldenCase]) -> Cases:
     for case in cases:
         write_case(folder, case)
     return Cases(any(case.signal_errors for case in cases))

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipeline.convert.data.layout import Layout
-from pipeline.convert.validate.measure import Run
-from pipeline.core.batches import Arrays, Batch
+from pipeline.core.batches import Arrays, Batch, Run
 from pipeline.core.errors import ModelError
 from pipeline.runtime.golden_cases import GoldenCase
 from pipeline.runtime.judging.comparison import by_sample
