@@ -1,9 +1,11 @@
 """What a candidate that has passed means for a variant's current release. Nothing here reads or writes."""
 
+from dataclasses import replace
 from enum import Enum, auto
 
 from pipeline.convert.release.standing import Standing
 from pipeline.core.backends import TRAITS
+from pipeline.core.signature import Signature
 from pipeline.core.tasks import folder_of
 from pipeline.runtime.manifest import Manifest
 
@@ -20,7 +22,7 @@ def decide(candidate: Manifest, inputs: str, standing: Standing | None, *, force
     if standing is None or not standing.is_whole:
         return Decision.PUBLISH
     current, published = standing.current, standing.manifest
-    may_stay = not force and not published.shows_args
+    may_stay = not force and not published.shows_args and _calls(published) == _calls(candidate)
     is_as_proven = current.status in (candidate.status, "validated")
     if may_stay and is_as_proven and current.inputs == inputs and _is_built_alike(candidate, published):
         return Decision.KEEP
@@ -29,6 +31,11 @@ def decide(candidate: Manifest, inputs: str, standing: Standing | None, *, force
     if may_stay and (published.source.digest, published.files) == (candidate.source.digest, candidate.files):
         return Decision.RENEW
     return Decision.PUBLISH
+
+
+def _calls(manifest: Manifest) -> dict[str, Signature]:
+    """What each graph was proved for, which `load` holds callers to. The same files may serve other dims."""
+    return {name: replace(graph.signature, outputs=()) for name, graph in manifest.graphs.items()}
 
 
 def _is_built_alike(one: Manifest, other: Manifest) -> bool:

@@ -6,17 +6,18 @@ import pytest
 
 from pipeline.convert.release.decide import Decision, decide
 from pipeline.convert.release.standing import Standing
-from pipeline.core.signature import Signature
+from pipeline.core.signature import DimRange, Signature, TensorSpec
 from pipeline.core.tolerance import Limits
 from pipeline.runtime.current import Current
 from pipeline.runtime.judging.figures import Metrics
 from pipeline.runtime.manifest import FileDigest, GraphRecord, Manifest, Provenance
 
 
-def manifest(*, graph="g", engine="e", source="s", builder="1", status="validated"):
+def manifest(*, graph="g", engine="e", source="s", builder="1", status="validated", most=8):
     """Of two graphs, of which only the second ever changes."""
     metrics = Metrics(samples=1, outputs={}, shapes={})
-    record = GraphRecord(signature=Signature(()), built_for={}, metrics=metrics)
+    signature = Signature((TensorSpec("x", "float32", ("batch",)),), ({"batch": DimRange(1, 1, most)},))
+    record = GraphRecord(signature=signature, built_for={}, metrics=metrics)
     files = {
         "text/model.onnx": "t",
         "text/model.plan": "u",
@@ -48,6 +49,8 @@ def standing(status="validated", **keys):
         ("validated", {"engine": "built again"}, "inputs", Decision.KEEP),
         ("validated", {"status": "built"}, "inputs", Decision.KEEP),
         ("validated", {}, "other data", Decision.RENEW),
+        ("validated", {"most": 64}, "other dims", Decision.PUBLISH),
+        ("validated", {"most": 4}, "inputs", Decision.PUBLISH),
         ("built", {}, "inputs", Decision.RENEW),
         ("built", {"engine": "built again"}, "inputs", Decision.PUBLISH),
         ("validated", {"graph": "other"}, "inputs", Decision.PUBLISH),
