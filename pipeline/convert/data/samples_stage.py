@@ -38,6 +38,7 @@ class Sampled:
     validation_samples: int
     validation_data: str  # "validation", "held-out calibration" or "random"
     undescribed_inputs: list[str]  # without data: those whose made-up values are plain noise
+    has_one_sample: bool  # to validate on, however many copies of it there are
     overlap: int  # samples that were in both sets
     warnings: list[str]
 

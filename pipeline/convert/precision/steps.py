@@ -84,10 +84,10 @@ def _require_telling_samples(model: Model, samples: Sampled | None, precision: P
             f"and nothing says what values {', '.join(names)} takes",
             "Give real samples under `data`, or give each input a `range: [lowest, highest]`.",
         )
-    if samples and samples.validation_samples == 1:
+    if samples and samples.has_one_sample:
         raise ModelError(
             f"{precision} cannot be proved on the one validation sample that {model.name} has",
-            "Give more data: it takes two samples to see whether the outputs still follow the inputs.",
+            "Give more data: it takes two that differ to see whether the outputs still follow the inputs.",
         )
 
 

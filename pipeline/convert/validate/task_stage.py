@@ -1,5 +1,6 @@
 """Measuring what a task computes from a model's graphs together, against the whole model's own forward()."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -41,7 +42,7 @@ class TaskReference(ModelStage[TwoTowers]):
         from pipeline.convert.checkpoint.loading import load_network, torch_threads
 
         inputs = {
-            k: v for each in self.samples.values() for k, v in _first_samples(workspace.open(each)).items()
+            k: v for each in self.samples.values() for k, v in _some_samples(workspace.open(each)).items()
         }
         signature = Signature(tuple(TensorSpec(k, v.dtype.name, v.shape) for k, v in inputs.items()))
         with self.open_source(workspace) as source, torch_threads(workspace.threads):
@@ -78,14 +79,15 @@ class CheckTask(Stage[Measured]):
 
 
 def _scores(task: TwoTowers, answers: Batches, workspace: Workspace) -> np.ndarray:
-    given = {graph: _first_samples(workspace.open(files)) for graph, files in answers.items()}
+    given = {graph: _some_samples(workspace.open(files)) for graph, files in answers.items()}
     passing_on = {graph: Graph(arrays, dict) for graph, arrays in given.items()}  # its inputs are its answers
     return task.run(passing_on, {k: v for arrays in given.values() for k, v in arrays.items()})[SCORES]
 
 
-def _first_samples(folder: Path) -> Arrays:
-    """As one batch. Shorter texts are padded with zeros, their masks too."""
+def _some_samples(folder: Path) -> Arrays:
+    """From all over the set, as one batch. Shorter texts are padded with zeros, their masks too."""
     every = ({k: v[row] for k, v in b.arrays.items()} for b in read_batches(folder) for row in range(b.count))
-    rows = list(islice(every, _MOST_SAMPLES))
+    step = math.ceil(sum(batch.count for batch in read_batches(folder)) / _MOST_SAMPLES)
+    rows = list(islice(every, None, None, step))
     shapes = {name: max(row[name].shape for row in rows) for name in rows[0]}
     return {name: np.stack([Padding().fit(name, row[name], shapes[name]) for row in rows]) for name in shapes}

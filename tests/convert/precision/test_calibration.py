@@ -96,7 +96,7 @@ def test_one_pass_serves_every_method_precision_and_target(stages):
     assert (names.count("calibrate"), names.count("quantize")) == (1, 2)
 
 
-@pytest.mark.parametrize("data", [None, {"h0": normal(1, 32)}])
+@pytest.mark.parametrize("data", [None, {"h0": normal(1, 32)}, {"h0": normal(1, 32).repeat(40, 0)}])
 def test_without_telling_data_only_fp32_is_proved(stages, data):
     subject = Subject(stages, mlp(), data)
     with pytest.raises(ModelError, match="int8 needs calibration data"):

@@ -45,7 +45,8 @@ def write_sets(
     validation_samples = write_batches(out / "validation", checked)
     write_batches(out / "shapes", corner_batches(validation, layout, padding, stand_ins))
     undescribed = [] if validation else stand_ins.undescribed
-    return Sampled(len(calibration), validation_samples, origin, undescribed, overlap, warnings)
+    is_one = 1 in (validation_samples, len({sample.digest for sample in validation}))
+    return Sampled(len(calibration), validation_samples, origin, undescribed, is_one, overlap, warnings)
 
 
 def _hold_out(
