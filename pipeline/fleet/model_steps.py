@@ -12,7 +12,7 @@ from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.variants import Precision
 from pipeline.fleet.discretion import hiding_args
 from pipeline.fleet.reasons import why_it_runs
-from pipeline.reports.rows import LayerRow, Outcome, StageRow, VariantRow
+from pipeline.reports.rows import SHARED_WITH, LayerRow, Outcome, StageRow, VariantRow
 from pipeline.scheduler.execution import Failure
 from pipeline.scheduler.history import History, PastStage
 from pipeline.scheduler.inputs.code import Code
@@ -190,9 +190,13 @@ class ModelSteps:
         if isinstance(result, Failure):
             row.outcome = "skipped" if result.kind == "unschedulable" else "failed"
             row.reason = result.message
+        elif record and not self.resolver.has_made(resolution.job):
+            row.outcome, row.saved_s, row.reason = "cached", record.wall_s, "unchanged"
         elif not is_owner or (record and not outcome):
-            row.outcome, row.saved_s = "cached", record.wall_s if record else 0.0
-            row.reason = "unchanged" if record and not outcome else f"shared with {resolution.owner}"
+            row.outcome, row.reason = (
+                "cached",
+                SHARED_WITH + (resolution.owner if outcome else "an earlier stage"),
+            )
         elif stage.cacheable:
             why = resolution.objection or why_it_runs(stage, parts, result, self.history.last_in(label))
             row.reason = "--force" if self.resolver.force else why

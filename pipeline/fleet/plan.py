@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pipeline.convert.release.steps import ThisRun
 from pipeline.fleet.conversion import convert_all
 from pipeline.fleet.expansion import list_models
-from pipeline.reports.rows import LayerRow, StageRow, VariantRow
+from pipeline.reports.rows import SHARED_WITH, LayerRow, StageRow, VariantRow
 from pipeline.scheduler.cache import Cache
 from pipeline.scheduler.driver import drive
 from pipeline.scheduler.inputs.listing import Listings
@@ -17,7 +17,6 @@ from pipeline.zoo.schema import Zoo
 
 Action = Literal["run", "cached", "skip", "fail"]
 _ACTIONS: dict[str, Action] = {"ran": "run", "cached": "cached", "skipped": "skip", "failed": "fail"}
-_SHARED = "shared with "
 _WINDOW = 16
 # Stages are asked for in parallel, so a plan sorts them. One that is not named here comes last.
 _FLOW = (
@@ -40,7 +39,7 @@ class PlannedStage:
     @property
     def is_shared(self) -> bool:
         """Another model or variant needs the same work, and the plan lists it as `run` there."""
-        return self.action == "skip" and self.reason.startswith(_SHARED)
+        return self.action == "skip" and self.reason.startswith(SHARED_WITH)
 
 
 @dataclass
@@ -80,7 +79,7 @@ class _PlanCollector:
         plan, owners = Plan(problems=dict(sorted(self._problems.items()))), dict[str | None, str]()
         for stage, label, work in sorted(self._stages, key=lambda each: _place(*each[:2])):
             if stage.action == "run" and (owner := owners.setdefault(work, label)) != label:
-                plan.stages.append(replace(stage, action="skip", reason=_SHARED + owner))
+                plan.stages.append(replace(stage, action="skip", reason=SHARED_WITH + owner))
             else:
                 plan.stages.append(stage)
         return plan

@@ -31,7 +31,7 @@ _SAID = {field: words for words, fields in _FIELDS.items() for field in fields}
 def why_it_runs(stage: Stage, parts: dict[str, str], result: Eventual, before: PastStage | None) -> str:
     if before is None:
         return "new"
-    changed_fields = [name for name, part in parts.items() if before.parts.get(name) != part]
+    changed_fields = [name for name, part in parts.items() if before.parts.get(name, part) != part]
     if not changed_fields:
         return "its cached result is missing or corrupt"
     if all(_SAID.get(name) == "its files" for name in changed_fields):  # only their content can tell

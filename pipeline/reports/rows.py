@@ -8,6 +8,7 @@ from pipeline.core.variants import PUBLISHED_STATUSES, Precision, Status, Varian
 
 Outcome = Literal["ran", "cached", "failed", "skipped"]
 STATUSES: tuple[Status, ...] = get_args(Status)
+SHARED_WITH = "shared with "  # in the reason of a cached stage whose work another did in the same run
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 

@@ -58,6 +58,9 @@ class Resolver:
             resolution.task = asyncio.create_task(self._find_or_make(resolution, known, on_start))
         return resolution
 
+    def has_made(self, job: Job) -> bool:
+        return job.identity in self._made
+
     def is_current(self, resolution: Resolution) -> bool:
         return self._resolutions.get(resolution.job.identity) is resolution
 

@@ -10,6 +10,7 @@ import pytest
 import pipeline
 from pipeline.cli.plan_text import plan_text
 from pipeline.fleet.plan import PlannedStage
+from pipeline.reports.views.headlines import work_done
 from tests.support.fleet import COMMAND, rtx
 from tests.support.minio import free_port
 from tests.support.ray_cluster import REPOSITORY
@@ -95,7 +96,7 @@ def test_work_that_models_share_is_planned_once_and_is_cached_only_after_a_run(f
     assert {stage.action for stage in plan.stages} == {"run", "skip"}
     assert len([stage for stage in plan.to_run if stage.reason.startswith("validation data")]) == 1
     assert "shared" in plan_text(plan) and "cached" not in plan_text(plan, everything=True)
-    fleet.run()
+    assert re.fullmatch(r"Stages: \d+ ran, \d+ shared\.", work_done(fleet.run()))
     assert not [stage for stage in fleet.plan().stages if stage.is_shared or stage.action == "run"]
 
 

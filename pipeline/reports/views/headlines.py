@@ -1,7 +1,7 @@
 """The sentences with which every view of a run opens."""
 
 from pipeline.core.wording import duration, plural, tally
-from pipeline.reports.rows import RunReport
+from pipeline.reports.rows import SHARED_WITH, RunReport
 
 BUILT_MEANS = "the engine's graph met the tolerance on a CPU; no matching GPU ran the engine."
 
@@ -21,7 +21,9 @@ def deployed_alarm(report: RunReport) -> str:
 
 
 def work_done(report: RunReport) -> str:
-    text = f"Stages: {tally(report.outcome_counts)}."
+    shared = sum(row.outcome == "cached" and SHARED_WITH in (row.reason or "") for row in report.stages)
+    counts = {**report.outcome_counts, "cached": report.outcome_counts["cached"] - shared, "shared": shared}
+    text = f"Stages: {tally(counts)}."
     if report.saved_s:
         text += f" The cache saved {duration(report.saved_s)}."
     if report.gpu_seconds_held:
