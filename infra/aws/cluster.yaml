@@ -13,7 +13,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: example.com/convert-fleet:0.1.0
+  image: example.com/convert-fleet:0.2.0
   container_name: convert-fleet
   run_options:
     - --ulimit nofile=65536:65536

@@ -22,7 +22,7 @@ spec:
             restartPolicy: Never
             containers:
               - name: ray
-                image: &image example.com/convert-fleet:0.1.0
+                image: &image example.com/convert-fleet:0.2.0
                 envFrom: &secrets
                   - secretRef: {name: convert-fleet}
                 resources:
