@@ -98,5 +98,5 @@ def test_the_query_in_the_docs_gives_a_models_history(output, monkeypatch):
     monkeypatch.chdir(output.parent)
     record_run(open_store(output), run(variant("resnet18", cosine=0.5), run_id="3"))
     record_run(open_store(output), run(variant("resnet18", cosine=0.75), run_id="4"))
-    exec(re.search(r"```python\n(import polars[^`]*scan_ipc[^`]*)```", pages)[1], names := {})
-    assert names["history"]["cosine"].to_list() == [0.5, 0.75]
+    exec(re.search(r"```python\n(import polars[^`]*read_history[^`]*)```", pages)[1], names := {})
+    assert names["history"].filter(model="resnet18")["cosine"].to_list() == [0.5, 0.75]
