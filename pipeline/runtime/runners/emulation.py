@@ -1,8 +1,8 @@
 """A graph that computes on any CPU what a lowered graph says, for checking it.
 
 ONNX Runtime runs most fp16 nodes in fp32 and drops the casts between them, which hides overflow. It lacks
-kernels for bf16, and its int8 kernels may saturate. So here each node runs in fp32, and is then rounded.
-The optimizer keeps such rounding, and fuses nothing across it.
+kernels for bf16, and its int8 kernels may saturate. So here each node runs in fp32, or in exact integers, and
+is then rounded. The optimizer keeps such rounding, and fuses nothing across it.
 """
 
 from contextlib import suppress
@@ -14,6 +14,7 @@ from onnx_ir.passes import common
 from pipeline.core.errors import ModelError
 from pipeline.runtime.graph.operators import MOVERS, has_subgraphs, is_standard
 from pipeline.runtime.graph.storage import load_graph, save_graph, weights_of
+from pipeline.runtime.runners.integer_layers import sum_in_integers
 from pipeline.runtime.runners.onnxruntime import Session
 
 FLOAT = ir.DataType.FLOAT
@@ -29,6 +30,7 @@ def faithful_session(graph: Path, scratch: Path, threads: int = 1) -> Session:
     if not any(value.dtype in _NARROW for node in model.graph for value in node.outputs):
         is_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
         return Session(graph, threads, optimize=not is_quantized)
+    sum_in_integers(model)
     _round_explicitly(model)
     save_graph(model, scratch / "emulated")
     if sum(weight.size for weight in weights_of(model.graph).values()) <= _MOST_WEIGHTS_KEPT_WIDE:
