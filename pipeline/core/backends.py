@@ -19,6 +19,7 @@ class Traits:
     extra: str | None
     distributions: tuple[str, ...]  # any one of these provides `module`
     precisions: tuple[Precision, ...] = tuple(PRECISIONS)
+    portable_among: tuple[int, ...] = ()  # the compute capabilities that one artifact can serve together
     triton_platform: str | None = None
     triton_refusal: str = "Triton has no backend that runs them"  # said where there is no platform
 
@@ -78,6 +79,7 @@ TRAITS: dict[BackendName, Traits] = {
             module="tensorrt_rtx",
             extra="rtx",
             distributions=_nvidia_distributions("tensorrt-rtx"),
+            portable_among=(80, 86, 89, 120, 121),  # with sm75, it would be slower on the others
             triton_refusal=(
                 "Triton's TensorRT backend links TensorRT proper, and cannot load a TensorRT-RTX engine"
             ),

@@ -20,7 +20,7 @@ _FIELDS = {
     "the tolerance or its trial samples": ("audition",),
     "the choice of scales": ("scheme",),
     "what it is compared with": ("evidence", "reference", "real_outputs", "answers"),
-    "the builder or its GPU": ("probe", "driver_version", "pinned_version", "compute_capability"),
+    "the builder or its GPU": ("probe", "driver_version", "pinned_version", "compute_capability", "also_for"),
     "the engine": ("built",),
     "convert-fleet itself": ("convert-fleet's code",),
     "a library's version": ("library versions",),

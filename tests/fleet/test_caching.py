@@ -36,7 +36,7 @@ def test_only_what_a_change_touches_runs_again(fleet):
     second = fleet.run()
     assert not ran(second) and second.variants == first.variants
 
-    fleet.zoo["targets"]["ampere"] = rtx("sm80")
+    fleet.zoo["targets"]["ampere"] = rtx("sm80", builder={"optimization_level": 1})
     assert planned(fleet)["net", "ampere", "build"] == "new"
     report = fleet.run()
     assert {row.target for row in report.stages if row.outcome == "ran"} == {"ampere"}

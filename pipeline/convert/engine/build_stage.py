@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pipeline.convert.engine.probe_stage import PROBE_FILE
 from pipeline.convert.engine.request import BuilderOptions, BuildRequest
-from pipeline.core.errors import StaleInputError
+from pipeline.core.errors import FleetError, StaleInputError
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.signature import Signature
 from pipeline.core.variants import BackendName, BuiltFor
@@ -21,6 +21,7 @@ from pipeline.zoo.schema import Builder
 @dataclass(frozen=True)
 class Built:
     built_for: BuiltFor  # what decides whether a machine can load the artifact
+    is_refused: bool = False  # for several GPUs together. It may yet build for one of them.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Build(Stage[Built]):
     compute_capability: int | None = None
     builder: Builder = field(default_factory=Builder)
     plugins: Artifact = field(default_factory=Artifact)  # the files that `builder.plugins` names
+    also_for: tuple[int, ...] = ()  # further compute capabilities
 
     def __post_init__(self) -> None:
         # The libraries' content is in the key; their paths must not be.
@@ -61,11 +63,17 @@ class Build(Stage[Built]):
             signature=Signature.load(workspace.open(self.signature)),
             out=workspace.out,
             compute_capability=self.compute_capability,
+            also_for=self.also_for,
             options=BuilderOptions(**self.builder.model_dump(exclude={"plugins"})),
             shared=workspace.cache,
             module_paths=lambda: module_paths(load_graph(graph)),
         )
-        return Built(build(self.backend, request))
+        try:
+            return Built(build(self.backend, request))
+        except FleetError:
+            if not self.also_for:
+                raise
+            return Built({}, is_refused=True)  # as a result, so that it is not tried again in every run
 
 
 def _describe(probe: BuiltFor) -> str:

@@ -30,6 +30,7 @@ class BuildRequest:
     signature: Signature
     out: Path  # the folder to write to; it already holds the plugins
     compute_capability: int | None = None
+    also_for: tuple[int, ...] = ()  # further compute capabilities
     options: BuilderOptions = BuilderOptions()
     shared: SharedFiles | None = None
     # Each node's PyTorch module path, by node name. A function, since finding them reads the graph.

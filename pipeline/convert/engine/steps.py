@@ -37,26 +37,28 @@ class TargetNodes:
         self._steps, self._variant = steps, order.variant
         self._is_needed = order.traits.gpu != "optional" or order.target.require == "validated"
 
-    async def run(self, stage: Stage[T]) -> Eventual[T] | None:
+    async def run(self, stage: Stage[T], part: str = "") -> Eventual[T] | None:
         """None if the target can do without its hardware, and there is none."""
         if self._is_needed or self.pin is None:
-            return await self._run(stage, self.pin)
+            return await self._run(stage, self.pin, part)
         if not await self._steps.has(self.pin):
-            return await self._run(stage, None) if self._steps.ran_before(stage) else None
+            return await self._run(stage, None, part) if self._steps.ran_before(stage) else None
         try:
-            return await self._run(stage, replace(self.pin, wait=0))
+            return await self._run(stage, replace(self.pin, wait=0), part)
         except StageFailedError as error:
             if error.failure.kind != "unschedulable":
                 raise
             self.warnings.append(str(error))
             return None
 
-    async def run_here_or_elsewhere(self, stage: Stage[T]) -> Eventual[T]:
-        return await self.run(stage) or await self._run(stage, None)
+    async def run_here_or_elsewhere(self, stage: Stage[T], part: str = "") -> Eventual[T]:
+        return await self.run(stage, part) or await self._run(stage, None, part)
 
-    async def _run(self, stage: Stage[T], pin: Pin | None) -> Eventual[T]:
+    async def _run(self, stage: Stage[T], pin: Pin | None, part: str) -> Eventual[T]:
         precision = None if isinstance(stage, Probe) else self._variant.precision
-        return await self._steps.run(stage, target=self._variant.target, precision=precision, pin=pin)
+        return await self._steps.run(
+            stage, target=self._variant.target, precision=precision, part=part, pin=pin
+        )
 
 
 def require_possible(order: Order) -> None:
@@ -92,6 +94,19 @@ async def build(
         plugins |= (await steps.fetch(uri, f"plugin {order.variant.target} {position + 1}")).artifact
     probe = Probe(target.backend, target.gpu, target.labels, target.version, order.traits.installed_version())
     builder = (await hardware.run_here_or_elsewhere(probe)).artifact
-    return await hardware.run_here_or_elsewhere(
-        Build(target.backend, graph, signature, builder, order.compute_capability, target.builder, plugins)
-    )
+    own = order.compute_capability
+    stage = Build(target.backend, graph, signature, builder, own, target.builder, plugins)
+    # Not only the zoo's other targets: adding one would then change the engines of the rest.
+    family = [
+        gpu for gpu in order.traits.portable_among if not order.traits.refusal(order.variant.precision, gpu)
+    ]
+    if own not in family or target.require == "validated":  # no other target is to wait for its GPU
+        return await hardware.run_here_or_elsewhere(stage)
+    portable = replace(stage, compute_capability=family[0], also_for=tuple(family[1:]))
+    built = await hardware.run_here_or_elsewhere(portable)
+    if not built.info:
+        return built
+    if built.info.is_refused:
+        return await hardware.run_here_or_elsewhere(stage, f"for sm{own} alone")
+    # A release is proved on its target's GPU, and so it loads only there.
+    return Result(built.artifact, Built(built.info.built_for | {"compute_capability": own}))

@@ -7,7 +7,7 @@ import pytest
 
 import pipeline
 from pipeline.core.hardware import CAPABILITY_LABEL, PRODUCT_LABEL
-from tests.support.fleet import CPU, rtx, statuses
+from tests.support.fleet import CPU, ran, rtx, statuses
 
 NODES = {
     "sm80": {"gpu": "NVIDIA A100-SXM4-40GB:80", "labels": {CAPABILITY_LABEL: "sm80"}},
@@ -52,7 +52,8 @@ def test_each_build_runs_on_its_hardware_and_the_rest_do_not_wait_for_what_is_mi
 
     expected = {"ampere": "sm80", "ada": "sm89", "by-product": "sm89", "by-label": "sm89"}
     on_gpus = [row for row in report.stages if row.outcome == "ran" and row.gpu_s]
-    assert sum(row.stage == "build" for row in on_gpus) == 6
+    assert ran(report)["build"] == 4  # ampere, ada and blackwell share theirs
+    assert {row.target for row in on_gpus if row.stage == "build"} > {"by-product", "by-label"}
     for row in on_gpus:
         assert nodes[expected[row.target]].id.startswith(row.node.rpartition(":")[2])
     for node in {row.node for row in on_gpus}:

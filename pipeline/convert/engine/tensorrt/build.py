@@ -100,18 +100,20 @@ def _configure_rtx(trt: ModuleType, config: Any, request: BuildRequest) -> None:
             "TensorRT-RTX has neither `version_compatible` nor `hardware_compatible`",
             "Remove the option, or use `backend: tensorrt`.",
         )
-    if (compute_capability := request.compute_capability) is None:
+    if request.compute_capability is None:
         return
+    wanted = [f"sm{capability}" for capability in (request.compute_capability, *request.also_for)]
     offered = {name.lower(): value for name, value in trt.ComputeCapability.__members__.items()}
-    if f"sm{compute_capability}" not in offered:
+    if missing := [name for name in wanted if name not in offered]:
         choices = sorted((name for name in offered if name.startswith("sm")), key=lambda name: int(name[2:]))
         raise FleetError(
-            f"TensorRT-RTX {trt.__version__} builds for {', '.join(choices)}, and not sm{compute_capability}",
+            f"TensorRT-RTX {trt.__version__} builds for {', '.join(choices)}, and not {missing[0]}",
             "Use `backend: tensorrt` for this GPU.",
         )
-    config.num_compute_capabilities = 1
-    if not config.set_compute_capability(offered[f"sm{compute_capability}"], 0):
-        raise FleetError(f"TensorRT-RTX refuses sm{compute_capability}: {take_errors(trt)}")
+    config.num_compute_capabilities = len(wanted)
+    for index, name in enumerate(wanted):
+        if not config.set_compute_capability(offered[name], index):
+            raise FleetError(f"TensorRT-RTX refuses {name}: {take_errors(trt)}")
 
 
 def _declared_dtypes(graph_file: Path) -> dict[str, np.dtype]:
