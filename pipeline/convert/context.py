@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, TypeVar
 from pipeline.core.variants import Precision
 from pipeline.scheduler.execution import Failure
 from pipeline.scheduler.inputs.code import Code
-from pipeline.scheduler.inputs.fetch_stage import Fetched
+from pipeline.scheduler.inputs.fetch_stage import Fetch, Fetched
 from pipeline.scheduler.jobs import Pin
 from pipeline.scheduler.results import Eventual, Result
 from pipeline.scheduler.stage import Stage
@@ -72,8 +72,11 @@ class Steps(Protocol):
 
     async def skip(self, stage: str, reason: str, *, target: str, precision: Precision) -> None: ...
 
-    async def fetch(self, uri: str, part: str) -> Eventual[Fetched]:
-        """A user's folder, or a folder that holds only a user's file."""
+    async def listing(self, uri: str, part: str) -> Fetch:
+        """What is at a location, of which nothing has been read."""
+
+    async def fetch(self, files: str | Fetch, part: str) -> Eventual[Fetched]:
+        """A user's folder, a folder that holds only a user's file, or the files of a listing."""
 
     async def code(self, reference: str, args: Mapping[str, Any]) -> Code:
         """The callable that the zoo names as `file.py:callable` or `package.module:callable`."""

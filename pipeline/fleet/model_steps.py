@@ -124,12 +124,16 @@ class ModelSteps:
         slot = _Slot(self.model.name, target, precision, self.graph, stage, "")
         await self._report(slot, slot.row("skipped", reason))
 
-    async def fetch(self, uri: str, part: str) -> Eventual[Fetched]:
-        listing = await self._listed(self.resolver.listings.files(uri), part)
+    async def listing(self, uri: str, part: str) -> Fetch:
+        return await self._listed(self.resolver.listings.files(uri), part)
+
+    async def fetch(self, files: str | Fetch, part: str) -> Eventual[Fetched]:
+        listing = await self.listing(files, part) if isinstance(files, str) else files
         self._sizes[part] = listing.size
         result = await self.run(listing, part=part)
         self._sizes[part] = result.artifact.size  # a hub may list no sizes
-        self.reads.fetched[part] = result.artifact.digest
+        # The graphs of one model may read different files of the same data.
+        self.reads.fetched[f"{part} of {self.graph}" if self.graph else part] = result.artifact.digest
         return result
 
     async def code(self, reference: str, args: Mapping[str, Any]) -> Code:
@@ -206,7 +210,8 @@ class ModelSteps:
             for name in ("node", "attempts", "started_at", "wall_s", "cpu_s", "gpu_s", "peak_rss_bytes"):
                 setattr(row, name, getattr(outcome, name))
         if record and stage.cacheable:
-            self.history.remember(label, PastStage(resolution.job.key, parts, record))
+            kept = record.artifact.digest if stage.has_long_record else record
+            self.history.remember(label, PastStage(resolution.job.key, parts, kept))
         return row
 
     def _can_recover(self, failed: Resolution, failure: Failure) -> bool:

@@ -8,6 +8,9 @@ from pipeline.store.artifact import Artifact
 # The fields of stages that are not named as a key of the zoo is.
 _FIELDS = {
     "its files": ("files", "location", "commit"),
+    "the names or sizes of its files": ("names_and_sizes",),
+    "the files that were drawn": ("drawn",),
+    "the number of samples": ("limit",),
     "the checkpoint": ("source", "loading", "task"),
     "your code": ("code",),
     "the model's inputs": ("signature",),
@@ -37,7 +40,7 @@ def why_it_runs(stage: Stage, parts: dict[str, str], result: Eventual, before: P
     if all(_SAID.get(name) == "its files" for name in changed_fields):  # only their content can tell
         if result.artifact.pending:
             return "its files may have changed"
-        if result.artifact.digest == before.record.artifact.digest:
+        if result.artifact.digest == before.digest:
             return "its files were saved again or moved, with the same content"
     # In a plan, what an earlier stage has yet to make may well come out as it was.
     known = [name for name in changed_fields if not _is_pending(getattr(stage, name, None))]

@@ -1,6 +1,7 @@
 """What the last run did for one model, in one record.
 
 It answers all of an unchanged model's cache look-ups with one request, and tells a plan what has changed.
+A long record is only named here, since any number of models may share it.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,11 @@ from pipeline.scheduler.results import StageRecord
 class PastStage(msgspec.Struct, frozen=True):
     key: str
     parts: dict[str, str]
-    record: StageRecord
+    record: StageRecord | str  # for a long one, the digest of its artifact
+
+    @property
+    def digest(self) -> str:
+        return self.record if isinstance(self.record, str) else self.record.artifact.digest
 
 
 class _LastRun(msgspec.Struct, frozen=True):
@@ -33,7 +38,8 @@ class History:
         self.releases = self._stored.releases  # JSON: whatever spares the next run from reading them
 
     def find(self, key: str) -> StageRecord | None:
-        return self._by_key.get(key)
+        record = self._by_key.get(key)
+        return record if isinstance(record, StageRecord) else None
 
     def last_in(self, slot: str) -> PastStage | None:
         return self._stored.stages.get(slot)
@@ -51,8 +57,19 @@ class History:
 
 def paths_in_use(cache: Cache) -> Iterator[str]:
     """The records and blobs that some model's history names."""
+    long_ones = set()
     for entry in cache.store.scan(HISTORIES):
         if entry.path.endswith(".json") and (history := cache.read_record(entry.path, _LastRun)):
             for stage in history.stages.values():
                 yield result_path(stage.key)
-                yield from (blob_path(blob.sha256) for blob in stage.record.artifact.files.values())
+                if isinstance(stage.record, str):
+                    long_ones.add(stage.key)
+                else:
+                    yield from _blob_paths(stage.record)
+    for key in long_ones:
+        if record := cache.read_record(result_path(key), StageRecord):
+            yield from _blob_paths(record)
+
+
+def _blob_paths(record: StageRecord) -> Iterator[str]:
+    return (blob_path(blob.sha256) for blob in record.artifact.files.values())

@@ -43,6 +43,7 @@ class Resolver:
         self.executor = executor
         self.force = force
         self._resolutions: WeakValueDictionary[str, Resolution] = WeakValueDictionary()
+        self._held: list[Resolution] = []  # those with long records, which are read once in a run
         self._made: set[str] = set()
         self._made_by_users_code: dict[str, StageRecord] = {}  # these stand for the rest of the run
         self._rechecker = Rechecker(executor)
@@ -56,6 +57,8 @@ class Resolver:
         if resolution is None:
             resolution = self._resolutions[job.identity] = Resolution(job, owner)
             resolution.task = asyncio.create_task(self._find_or_make(resolution, known, on_start))
+            if job.stage.has_long_record:
+                self._held.append(resolution)
         return resolution
 
     def has_made(self, job: Job) -> bool:

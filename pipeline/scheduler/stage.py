@@ -51,6 +51,11 @@ class Stage(Generic[Info]):
         """What it keeps being about when its key changes within a run, by which its retries are counted."""
         return None
 
+    @property
+    def has_long_record(self) -> bool:
+        """Whether its record grows with a user's files, and so is kept once and not for each model."""
+        return False
+
     def library_versions(self) -> dict[str, str | None]:
         return {name: installed_version(name) for name in self.libraries}
 

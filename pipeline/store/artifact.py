@@ -40,7 +40,7 @@ class Artifact:
     def digest(self) -> str:
         return self.pending or digest_of({path: blob.sha256 for path, blob in self.files.items()})
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(blob.size for blob in self.files.values())
 

@@ -44,7 +44,7 @@ class Sampled:
         data = data if isinstance(data, dict) else {"validation": data}
         data = {key: str(entry) if isinstance(entry, Path) else entry for key, entry in data.items()}
         model = Model(name="m", source="/m.pt", targets=("cpu",), tolerance={}, data=data, **model_keys)
-        stages = LocalStages(root)
+        stages = self.stages = LocalStages(root)
         self.result = stages.recipe(sample, model, stages.add(described), graph)
         self.info = self.result.info
         self._folder = stages.folder(self.result)

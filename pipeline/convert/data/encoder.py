@@ -63,10 +63,13 @@ class Encoder:
         own = self._preprocessor.padding().values if self._preprocessor and described else {}
         return Padding({**self.padding.values, **{name: own[name] for name in described if name in own}})
 
+    def reading(self, limit: int) -> Reading:
+        raw = self._preprocessor.takes if self._preprocessor else None
+        return self._reading(self.layout, raw, self._columns, limit, self.warnings)
+
     def read(self, source: DataSource, limit: int, spool: IO[bytes]) -> list[Parked]:
         """At most `limit` samples from all over the source, and at least one."""
-        raw = self._preprocessor.takes if self._preprocessor else None
-        reading = self._reading(self.layout, raw, self._columns, limit, self.warnings)
+        reading = self.reading(limit)
         if isinstance(source, FactorySource):
             records, ends = factory_records(source, reading)
         else:

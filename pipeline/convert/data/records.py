@@ -1,6 +1,6 @@
 """Where samples come from, and the forms in which they arrive."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -39,13 +39,17 @@ class DataFile(NamedTuple):
 class FileSource:
     folder: Path
     uri: str
+    strays: int | None = None  # files of another kind, where the folder holds only some of the data's files
 
     def __str__(self) -> str:
         return self.uri
 
     def files(self) -> list[DataFile]:
+        return self.named(path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
+
+    def named(self, relative_paths: Iterable[Path]) -> list[DataFile]:
         """In the order of their names, without the hidden ones that editors and archivers leave."""
-        names = sorted(path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
+        names = sorted(relative_paths)
         if len(names) == 1 and self.uri.endswith(f"/{names[0]}"):
             return [DataFile(self.folder / names[0], self.uri)]
         return [

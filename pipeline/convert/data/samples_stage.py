@@ -3,25 +3,31 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from pipeline.convert.data.records import DataSource, FactorySource, FileSource
 from pipeline.core.installed import installed_version
 from pipeline.core.signature import Signature
 from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.scheduler.inputs.code import Code
+from pipeline.scheduler.results import Info
 from pipeline.scheduler.stage import NOT_IN_KEY, Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
+
+if TYPE_CHECKING:
+    from pipeline.convert.data.encoder import Encoder
 
 _PREPROCESSING_LIBRARIES = ("pillow", "soundfile", "soxr", "tokenizers", "transformers")
 
 
 @dataclass(frozen=True)
 class DataEntry:
-    """A data entry of the zoo: the files it names, or its factory."""
+    """A data entry of the zoo: those of its files that are read, or its factory."""
 
     content: Artifact | Code
     uri: str = field(default="", metadata=NOT_IN_KEY)
+    strays: int | None = None  # files of another kind, if `content` is only some of the entry's files
 
     @contextmanager
     def opened(self, workspace: Workspace) -> Iterator[DataSource]:
@@ -29,7 +35,7 @@ class DataEntry:
             with self.content.load(workspace) as factory:
                 yield FactorySource(factory, self.content.entry)
         else:
-            yield FileSource(workspace.open(self.content), self.uri)
+            yield FileSource(workspace.open(self.content), self.uri, self.strays)
 
 
 @dataclass(frozen=True)
@@ -43,22 +49,15 @@ class Sampled:
     warnings: list[str]
 
 
-@dataclass(frozen=True)
-class Samples(Stage[Sampled]):
-    """Writes the batch folders `validation/` and `calibration/`, and the profiles' corners made from each.
-
-    Those are `shapes/` and `calibration-shapes/`. Without calibration samples, their two folders are absent.
-    """
+@dataclass(frozen=True, kw_only=True)
+class DataStage(Stage[Info]):
+    """Looks at data as one graph of a model does."""
 
     name = "samples"
     libraries = ("numpy",)
 
     signature: Artifact
     preprocess: Artifact
-    calibration: DataEntry | None = None
-    validation: DataEntry | None = None
-    calibration_samples: int = 512
-    validation_samples: int = 256
     columns: tuple[str, ...] = ()
     graph: str = ONLY_GRAPH
 
@@ -66,13 +65,30 @@ class Samples(Stage[Sampled]):
         names = self.libraries + (_PREPROCESSING_LIBRARIES if self.preprocess.files else ())
         return {name: installed_version(name) for name in names}
 
-    def run(self, workspace: Workspace) -> Sampled:
-        from pipeline.convert.data.batches.sets import write_sets
+    def encoder(self, workspace: Workspace) -> "Encoder":
         from pipeline.convert.data.encoder import Encoder
 
         signature = Signature.load(workspace.open(self.signature))
         preprocess = workspace.open(self.preprocess) if self.preprocess.files else None
-        encoder = Encoder(signature, preprocess, self.columns, is_tower=self.graph != ONLY_GRAPH)
+        return Encoder(signature, preprocess, self.columns, is_tower=self.graph != ONLY_GRAPH)
+
+
+@dataclass(frozen=True)
+class Samples(DataStage[Sampled]):
+    """Writes the batch folders `validation/` and `calibration/`, and the profiles' corners made from each.
+
+    Those are `shapes/` and `calibration-shapes/`. Without calibration samples, their two folders are absent.
+    """
+
+    calibration: DataEntry | None = None
+    validation: DataEntry | None = None
+    calibration_samples: int = 512
+    validation_samples: int = 256
+
+    def run(self, workspace: Workspace) -> Sampled:
+        from pipeline.convert.data.batches.sets import write_sets
+
+        encoder = self.encoder(workspace)
         to_hold_out = 0 if self.validation else self.validation_samples
         limits = (self.calibration_samples, self.validation_samples)
         with (workspace.scratch / "samples").open("w+b") as spool:

@@ -1,6 +1,7 @@
 """Give a user's files their digests."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import ClassVar, Self
 
@@ -8,9 +9,11 @@ from pipeline.scheduler.results import Result
 from pipeline.scheduler.stage import NOT_IN_KEY, Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store import Entry, is_local, open_source
-from pipeline.store.artifact import Artifact, Blob, file_sha256
+from pipeline.store.artifact import Artifact, Blob, digest_of, file_sha256
 from pipeline.store.base import ChangedError
 from pipeline.store.folder import explained, version_of
+
+_MANY_FILES = 100
 
 
 @dataclass(frozen=True)
@@ -19,24 +22,66 @@ class Fetched:
 
 
 @dataclass(frozen=True)
+class Subset:
+    """Of a listing: the files at these positions, and those with one of these lower-case suffixes."""
+
+    positions: tuple[int, ...] = ()
+    suffixes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Fetch(Stage[Fetched]):
-    """The one stage keyed by change markers instead of content: an unchanged file is never read again."""
+    """The one stage keyed by change markers instead of content: an unchanged file is never read again.
+
+    Many models may share one, so whatever goes through all its files is worked out once.
+    """
 
     name: ClassVar[str] = "fetch"
 
     location: str
-    files: tuple[Entry, ...]  # as listed, relative to `location`; the empty path is `location` itself
+    # As listed, relative to `location`; the empty path is `location` itself. `key_parts` adds their digest.
+    files: tuple[Entry, ...] = field(metadata=NOT_IN_KEY)
     commit: str | None = None
     # Local files stay where they are, unless workers on other machines will need them.
     copy_local_files: bool = field(default=False, metadata=NOT_IN_KEY)
+    purpose: str = field(default="", metadata=NOT_IN_KEY)  # of a subset, which has retries of its own
 
     @property
     def is_local(self) -> bool:
         return is_local(self.location)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(entry.size for entry in self.files)
+
+    @cached_property
+    def digest_of_names_and_sizes(self) -> str:
+        return digest_of([(entry.path, entry.size) for entry in self.files])
+
+    @cached_property
+    def _digest_of_markers(self) -> str:
+        return digest_of(self.files)
+
+    @cached_property
+    def _subsets(self) -> dict[tuple[Subset, str], Self]:
+        return {}
+
+    def key_parts(self) -> dict[str, str]:
+        return super().key_parts() | {"files": self._digest_of_markers}
+
+    def only(self, subset: Subset, purpose: str) -> Self:
+        if (subset, purpose) not in self._subsets:
+            positions = set(subset.positions)
+            files = tuple(
+                entry
+                for position, entry in enumerate(self.files)
+                if position in positions or entry.path.lower().endswith(subset.suffixes)
+            )
+            self._subsets[subset, purpose] = replace(self, files=files, purpose=purpose)
+        return self._subsets[subset, purpose]
+
+    def includes(self, other: "Fetch") -> bool:
+        return self.location == other.location and set(other.files) <= set(self.files)
 
     def name_of(self, entry: Entry) -> str:
         return entry.path or PurePosixPath(self.location).name
@@ -72,7 +117,11 @@ class Fetch(Stage[Fetched]):
 
     @property
     def subject(self) -> str:
-        return self.location
+        return f"{self.location} {self.purpose}"
+
+    @property
+    def has_long_record(self) -> bool:
+        return len(self.files) > _MANY_FILES
 
     def _read_local(self, entry: Entry, workspace: Workspace) -> Blob:
         file = Path(self.location, entry.path)

@@ -46,7 +46,7 @@ class Listings:
         if isinstance(stage, Fetch):
             self._code.clear()
             for uri, listing in list(self._files.items()):
-                if listing.done() and not listing.exception() and listing.result() == stage:
+                if listing.done() and not listing.exception() and listing.result().includes(stage):
                     del self._files[uri]
 
 

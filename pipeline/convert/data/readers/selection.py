@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from pipeline.convert.data.readers import arrays, csv_rows, json_lines, lines, tables
 from pipeline.convert.data.readers.pairs import TowerReading
@@ -21,18 +22,38 @@ _PAPERWORK = frozenset(
 )
 
 
+class Selection(NamedTuple):
+    """The files of the first kind that is there. The rest are strays."""
+
+    files: list[DataFile]
+    suffixes: tuple[str, ...]
+    reader: Reader
+
+    @property
+    def is_media(self) -> bool:
+        return self.reader is _media
+
+    def parts(self, reading: Reading) -> list[Part]:
+        return self.reader(self.files, replace(reading, file_count=len(self.files)))
+
+
 def file_records(source: FileSource, reading: Reading) -> Iterator[Record]:
-    """The files of the first kind that is there are read, and the rest are strays."""
     files = source.files()
+    selection = select(source, files, reading)
+    strays = len(files) - len(selection.files) if source.strays is None else source.strays
+    if strays and not isinstance(reading, TowerReading):
+        reading.warnings[f"The data has {plural(strays, 'file')} of another kind, which went unread."] = None
+    return records_across(selection.parts(reading), reading.limit)
+
+
+def select(source: FileSource, files: list[DataFile], reading: Reading) -> Selection:
+    """By their names alone."""
     candidates = [file for file in files if not _is_paperwork(file.path, reading)] or files
     if isinstance(reading, TowerReading):
         candidates = _of_tower(files, reading)
     for suffixes, reader in _kinds(reading.raw):
         if chosen := [file for file in candidates if file.path.suffix.lower() in suffixes]:
-            if (strays := len(files) - len(chosen)) and not isinstance(reading, TowerReading):
-                warning = f"The data has {plural(strays, 'file')} of another kind, which went unread."
-                reading.warnings[warning] = None
-            return records_across(reader(chosen, replace(reading, file_count=len(chosen))), reading.limit)
+            return Selection(chosen, suffixes, reader)
     raise _nothing_to_read(source, files, reading)
 
 
