@@ -19,7 +19,7 @@ from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.inputs.fetch_stage import Fetch, Fetched
 from pipeline.scheduler.jobs import Job, Pin
 from pipeline.scheduler.resolver import Resolution, Resolver
-from pipeline.scheduler.results import Eventual, Result
+from pipeline.scheduler.results import Eventual, Result, StageRecord
 from pipeline.scheduler.stage import Stage
 from pipeline.store.artifact import Artifact, digest_of
 from pipeline.zoo.schema import Model
@@ -115,7 +115,8 @@ class ModelSteps:
     def ran_before(self, stage: Stage) -> bool:
         """With a result that may still stand."""
         record = None if self.resolver.force else self.history.find(digest_of(stage.key_parts()))
-        return record is not None and not (record.seen and record.seen.unseen)
+        is_unseen = isinstance(record, StageRecord) and record.seen and record.seen.unseen
+        return record is not None and not is_unseen
 
     async def has(self, pin: Pin) -> bool:
         return self.resolver.executor is not None and await self.resolver.executor.has(pin)
@@ -210,8 +211,8 @@ class ModelSteps:
             for name in ("node", "attempts", "started_at", "wall_s", "cpu_s", "gpu_s", "peak_rss_bytes"):
                 setattr(row, name, getattr(outcome, name))
         if record and stage.cacheable:
-            kept = record.artifact.digest if stage.has_long_record else record
-            self.history.remember(label, PastStage(resolution.job.key, parts, kept))
+            long = resolution.long
+            self.history.remember(label, PastStage(resolution.job.key, parts, None if long else record, long))
         return row
 
     def _can_recover(self, failed: Resolution, failure: Failure) -> bool:

@@ -10,17 +10,18 @@ from typing import Any
 import msgspec
 
 from pipeline.scheduler.cache import HISTORIES, Cache, blob_path, result_path
-from pipeline.scheduler.results import StageRecord
+from pipeline.scheduler.results import LongRecord, StageRecord
 
 
 class PastStage(msgspec.Struct, frozen=True):
     key: str
     parts: dict[str, str]
-    record: StageRecord | str  # for a long one, the digest of its artifact
+    record: StageRecord | None = None
+    long: LongRecord | None = None  # in place of `record`
 
     @property
-    def digest(self) -> str:
-        return self.record if isinstance(self.record, str) else self.record.artifact.digest
+    def digest(self) -> str | None:
+        return self.record.artifact.digest if self.record else self.long and self.long.digest
 
 
 class _LastRun(msgspec.Struct, frozen=True):
@@ -33,13 +34,12 @@ class History:
         self._cache = cache
         self._path = f"{HISTORIES}/{model}.json"
         self._stored = cache.read_record(self._path, _LastRun) or _LastRun()
-        self._by_key = {entry.key: entry.record for entry in self._stored.stages.values()}
+        self._by_key = {entry.key: entry.record or entry.long for entry in self._stored.stages.values()}
         self._asked_for: dict[str, PastStage] = {}
         self.releases = self._stored.releases  # JSON: whatever spares the next run from reading them
 
-    def find(self, key: str) -> StageRecord | None:
-        record = self._by_key.get(key)
-        return record if isinstance(record, StageRecord) else None
+    def find(self, key: str) -> StageRecord | LongRecord | None:
+        return self._by_key.get(key)
 
     def last_in(self, slot: str) -> PastStage | None:
         return self._stored.stages.get(slot)
@@ -62,11 +62,12 @@ def paths_in_use(cache: Cache) -> Iterator[str]:
         if entry.path.endswith(".json") and (history := cache.read_record(entry.path, _LastRun)):
             for stage in history.stages.values():
                 yield result_path(stage.key)
-                if isinstance(stage.record, str):
-                    long_ones.add(stage.key)
-                else:
+                if stage.record:
                     yield from _blob_paths(stage.record)
+                if stage.long:
+                    long_ones.add(stage.long.key)
     for key in long_ones:
+        yield result_path(key)
         if record := cache.read_record(result_path(key), StageRecord):
             yield from _blob_paths(record)
 

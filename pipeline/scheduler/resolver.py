@@ -4,16 +4,18 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
+from pipeline.core.errors import StoreError
 from pipeline.scheduler.cache import Cache, result_path
 from pipeline.scheduler.execution import Execution, Failure
 from pipeline.scheduler.inputs.listing import Listings
 from pipeline.scheduler.inputs.rechecking import Rechecker
 from pipeline.scheduler.jobs import Executor, Job
-from pipeline.scheduler.results import Pending, Result, StageRecord
-from pipeline.store.artifact import Artifact
+from pipeline.scheduler.results import MANY_FILES, LongRecord, Pending, Result, StageRecord
+from pipeline.store.artifact import Artifact, digest_of
 
 _MAX_REMAKES = 2  # of one stage in one run
 
@@ -28,6 +30,7 @@ class Resolution:
     asked_at: float = field(default_factory=time.monotonic)
     made_at: float = 0.0  # zero if it came from the cache
     record: StageRecord | None = None
+    long: LongRecord | None = None  # what a model's history holds in place of a long `record`
     outcome: Execution | None = None  # None unless it ran in this run
     objection: str | None = None  # why a result with its key could not be used
 
@@ -51,14 +54,12 @@ class Resolver:
         self._remakes: Counter[str] = Counter()
 
     def resolve(
-        self, job: Job, owner: str, known: StageRecord | None, on_start: Callable[[], None]
+        self, job: Job, owner: str, known: StageRecord | LongRecord | None, on_start: Callable[[], None]
     ) -> Resolution:
         resolution = self._resolutions.get(job.identity)
         if resolution is None:
             resolution = self._resolutions[job.identity] = Resolution(job, owner)
-            resolution.task = asyncio.create_task(self._find_or_make(resolution, known, on_start))
-            if job.stage.has_long_record:
-                self._held.append(resolution)
+            resolution.task = asyncio.create_task(self._settle(resolution, known, on_start))
         return resolution
 
     def has_made(self, job: Job) -> bool:
@@ -88,6 +89,22 @@ class Resolver:
     def _may_reuse(self, job: Job) -> bool:
         forced = self.force and job.identity not in self._made
         return job.stage.cacheable and not forced and job.identity not in self._distrusted
+
+    async def _settle(
+        self, resolution: Resolution, known: StageRecord | LongRecord | None, on_start: Callable[[], None]
+    ) -> Result | Pending | Failure:
+        last = await self._stored(known.key) if isinstance(known, LongRecord) else known
+        result = await self._find_or_make(resolution, last, on_start)
+        job, record = resolution.job, resolution.record
+        if record and job.stage.files_listed + (record.seen.data_files if record.seen else 0) > MANY_FILES:
+            # Equal code in another folder writes its own record under the stage's key.
+            key = digest_of(job.identity) if job.code_roots else job.key
+            if self.executor and job.code_roots and record is not last:
+                with suppress(StoreError):  # the next run then looks under the stage's key
+                    await asyncio.to_thread(self.cache.write_record, result_path(key), record)
+            resolution.long = LongRecord(key, record.artifact.digest)
+            self._held.append(resolution)
+        return result
 
     async def _find_or_make(
         self, resolution: Resolution, known: StageRecord | None, on_start: Callable[[], None]

@@ -10,6 +10,7 @@ from pipeline.scheduler.usercode.seen import Seen
 from pipeline.store.artifact import Artifact
 
 Info = TypeVar("Info", covariant=True)
+MANY_FILES = 100  # of a user's: too many to repeat for each model that shares them
 
 
 @dataclass(frozen=True)
@@ -47,3 +48,10 @@ class StageRecord(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def result_as(self, info_type: type[Info]) -> Result[Info]:
         return Result(self.artifact, msgspec.convert(self.info, info_type), self.seen)
+
+
+class LongRecord(msgspec.Struct, frozen=True):
+    """Where to find a record that names many of a user's files."""
+
+    key: str
+    digest: str  # of its artifact

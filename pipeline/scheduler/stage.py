@@ -52,9 +52,9 @@ class Stage(Generic[Info]):
         return None
 
     @property
-    def has_long_record(self) -> bool:
-        """Whether its record grows with a user's files, and so is kept once and not for each model."""
-        return False
+    def files_listed(self) -> int:
+        """How many of a user's files its result names."""
+        return 0
 
     def library_versions(self) -> dict[str, str | None]:
         return {name: installed_version(name) for name in self.libraries}

@@ -14,6 +14,11 @@ from tests.support.fleet import ran, weights
 
 pytestmark = pytest.mark.usefixtures("in_process")
 FILES, TAKEN = 120, 8
+READS_BESIDE_IT = f"""
+import os, numpy as np
+def samples():
+    return [np.load(os.path.join(os.path.dirname(__file__), "data", f"{{n}}.npy")) for n in range({FILES})]
+"""
 
 
 def npy(seed, *rows):
@@ -139,6 +144,24 @@ def test_models_that_read_the_same_shards_share_one_record_of_them(fleet, minio,
         assert not ran(fleet.run())
     assert sum("cache/results" in line for line in proxy.requests) == 1
     assert digested.count(FILES) == 2  # their names and sizes, and their markers
+
+
+def test_models_share_one_record_of_the_many_files_that_a_factory_reads(fleet):
+    for name in ("one", "other"):  # equal code, which has one key, beside different files
+        fill(fleet.folder / name / "data").write("0.npy", npy(len(name)))
+        (fleet.folder / name / "make.py").write_text(READS_BESIDE_IT)
+        for seed in range(2):
+            fleet.onnx_model(
+                f"{name}{seed}", seed, data={"validation": {"factory": f"{name}/make.py:samples"}}
+            )
+    assert ran(fleet.run())["samples"] == 2
+    assert not any(".npy" in file.read_text() for file in fleet.out.glob("cache/models/*"))
+    collect(str(fleet.out), keep=1)
+    assert not ran(fleet.run())
+
+    (fleet.folder / "one/data/1.npy").write_bytes(npy(1000))
+    before = fleet.current("one0/cpu/fp32")["inputs"]
+    assert ran(fleet.run())["samples"] == 1 and fleet.current("one0/cpu/fp32")["inputs"] != before
 
 
 def test_gc_keeps_what_a_shared_record_names_while_a_model_needs_it(fleet, in_process):

@@ -1,7 +1,6 @@
 """Digests of what a variant is made from, by which a release is known to be current."""
 
 from collections import defaultdict
-from pathlib import PurePath
 from typing import Any
 
 from pipeline.convert.attempt import Order
@@ -11,9 +10,8 @@ from pipeline.convert.data.samples_stage import Samples
 from pipeline.convert.graph.export.export_stage import Bind, Export
 from pipeline.convert.validate.reference_stage import Reference
 from pipeline.core.installed import installed_version
-from pipeline.scheduler.results import Result
+from pipeline.scheduler.results import MANY_FILES, Result
 from pipeline.scheduler.stage import plain
-from pipeline.scheduler.usercode.facts import ABSENT, FOLDER
 from pipeline.scheduler.usercode.seen import Seen
 from pipeline.store.artifact import digest_of
 
@@ -63,18 +61,16 @@ def describe_inputs(reads: Taken, order: Order) -> dict[str, str]:
 
 def _what_was_read(observed: dict[tuple[str, ...], Result]) -> dict[str, set[str]]:
     """By content, for each kind of input. A result stands in for what could not be seen."""
-    read = defaultdict(set)
+    read: dict[str, set[str]] = defaultdict(set)
     for (stage, *_), result in observed.items():
         if stage not in _MAKING_THE_MODEL:  # a metric decides nothing of what a release holds
             continue
         kind, seen = "data" if stage == Samples.name else "code", result.seen or Seen()
         if seen.unseen and stage != Reference.name:  # whose result also changes with the data
             read[kind].add(result.artifact.digest)
-        for fact in (*seen.facts, *seen.beside):
-            if fact.content not in (ABSENT, FOLDER) and fact.kind != "working directory":
-                content = f"{PurePath(fact.subject).name} {fact.content or fact.marker}"
-                read["versions" if fact.kind == "package" else kind].add(content)
-    return read
+        read[kind] |= {seen.digest_of_contents} if seen.data_files > MANY_FILES else seen.contents
+        read["versions"] |= seen.packages
+    return {kind: found for kind, found in read.items() if found}
 
 
 def inputs_digest(inputs: dict[str, str]) -> str:

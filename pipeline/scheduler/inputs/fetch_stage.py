@@ -13,8 +13,6 @@ from pipeline.store.artifact import Artifact, Blob, digest_of, file_sha256
 from pipeline.store.base import ChangedError
 from pipeline.store.folder import explained, version_of
 
-_MANY_FILES = 100
-
 
 @dataclass(frozen=True)
 class Fetched:
@@ -120,8 +118,8 @@ class Fetch(Stage[Fetched]):
         return f"{self.location} {self.purpose}"
 
     @property
-    def has_long_record(self) -> bool:
-        return len(self.files) > _MANY_FILES
+    def files_listed(self) -> int:
+        return len(self.files)
 
     def _read_local(self, entry: Entry, workspace: Workspace) -> Blob:
         file = Path(self.location, entry.path)
