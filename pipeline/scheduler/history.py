@@ -21,7 +21,8 @@ class PastStage(msgspec.Struct, frozen=True):
 
     @property
     def digest(self) -> str | None:
-        return self.record.artifact.digest if self.record else self.long and self.long.digest
+        found = self.record.artifact if self.record else self.long
+        return found.digest if found else None
 
 
 class _LastRun(msgspec.Struct, frozen=True):

@@ -1,9 +1,11 @@
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from pipeline.convert.data.samples_stage import DataEntry
 from pipeline.convert.data.steps import sample
 from pipeline.core.batches import read_batches
 from pipeline.core.signature import DimRange, Signature, TensorSpec
@@ -44,10 +46,19 @@ class Sampled:
         data = data if isinstance(data, dict) else {"validation": data}
         data = {key: str(entry) if isinstance(entry, Path) else entry for key, entry in data.items()}
         model = Model(name="m", source="/m.pt", targets=("cpu",), tolerance={}, data=data, **model_keys)
-        stages = self.stages = LocalStages(root)
+        stages = self._stages = LocalStages(root)
         self.result = stages.recipe(sample, model, stages.add(described), graph)
         self.info = self.result.info
         self._folder = stages.folder(self.result)
+
+    def fetched(self):
+        return {entry.path for stage in self._stages.ran if stage.name == "fetch" for entry in stage.files}
+
+    def assert_as_from_the_whole(self, folder):
+        """Given every file of the validation data, the stage makes the same samples and warnings."""
+        entry = DataEntry(self._stages.add(folder), str(folder))
+        whole = self._stages.call(replace(self._stages.ran[-1], validation=entry))
+        assert (self.result.artifact.digest, self.info) == (whole.artifact.digest, whole.info)
 
     def batches(self, name="validation"):
         return list(read_batches(self._folder / name))

@@ -1,13 +1,11 @@
 """Only some files of a folder are fetched, and they give the samples that the whole folder gives."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline.convert.data.samples_stage import DataEntry
 from pipeline.core.errors import ModelError
 from tests.support.samples import Sampled, signature
 
@@ -46,32 +44,22 @@ def sampled(folder, suffix=".npy", taken=TAKEN):
     return Sampled(folder.parent, takes[0], folder, takes[1], validation={"samples": taken})
 
 
-def fetched(samples):
-    return {entry.path for stage in samples.stages.ran if stage.name == "fetch" for entry in stage.files}
-
-
-def assert_as_from_the_whole(samples, folder):
-    stages = samples.stages
-    whole = stages.call(replace(stages.ran[-1], validation=DataEntry(stages.add(folder), str(folder))))
-    assert (samples.result.artifact.digest, samples.info) == (whole.artifact.digest, whole.info)
-
-
 @pytest.mark.parametrize("suffix", ONE_SAMPLE)
 def test_of_files_with_one_sample_each_only_those_drawn_are_fetched(folder, suffix):
     fill(folder, suffix)
     (folder / "archive.tar").write_bytes(b"a stray")
     (folder / "metadata.json").write_text("{}")
     samples = sampled(folder, suffix)
-    assert TAKEN <= len(fetched(samples)) <= TAKEN + 2
+    assert TAKEN <= len(samples.fetched()) <= TAKEN + 2
     assert samples.info.warnings == ["The data has 2 files of another kind, which went unread."]
-    assert_as_from_the_whole(samples, folder)
+    samples.assert_as_from_the_whole(folder)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".npy"])
 @pytest.mark.parametrize("taken", [1, 2, FILES - 1, FILES, FILES + 1])
 def test_any_number_of_samples_is_the_same_as_from_the_whole(folder, suffix, taken):
     fill(folder, suffix)
-    assert_as_from_the_whole(sampled(folder, suffix, taken), folder)
+    sampled(folder, suffix, taken).assert_as_from_the_whole(folder)
 
 
 @pytest.mark.parametrize("rows", [0, 2, 1000])
@@ -80,8 +68,8 @@ def test_one_file_of_another_length_has_all_of_its_kind_read(folder, rows):
     np.savez(folder / "other.npz", x=np.full((rows, 1), -1, np.float32))
     (folder / "archive.tar").write_bytes(b"a stray")
     samples = sampled(folder)
-    assert len(fetched(samples)) == FILES + 1
-    assert_as_from_the_whole(samples, folder)
+    assert len(samples.fetched()) == FILES + 1
+    samples.assert_as_from_the_whole(folder)
 
 
 def test_drawn_files_with_several_samples_have_all_read(folder):
@@ -90,7 +78,7 @@ def test_drawn_files_with_several_samples_have_all_read(folder):
         (folder / f"{number}.jsonl").write_text(f"[{number}]\n[-1]\n")
     (folder / "smallest.jsonl").write_text("[1]")
     (folder / "largest.jsonl").write_text("[1.000000000000000]")
-    assert_as_from_the_whole(sampled(folder), folder)
+    sampled(folder).assert_as_from_the_whole(folder)
 
 
 def test_a_file_named_after_the_input_is_found_among_many(folder):

@@ -1,4 +1,5 @@
 import json
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -48,6 +49,25 @@ FORMS = {
 def test_every_form_gives_the_same_tokens(tmp_path, name):
     (tmp_path / name).write_bytes(FORMS[name])
     assert ids(tokenized(tmp_path, tmp_path / name)) == EXPECTED
+
+
+@pytest.mark.parametrize(("suffix", "form"), [("txt", "{}"), ("json", '{{"text": "{}"}}')])
+def test_of_a_folder_of_single_texts_only_those_drawn_are_fetched(tmp_path, suffix, form):
+    (tmp_path / "d").mkdir()
+    for number, words in enumerate(product("abc", repeat=6)):
+        (tmp_path / f"d/{number}.{suffix}").write_text(form.format(" ".join(words)))
+    sampled = tokenized(tmp_path, tmp_path / "d")
+    assert 256 <= len(sampled.fetched()) <= 258
+    sampled.assert_as_from_the_whole(tmp_path / "d")
+
+
+def test_drawn_files_with_no_text_are_made_up_for(tmp_path):
+    (tmp_path / "d").mkdir()
+    for number in range(400):
+        (tmp_path / f"d/{number:03}.json").write_text(json.dumps({"text": " " if number % 7 == 3 else "a"}))
+    sampled = tokenized(tmp_path, tmp_path / "d")
+    assert sampled.info.validation_samples == 256
+    sampled.assert_as_from_the_whole(tmp_path / "d")
 
 
 @pytest.mark.parametrize(
