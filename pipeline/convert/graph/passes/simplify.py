@@ -61,12 +61,31 @@ def _drop_neutral_arithmetic(model: ir.Model) -> int:
     for node in nodes_of(model, *_NEUTRAL):
         neutral, positions = _NEUTRAL[node.op_type]
         for position in positions:
-            array = constant(node.inputs[position])
-            if array is not None and array.ndim == 0 and array == neutral:
-                bypass(node, operand(node, 1 - position))
+            kept, other = operand(node, 1 - position), operand(node, position)
+            is_scalar = other.shape is not None and not len(other.shape)
+            keeps_shape = is_scalar or (
+                dims_of(kept) is not None and dims_of(kept) == dims_of(node.outputs[0])
+            )
+            if keeps_shape and _only_value(other) == neutral:
+                bypass(node, kept)
                 count += 1
                 break
     return count
+
+
+def _only_value(value: ir.Value) -> float | None:
+    """What every element is, whatever the shape. Such is the mask of a model that has nothing to mask."""
+    if node := producer(value, "Expand", "ReduceMax"):
+        return _only_value(operand(node))
+    if (node := producer(value, "Where")) and (condition := _only_value(operand(node))) is not None:
+        return _only_value(operand(node, 1 if condition else 2))
+    if node := producer(value, "Greater"):
+        left, right = (_only_value(operand(node, index)) for index in (0, 1))
+        return None if left is None or right is None else left > right
+    array = constant(value)
+    # A bias of zeros stays: it is a weight, which the next fine-tune will have changed.
+    is_uniform = array is not None and array.size and (array.ndim == 0 or array.dtype == bool)
+    return array.flat[0].item() if array is not None and is_uniform and array.min() == array.max() else None
 
 
 def _copy_kept_dims(model: ir.Model) -> int:
