@@ -22,7 +22,8 @@ def deployed_alarm(report: RunReport) -> str:
 
 def work_done(report: RunReport) -> str:
     shared = sum(row.outcome == "cached" and SHARED_WITH in (row.reason or "") for row in report.stages)
-    counts = {**report.outcome_counts, "cached": report.outcome_counts["cached"] - shared, "shared": shared}
+    counts: dict[str, int] = {str(outcome): count for outcome, count in report.outcome_counts.items()}
+    counts |= {"cached": counts["cached"] - shared, "shared": shared}
     text = f"Stages: {tally(counts)}."
     if report.saved_s:
         text += f" The cache saved {duration(report.saved_s)}."
