@@ -1,11 +1,11 @@
 """What can be known of each backend without importing its runtime."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.installed import exact_version
-from pipeline.core.precisions import PRECISIONS
+from pipeline.core.precisions import PRECISIONS, Kernels
 from pipeline.core.variants import BackendName, DialectName, Precision
 
 
@@ -20,6 +20,7 @@ class Traits:
     distributions: tuple[str, ...]  # any one of these provides `module`
     precisions: tuple[Precision, ...] = tuple(PRECISIONS)
     portable_among: tuple[int, ...] = ()  # the compute capabilities that one artifact can serve together
+    kernels: Kernels = field(default_factory=Kernels)
     triton_platform: str | None = None
     triton_refusal: str = "Triton has no backend that runs them"  # said where there is no platform
 
@@ -93,6 +94,9 @@ TRAITS: dict[BackendName, Traits] = {
             extra=None,
             distributions=("onnxruntime", "onnxruntime-gpu"),
             precisions=("fp32", "fp16", "int8"),
+            kernels=Kernels(
+                "cpu", zero_points=True, pair_limit=128, run_time_scales=True, tensor_cores=False
+            ),
             triton_platform="onnxruntime_onnx",
         ),
         Traits(

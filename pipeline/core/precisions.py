@@ -27,6 +27,17 @@ class Numerics:
         return not self.is_exact and not self.is_quantized
 
 
+@dataclass(frozen=True)
+class Kernels:
+    """What a backend's 8-bit kernels take, and what is dear there. Backends that agree share one search."""
+
+    name: str = ""
+    zero_points: bool = False  # an activation's range need not be centred on zero
+    pair_limit: int | None = None  # for the sum of two neighbouring weights: see `quantize/pairs.py`
+    run_time_scales: bool = False  # a product or an LSTM can take its scale from each call's input
+    tensor_cores: bool = True  # only wide layers gain, and a compiler fuses the arithmetic between them
+
+
 PRECISIONS: dict[Precision, Numerics] = {
     numerics.name: numerics
     for numerics in (

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -19,12 +20,18 @@ from pipeline.core.precisions import PRECISIONS, Numerics
 from pipeline.core.variants import Precision
 
 
+class Extra(NamedTuple):
+    """Rounding that a backend adds to a scheme, for speed. It is given up if it costs the tolerance."""
+
+    name: str
+    warning_without: str = ""  # for one without which the graph is no faster than in float
+
+
 class Dialect:
     """As it stands, that of a compiler which takes symmetric Q/DQ. A backend overrides what differs."""
 
-    # Those that change the shape of a weight, which has been calibrated as it was.
+    # Those that change the shape of a weight, which has been calibrated as it was, or that read its type.
     passes_after: tuple[Pass, ...] = ()
-    unrounded_warning = ""  # for a scheme that was written without its extra rounding
 
     def passes_before(self, numerics: Numerics) -> list[Pass]:
         return [restore_float_biases, make_weights_symmetric, make_activations_symmetric]
@@ -33,10 +40,12 @@ class Dialect:
         """Raise a ModelError for a cleaned graph that no pass can put into this dialect."""
         refuse_dynamic_channels(model)
 
-    def write_scheme(self, model: ir.Model, scheme: Scheme, ranges: Ranges, extra_rounding: bool) -> bool:
-        """Returns whether it rounded more tensors than the scheme does, as `extra_rounding` allows."""
+    def write_scheme(
+        self, model: ir.Model, scheme: Scheme, ranges: Ranges, without: Collection[Extra]
+    ) -> list[Extra]:
+        """Returns the extras that it wrote, with the least useful first."""
         QdqWriter(model, scheme).write()
-        return False
+        return []
 
     def type_beside_scheme(self, model: ir.Model) -> ir.DataType | None:
         """The narrow type of what lies between quantized layers, or None to leave that in fp32."""

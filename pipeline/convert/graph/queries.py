@@ -14,6 +14,11 @@ def is_float(value: ir.Value | None) -> bool:
     return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
 
 
+def is_lookup(node: ir.Node) -> bool:
+    """Whether it takes rows of its first input, as an embedding does."""
+    return is_op(node, "Gather") and node.attributes.get_int("axis", 0) == 0
+
+
 def name_of(item: ir.Value | ir.Node) -> str:
     return item.name or ""
 
@@ -61,6 +66,12 @@ def scalar(value: ir.Value | None) -> float | None:
     """The value of a constant that has only one."""
     array = constant(value)
     return float(array.item()) if array is not None and array.size == 1 else None
+
+
+def same_values(one: np.ndarray, other: np.ndarray) -> bool:
+    """Row by row, since weights that differ do so at once."""
+    is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
+    return is_alike and np.array_equal(one[:1], other[:1]) and np.array_equal(one, other)
 
 
 def permutation(value: ir.Value) -> tuple[ir.Value, tuple[int, ...]]:

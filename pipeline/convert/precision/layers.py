@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.graph.names import layer_name
-from pipeline.convert.graph.queries import constant_tensor, name_of, only_consumer, operand
+from pipeline.convert.graph.queries import constant_tensor, input_of, name_of, only_consumer, operand
 from pipeline.runtime.graph.operators import CONVOLUTIONS
 
 _PRODUCTS = ("Gemm", "MatMul", "Einsum")
@@ -54,8 +54,30 @@ class Layer:
         return self.op in CONVOLUTIONS
 
     @property
+    def is_plain_product(self) -> bool:
+        """Whether it is `x @ weight`, plus at most a constant for each output channel."""
+        attributes, bias = self.node.attributes, input_of(self.node, 2)
+        is_scaled = any(attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta"))
+        width = self.output.shape[-1] if self.output.shape else None
+        has_plain_bias = bias is None or (
+            constant_tensor(bias) is not None and list(bias.shape or ()) == [width]
+        )
+        return self.op in ("MatMul", "Gemm") and self.channel_axis == -1 and not is_scaled and has_plain_bias
+
+    @property
+    def is_stored_lstm(self) -> bool:
+        """Whether it is an LSTM whose weights are float32 constants."""
+        stored = map(constant_tensor, self.node.inputs[1:3])
+        return self.op == "LSTM" and all(w is not None and w.dtype == ir.DataType.FLOAT for w in stored)
+
+    @property
     def quantized_type(self) -> ir.DataType | None:
-        """The type of its weights, if both they and its input come out of a DequantizeLinear."""
+        """The type of its weights, if both they and its input come out of a DequantizeLinear.
+
+        A layer may also have become an operator that reads 8-bit weights as they are.
+        """
+        if self.weight.dtype == ir.DataType.INT8:
+            return self.weight.dtype
         return _dequantized_type(self.input) and _dequantized_type(self.weight)
 
     @property

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from pipeline.convert.engine.dialect import Dialect
-from pipeline.convert.graph.names import original_name
+from pipeline.convert.engine.dialect import Dialect, Extra
+from pipeline.convert.graph.names import layer_name, original_name
+from pipeline.convert.graph.queries import operand, producer
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer, find_layers
 from pipeline.convert.precision.lowered import LayerAccount, Lowered
@@ -14,6 +15,7 @@ from pipeline.convert.precision.narrow.narrowing import Narrowed, narrow
 from pipeline.convert.precision.quantize.placement import is_kept_float, share, work
 from pipeline.convert.precision.quantize.scheme import Scheme
 from pipeline.convert.precision.quantize.streams import fold_smoothing
+from pipeline.convert.precision.quantize.tables import lookups_of, quantize_tables
 from pipeline.core.precisions import PRECISIONS, precision_of
 from pipeline.core.variants import Precision
 
@@ -22,8 +24,8 @@ from pipeline.core.variants import Precision
 class Form:
     """What is left wider than the precision and its scheme ask."""
 
-    extra_rounding: bool = True  # see `Dialect.write_scheme`
-    floats: frozenset[str] = frozenset()  # layers of the scheme that stay in float after all
+    without: frozenset[Extra] = frozenset()
+    floats: frozenset[str] = frozenset()  # parts of the scheme that stay in float after all
     wide: frozenset[str] = frozenset()  # the first outputs of nodes that stay in fp32
     narrows: bool = True  # false keeps every node in fp32
 
@@ -36,7 +38,7 @@ class Written:
     """A graph in one form: its account, and what another form could leave wider."""
 
     lowered: Lowered
-    rounds_extra: bool
+    extras: list[Extra]
     narrowed: Narrowed
 
 
@@ -58,14 +60,20 @@ def lower_model(
         for glob in keep_float
         if not any(is_kept_float(node, [glob]) for node in model.graph)
     ]
+    tables = {
+        name: lookups_of(model.graph.initializers[name])[0] for name in (scheme.tables if scheme else ())
+    }
     if scheme:
-        for name in sorted(form.floats):
-            del scheme.layers[name]
-            scheme.reasons[name] = f"in {precision}, as this backend runs it, it adds too much error"
+        scheme.leave_in_float(form.floats, f"in {precision}, as this backend runs it, it adds too much error")
         fold_smoothing(model, scheme, ranges)
     passes = dialect.before_precision(model, precision, skip_passes)
     layers = find_layers(model.graph)
-    rounds_extra = scheme is not None and dialect.write_scheme(model, scheme, ranges, form.extra_rounding)
+    ops = {layer: layer.op for layer in layers}  # before a backend has put its own in their place
+    inner = len(find_layers(model.graph.all_nodes())) - len(layers)
+    extras = []
+    if scheme:
+        quantize_tables(model, scheme)
+        extras = dialect.write_scheme(model, scheme, ranges, form.without)
 
     # A graph that came quantized stays in fp32, which holds its trained scales exactly.
     dtype = dialect.type_beside_scheme(model) if scheme else None
@@ -78,30 +86,43 @@ def lower_model(
     reasons = narrowed.reasons
     if numerics.is_quantized:
         reasons = scheme.reasons if scheme else {layer.name: "it is float in the source" for layer in layers}
-    accounts = [_account(layer, peaks.get(layer.name), reasons, scheme) for layer in layers]
+    accounts = [_table_account(name, lookup, reasons) for name, lookup in tables.items()]
+    accounts += [_account(layer, ops[layer], peaks.get(layer.name), reasons, scheme) for layer in layers]
     quantized_share: float | None = share((layer for layer in layers if layer.quantized_type), layers, ranges)
-    if quantized_share and (inner := len(find_layers(model.graph.all_nodes())) - len(layers)):
+    if scheme and not layers:
+        quantized_share = None  # of a model that is all tables
+    if quantized_share and inner:
         quantized_share = None
         warnings.append(
             f"The quantized share is not known: an If or a Loop holds {inner} of the layers, "
             "whose work cannot be counted and which convert-fleet does not quantize."
         )
-    warnings += [] if form.extra_rounding else [dialect.unrounded_warning]
+    warnings += [extra.warning_without for extra in form.without if extra.warning_without]
     narrow_share = None
     if numerics.is_narrow_float and work(layers, ranges):
         narrow_share = share((layer for layer in layers if layer.name not in reasons), layers, ranges)
     passes |= dialect.after_precision(model, skip_passes)
-    return Written(Lowered(quantized_share, narrow_share, passes, accounts, warnings), rounds_extra, narrowed)
+    return Written(Lowered(quantized_share, narrow_share, passes, accounts, warnings), extras, narrowed)
+
+
+def _table_account(name: str, lookup: ir.Node, reasons: dict[str, str]) -> LayerAccount:
+    table = operand(lookup)
+    dtype = operand(node).dtype if (node := producer(table, "DequantizeLinear")) else table.dtype
+    return LayerAccount(layer_name(lookup), lookup.op_type, _shown(dtype), None, None, reasons.get(name))
+
+
+def _shown(dtype: ir.DataType | None) -> str:
+    name = (dtype or ir.DataType.FLOAT).name
+    return precision_of(name.replace("UINT", "INT")) or name.lower()
 
 
 def _account(
-    layer: Layer, peak: float | None, reasons: dict[str, str], scheme: Scheme | None
+    layer: Layer, op: str, peak: float | None, reasons: dict[str, str], scheme: Scheme | None
 ) -> LayerAccount:
-    dtype = layer.quantized_type or layer.weight.dtype or ir.DataType.FLOAT
     return LayerAccount(
         layer=layer.path,
-        op=layer.op,
-        dtype=precision_of(dtype.name.replace("UINT", "INT")) or dtype.name.lower(),
+        op=op,
+        dtype=_shown(layer.quantized_type or layer.weight.dtype),
         range=peak,
         error=scheme.errors.get(layer.name) if scheme else None,
         reason=None if layer.quantized_type else reasons.get(layer.name),

@@ -40,10 +40,11 @@ async def lower(
         audition = await _audition(steps, model, prepared, ranges, precision)
         if needs_scheme:
             method, percentile = model.calibration.method, model.calibration.percentile
+            kernels = TRAITS[backend].kernels
             quantize = Quantize(
-                graph, statistics.artifact, audition, precision, method, percentile, model.keep_float
+                graph, statistics.artifact, audition, precision, kernels, method, percentile, model.keep_float
             )
-            scheme = await steps.run(quantize, precision=precision)
+            scheme = await steps.run(quantize, precision=precision, part=kernels.name)
             stage, chosen = replace(stage, scheme=scheme.artifact), scheme.info or chosen
         if audition.tolerance and not chosen.rejection:
             stage = replace(stage, audition=audition)

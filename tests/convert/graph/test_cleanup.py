@@ -3,12 +3,14 @@ import onnx
 import onnx_ir as ir
 import pytest
 import torch
+from onnx_ir.passes import common
 from torch import nn
 
 from pipeline.convert.engine.dialects import get_dialect
 from pipeline.convert.graph.names import layer_name, module_path
 from pipeline.convert.graph.passes.cleanup import MIN_OPSET, clean_up
 from pipeline.convert.graph.passes.framework import run_passes
+from pipeline.convert.graph.passes.simplify import simplify
 from pipeline.convert.graph.queries import constant
 from pipeline.convert.graph.rewrite_stage import Rewrite
 from pipeline.core.errors import ModelError
@@ -224,3 +226,47 @@ def test_outputs_that_are_inputs_constants_or_each_other_keep_their_names():
     ]
     for actual, wanted in zip(run(model, x=floats(2)), expected, strict=True):
         np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    ("seen", "rows", "is_dropped"),
+    [([True, True], 4, True), ([True, False], 4, False), ([True, True], 1, False)],
+)
+def test_a_mask_is_dropped_only_if_it_hides_nothing_and_broadcasts_nothing(seen, rows, is_dropped):
+    model = parse(
+        f"""(float[{rows},2] x, float[4,2] like) => (float[4,2] y) {{
+            shape = Shape(like)\n keep = Expand(seen, shape)\n mask = Where(keep, zero, low)
+            y = Add(x, mask)
+        }}""",
+        seen=np.array(seen),
+        zero=np.float32(0),
+        low=np.float32(-9),
+    )
+    inputs = {"x": floats(rows, 2), "like": floats(4, 2)}
+    expected = run(model, **inputs)
+    common.ShapeInferencePass()(model)
+    run_passes(model, [simplify])
+    assert ("Add" not in ops(model)) == is_dropped
+    np.testing.assert_array_equal(run(model, **inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("body", "left"),
+    [
+        ("moved = Add(n, shift)\n y = Mul(moved, gain)", 0),
+        ("moved = Add(n, shift)\n y = Mul(moved, n)", 2),
+        ("scaled = Mul(n, gain)\n y = Add(scaled, n)", 2),
+        ("y = Mul(n, column)", 1),
+    ],
+)
+def test_a_norm_takes_over_only_the_constants_that_all_its_readers_want(body, left):
+    model = parse(
+        f"(float[4,4] x) => (float[4,4] y) {{ n = LayerNormalization(x, gamma)\n {body} }}",
+        **{name: floats(4, seed=seed) for seed, name in enumerate(("gamma", "shift", "gain"))},
+        column=floats(4, 1),
+    )
+    expected = run(model, x=floats(4, 4))
+    clean_up(model)
+    get_dialect("onnxruntime").after_precision(model)
+    assert ops(model)["Add"] + ops(model)["Mul"] == left
+    np.testing.assert_allclose(run(model, x=floats(4, 4)), expected, atol=1e-5)

@@ -14,6 +14,7 @@ from pipeline.convert.precision.search.goal import Goal
 from pipeline.convert.precision.search.rehearsal import rehearse
 from pipeline.core.batches import Batch
 from pipeline.core.errors import ModelError
+from pipeline.core.precisions import Kernels
 from pipeline.core.signature import DimRange, Signature, TensorSpec
 from pipeline.core.tolerance import Limits
 from pipeline.runtime.runners.emulation import faithful_session
@@ -39,7 +40,7 @@ def batched(x, size, least=1):
 def scales(x, size, method):
     model = ir.from_proto(mlp())
     statistics = calibrate(model, batched(x, size), rebatcher())
-    options = SchemeOptions(INT8, method, 99.0, (), GOAL if method == "auto" else None)
+    options = SchemeOptions(INT8, Kernels(), method, 99.0, (), GOAL if method == "auto" else None)
     rehearsal = rehearse(
         Session(mlp().SerializeToString()), batched(x, size), (), rebatcher(), statistics.ranges
     )
@@ -93,7 +94,7 @@ def test_one_pass_serves_every_method_precision_and_target(stages):
         for precision, dialect in [("fp16", "tensorrt"), ("int8", "tensorrt"), ("int8", "onnxruntime")]:
             subject.lower(precision, dialect)
     names = [stage.name for stage in stages.ran]
-    assert (names.count("calibrate"), names.count("quantize")) == (1, 2)
+    assert (names.count("calibrate"), names.count("quantize")) == (1, 4)  # a CPU has a search of its own
 
 
 @pytest.mark.parametrize("data", [None, {"h0": normal(1, 32)}, {"h0": normal(1, 32).repeat(40, 0)}])

@@ -15,6 +15,7 @@ from pipeline.convert.precision.quantize.quantizer import Quantizer, Style
 from pipeline.convert.precision.quantize.scheme import Scheme
 from pipeline.convert.precision.rebatch import Rebatcher
 from pipeline.convert.precision.search.simulation import Simulator
+from pipeline.core.backends import TRAITS
 from pipeline.core.batches import Batch
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature, TensorSpec
@@ -77,7 +78,7 @@ def test_every_layer_in_every_style_passes_the_lint_and_computes_what_was_simula
         model, [Batch("", {"x": x}, 4, 4)], Rebatcher(Signature((TensorSpec("x", "float32", shape),)))
     )
     (layer,) = found = find_layers(model.graph)
-    numbers = Quantizer(found, statistics, number_format, 100).quantize(layer, style)
+    numbers = Quantizer(found, statistics, number_format, 100, TRAITS[dialect].kernels).quantize(layer, style)
     simulator = Simulator(model, found, number_format, 1)
     simulated = simulator.finish(simulator.start([{"x": x}]), {layer: numbers})[0]["y"]
 

@@ -1,67 +1,101 @@
 """Writing a scheme into a graph as the Q/DQ that ONNX Runtime turns into integer kernels."""
 
+from collections.abc import Collection
+
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import insert_after
+from pipeline.convert.engine.dialect import Extra
+from pipeline.convert.engine.onnxruntime.integer_scores import blocks_to_quantize, quantize_scores
+from pipeline.convert.engine.onnxruntime.recurrent import quantize_lstm
+from pipeline.convert.graph.edit import insert_after, insert_before, set_constant
 from pipeline.convert.graph.names import original_name
+from pipeline.convert.graph.passes.quantized.weights import store_unsigned
 from pipeline.convert.graph.queries import constant, is_op, name_of, only_consumer, operand
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer, find_layers
 from pipeline.convert.precision.quantize.formats import coarsened
+from pipeline.convert.precision.quantize.pairs import is_paired
 from pipeline.convert.precision.quantize.qdq import FLOAT, QdqWriter
 from pipeline.convert.precision.quantize.scheme import LayerScheme, Scheme
 
 ScaleAndZero = tuple[np.ndarray, np.ndarray]
+_LARGEST_BIAS = 2**30  # steps, which leaves half of an int32 for the products
+
+SCORES = Extra("attention scores")
+OUTPUTS = Extra(
+    "convolution outputs",
+    "Some convolutions have int8 weights and run in float, no faster than in fp32: "
+    "ONNX Runtime's integer kernel rounds their outputs, which would miss the tolerance.",
+)
 
 
 class CpuWriter(QdqWriter):
-    """The same layers, weights and clips as for TensorRT, with what the CPU's kernels need besides.
+    """Activations are uint8, and paired weights int8. A convolution has an int32 bias and a uint8 output"""
 
-    Activations are uint8, and a convolution has an int32 bias and a quantized output. Weights are uint8
-    too: on x86 without VNNI, the kernels for int8 weights saturate and give wrong results.
-    """
-
-    def __init__(self, model: ir.Model, scheme: Scheme, ranges: Ranges, extra_rounding: bool) -> None:
-        """Without `extra_rounding`, a convolution whose output the scheme leaves in float runs in float."""
+    def __init__(self, model: ir.Model, scheme: Scheme, ranges: Ranges, without: Collection[Extra]) -> None:
         super().__init__(model, scheme)
-        self.rounds_extra = False
-        self._extra_rounding = extra_rounding
+        self.extras: list[Extra] = []
+        self._without = without
         self._ranges = ranges
+        self._measured: dict[ir.Value, ir.Value] = {}  # tensors that take their scale from each call
         self._encodings: dict[ir.Value, ScaleAndZero] = {}  # of the tensors that are quantized already
 
     def write(self) -> None:
+        blocks = [] if SCORES in self._without else blocks_to_quantize(self.model, self.layers, self._ranges)
+        for block in blocks:
+            quantize_scores(block, self._ranges, self.fresh)
+        self.extras += [SCORES] if blocks else []
         for value, encoding in self._convolution_outputs().items():
             self._quantize_in_place(value, encoding)
         for layer in self.layers:
             self.quantize_layer(layer, self.scheme.layers[layer.name])
+        for node in self.model.graph:
+            if node.name in self.scheme.recurrent:
+                quantize_lstm(node)
         self.finish()
 
     def quantize_layer(self, layer: Layer, numbers: LayerScheme) -> None:
-        if numbers.correction is not None:
-            self.add_to_bias(layer, numbers.correction)
-        x = self.smoothed(layer, numbers)
-        encoding = self._encodings.get(x) or self._clipped(x, numbers.input_scale, numbers.offset is not None)
-        if x not in self._encodings:
-            x = self.round_trip(layer.node, x, *encoding)
-        weight = self.dequantized_weight(layer, numbers, numbers.weight.view(np.uint8) ^ np.uint8(128), 128)
-        layer.node.replace_input_with(0, x)
-        layer.node.replace_input_with(1, weight)
-        if layer.op in ("Conv", "Gemm") and len(layer.node.inputs) > 2:
-            self._quantize_bias(layer, encoding[0] * numbers.weight_scale)
+        takes_float_bias = layer.op not in ("Conv", "Gemm") or layer.is_plain_product
+        may_saturate = not is_paired(layer)
+        super().quantize_layer(layer, numbers)
+        if not takes_float_bias and len(layer.node.inputs) > 2:
+            self._quantize_bias(layer, numbers)
+        if may_saturate and (weight := layer.weight.producer()):
+            store_unsigned(weight)
 
-    def _quantize_bias(self, layer: Layer, scale: np.ndarray) -> None:
-        bias = constant(layer.node.inputs[2])
-        if bias is None or bias.shape != scale.shape:
+    def quantized_input(self, layer: Layer, x: ir.Value, numbers: LayerScheme) -> ir.Value:
+        if numbers.input_scale is None:
+            self._measured[x] = self._measured.get(x) or self._scaled_by_each_call(layer.node, x)
+            return self._measured[x]
+        if x not in self._encodings:
+            x = self.round_trip(layer.node, x, *_unsigned(numbers))
+            self._encodings[x] = _unsigned(numbers)
+        return x
+
+    def _scaled_by_each_call(self, reader: ir.Node, x: ir.Value) -> ir.Value:
+        types = {"steps": ir.DataType.UINT8, "scale": FLOAT, "zero_point": ir.DataType.UINT8}
+        outputs = [ir.val(self.fresh.like(x, part), dtype) for part, dtype in types.items()]
+        outputs[0].shape = x.shape
+        reader.prepend(ir.node("DynamicQuantizeLinear", [x], outputs=outputs))
+        return insert_before(reader, "DequantizeLinear", outputs, self.fresh.like(x, "rounded"), FLOAT)
+
+    def _quantize_bias(self, layer: Layer, numbers: LayerScheme) -> None:
+        bias, weight = constant(layer.node.inputs[2]), layer.weight.producer()
+        if bias is None or weight is None or bias.shape != numbers.weight_scale.shape:
             return
-        with np.errstate(all="ignore"):
-            steps = np.rint(bias.astype(np.float64) / scale)
-        if not (np.abs(steps) < 2**30).all():
-            # Left on the layer as floats, ONNX Runtime would make int32 of it all the same, and overflow.
-            shift = layer.along_output(bias * np.float32(layer.node.attributes.get_float("beta", 1.0)))
-            insert_after(layer.output, "Add", [self.store(f"{layer.name}/bias", shift)], self.fresh, FLOAT)
-            layer.node.resize_inputs(2)
-            return
+        unit = self._encodings[layer.input][0].astype(np.float64) * numbers.weight_scale
+        # A dead channel's tiny weights give a step in which its bias overflows. They can spare the digits.
+        stretch = 2 ** np.ceil(np.log2(np.maximum(np.abs(bias) / unit / _LARGEST_BIAS, 1)))
+        if stretch.max() > 1:
+            old = np.asarray(constant(weight.inputs[0]))
+            along = stretch.reshape(-1, *[1] * (old.ndim - 1)) if layer.weight_axis == 0 else stretch
+            set_constant(weight, 0, np.rint(old / along).astype(np.int8), f"{layer.name}/quantized")
+            set_constant(
+                weight, 1, (numbers.weight_scale * stretch).astype(np.float32), f"{layer.name}/scale"
+            )
+        scale = (unit * stretch).astype(np.float32)
+        steps = np.rint(bias / (unit * stretch))
         stored = self.store(f"{layer.name}/bias/quantized", steps.astype(np.int32))
         parameters = self.parameters(f"{layer.name}/bias", scale, np.zeros(scale.shape, np.int32))
         layer.node.replace_input_with(2, self.dequantized(layer, [stored, *parameters], axis=0))
@@ -76,15 +110,16 @@ class CpuWriter(QdqWriter):
                     values += [operand(*residual), _activated(residual[0].outputs[0])]
                     adds.add(residual[0])
         plain = {
-            layer.node: numbers.input_scale
+            layer.node: _unsigned(numbers)
             for layer in self.layers
-            if (numbers := self.scheme.layers[layer.name]).multiplier is None
+            if (numbers := self.scheme.layers[layer.name]).multiplier is None and numbers.input_scale
         }
         # These were smoothed or left in float because their input does not fit 8 bits as it is.
         delicate = {layer.node for layer in find_layers(self.model.graph)} - plain.keys()
         encodings = {}
         for value in values:
-            readers = value.consumers()
+            pooled = _pooled(value)
+            readers = pooled.consumers()
             is_known = original_name(value) in self._ranges.bounds
             if (
                 not value.producer()
@@ -93,25 +128,18 @@ class CpuWriter(QdqWriter):
                 or delicate.intersection(readers)
             ):
                 continue
-            scale = next((plain[node] for node in readers if node in plain), None)
-            is_extra = scale is None or any(node not in plain and node not in adds for node in readers)
-            if self._extra_rounding or not is_extra:
-                encodings[value] = self._whole_range(value) if scale is None else self._clipped(value, scale)
-                self.rounds_extra |= is_extra
+            wanted = next((plain[node] for node in readers if node in plain), None)
+            is_extra = wanted is None or any(node not in plain and node not in adds for node in readers)
+            if OUTPUTS not in self._without or not is_extra:
+                encodings[value] = wanted or self._whole_range(value)
+                encodings[pooled] = encodings[value]
+                self.extras += [OUTPUTS] if is_extra and OUTPUTS not in self.extras else []
         return encodings
 
     def _quantize_in_place(self, value: ir.Value, encoding: ScaleAndZero) -> None:
         parameters = self.parameters(name_of(value), *encoding)
         quantized = insert_after(value, "QuantizeLinear", parameters, self.fresh, ir.DataType.UINT8)
         self._encodings[insert_after(quantized, "DequantizeLinear", parameters, self.fresh, FLOAT)] = encoding
-
-    def _clipped(
-        self, value: ir.Value, symmetric_scale: np.ndarray, is_shifted: bool = False
-    ) -> ScaleAndZero:
-        low, _ = self._ranges.bounds.get(original_name(value), (-1, 1))
-        if low >= 0 and not is_shifted:
-            return symmetric_scale / np.float32(2), np.array(0, np.uint8)
-        return symmetric_scale, np.array(128, np.uint8)
 
     def _least_that_matters(self, value: ir.Value) -> float:
         """Before an Add and a ReLU, whatever the other operand cannot lift above zero is all the same."""
@@ -126,6 +154,18 @@ class CpuWriter(QdqWriter):
         low, high = min(max(low, self._least_that_matters(value)), 0), max(high, 0)
         scale = np.float32((high - low) / 255 or 1)
         return np.array(scale), np.array(np.rint(-low / scale), np.uint8)
+
+
+def _unsigned(numbers: LayerScheme) -> ScaleAndZero:
+    assert numbers.input_scale is not None and numbers.input_zero is not None
+    return numbers.input_scale, np.asarray(numbers.input_zero + 128, np.uint8)
+
+
+def _pooled(value: ir.Value) -> ir.Value:
+    """Past a MaxPool, which stays in integers only if its result has the scale of its input."""
+    node = only_consumer(value)
+    is_pool = node and is_op(node, "MaxPool") and len(node.outputs) == 1
+    return node.outputs[0] if node and is_pool and not node.outputs[0].is_graph_output() else value
 
 
 def _activated(value: ir.Value) -> ir.Value:

@@ -4,12 +4,19 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from pipeline.convert.engine.dialect import Dialect
+from pipeline.convert.engine.dialect import Dialect, Extra
 from pipeline.convert.engine.onnxruntime.cpu_form import CpuWriter
+from pipeline.convert.engine.onnxruntime.integer_kernels import (
+    fuse_integer_products,
+    look_up_before_dequantizing,
+    pad_colour_channels,
+)
+from pipeline.convert.engine.onnxruntime.norms import fold_into_norms, keep_residuals_out_of_norms
 from pipeline.convert.graph.passes.attention.bias import fold_attention_bias
 from pipeline.convert.graph.passes.attention.fusion import fuse_attention
 from pipeline.convert.graph.passes.framework import Pass
 from pipeline.convert.graph.passes.quantized.weights import make_weights_unsigned
+from pipeline.convert.graph.passes.tied_weights import share_tied_weights
 from pipeline.convert.graph.queries import name_of, producer
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer
@@ -18,9 +25,13 @@ from pipeline.core.precisions import Numerics
 
 
 class OnnxRuntimeDialect(Dialect):
-    unrounded_warning = (
-        "Some convolutions have int8 weights and run in float, no faster than in fp32: "
-        "ONNX Runtime's integer kernel rounds their outputs, which would miss the tolerance."
+    passes_after = (
+        fuse_integer_products,
+        pad_colour_channels,
+        look_up_before_dequantizing,
+        fold_into_norms,
+        keep_residuals_out_of_norms,
+        share_tied_weights,
     )
 
     def passes_before(self, numerics: Numerics) -> list[Pass]:
@@ -31,10 +42,12 @@ class OnnxRuntimeDialect(Dialect):
     def refuse(self, model: ir.Model) -> None:
         """It runs any valid graph."""
 
-    def write_scheme(self, model: ir.Model, scheme: Scheme, ranges: Ranges, extra_rounding: bool) -> bool:
-        writer = CpuWriter(model, scheme, ranges, extra_rounding)
+    def write_scheme(
+        self, model: ir.Model, scheme: Scheme, ranges: Ranges, without: Collection[Extra]
+    ) -> list[Extra]:
+        writer = CpuWriter(model, scheme, ranges, without)
         writer.write()
-        return writer.rounds_extra
+        return writer.extras
 
     def wide_nodes(self, layers: Collection[Layer]) -> dict[str, str]:
         """A batch-first LSTM is followed by such a pair."""

@@ -9,13 +9,14 @@ from pipeline.convert.engine.obstacles import Obstacle
 from pipeline.convert.engine.tensorrt.lint import lint
 from pipeline.convert.graph.passes.convolutions import cancel_unit_axes, lower_conv1d, pin_kernel_shapes
 from pipeline.convert.graph.passes.framework import Pass
+from pipeline.convert.graph.passes.tied_weights import share_tied_weights
 from pipeline.convert.graph.passes.transposed_convolutions import spread_dilated_kernels
 from pipeline.core.precisions import Numerics
 from pipeline.runtime.graph.storage import load_graph
 
 
 class TensorRtDialect(Dialect):
-    passes_after = (spread_dilated_kernels,)
+    passes_after = (spread_dilated_kernels, share_tied_weights)
 
     def passes_before(self, numerics: Numerics) -> list[Pass]:
         return [*super().passes_before(numerics), pin_kernel_shapes, lower_conv1d, cancel_unit_axes]

@@ -17,10 +17,11 @@ class NumberFormat:
     limit: float  # the largest magnitude
     min_opset: int  # the first whose Q/DQ takes it
 
-    def snap(self, scaled: np.ndarray) -> np.ndarray:
+    def snap(self, scaled: np.ndarray, zero: np.ndarray | None = None) -> np.ndarray:
         """The nearest values that the format holds, as QuantizeLinear finds them. Overwrites `scaled`."""
         if self.dtype.is_integer():
-            return np.rint(scaled.clip(-self.limit - 1, self.limit, out=scaled), out=scaled)
+            top = self.limit - (0 if zero is None else float(zero))
+            return np.rint(scaled.clip(top - 2 * self.limit - 1, top, out=scaled), out=scaled)
         scaled.clip(-self.limit, self.limit, out=scaled)
         return scaled.astype(self.dtype.numpy()).astype(np.float32)
 
@@ -38,6 +39,12 @@ class NumberFormat:
         half = scale.astype(np.float16)
         half = np.where((half < scale) | (half == 0), np.nextafter(half, np.float16(np.inf)), half)
         return half.astype(np.float32)
+
+    def spanning(self, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
+        """The scale and the zero point that spread an integer format's steps over a range that holds zero."""
+        low, high = min(low, 0), max(high, 0)
+        scale = self.scale_for((high - low) * self.limit / (2 * self.limit + 1))
+        return scale, np.asarray(np.rint(-low / scale) - self.limit - 1, np.float32)
 
 
 INT8 = NumberFormat("int8", ir.DataType.INT8, 127, 13)

@@ -8,9 +8,10 @@ import onnx_ir as ir
 from pipeline.convert.graph.names import module_path
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer
+from pipeline.core.precisions import Kernels
 
 KEPT_BY_USER = "keep_float names it"
-_TENSOR_CORE_WIDTH = 16
+_LEAST_CHANNELS = 16
 # Narrow layers are spared only while they are a small part of the work: the user did ask for 8 bits.
 _NARROW_SHARE = 0.09
 
@@ -23,18 +24,19 @@ def is_kept_float(node: ir.Node, globs: Collection[str]) -> bool:
 
 
 def reasons_to_stay_float(
-    layers: Sequence[Layer], ranges: Ranges, keep_float: Collection[str]
+    layers: Sequence[Layer], ranges: Ranges, keep_float: Collection[str], kernels: Kernels
 ) -> dict[str, str]:
     reasons = {}
     for layer in layers:
-        if reason := KEPT_BY_USER if is_kept_float(layer.node, keep_float) else layer.obstacle():
+        obstacle = None if kernels.run_time_scales and layer.is_stored_lstm else layer.obstacle()
+        if reason := KEPT_BY_USER if is_kept_float(layer.node, keep_float) else obstacle:
             reasons[layer.name] = reason
         elif not work([layer], ranges):
             reasons[layer.name] = "no calibration sample reached it"
     candidates = [layer for layer in layers if layer.name not in reasons]
     allowance = _NARROW_SHARE * work(candidates, ranges)
     for layer in sorted(candidates, key=lambda layer: work([layer], ranges)):
-        if (reason := _gains_nothing(layer, ranges)) and work([layer], ranges) <= allowance:
+        if (reason := _gains_nothing(layer, ranges, kernels)) and work([layer], ranges) <= allowance:
             allowance -= work([layer], ranges)
             reasons[layer.name] = reason
     return reasons
@@ -50,10 +52,14 @@ def share(part: Iterable[Layer], whole: Iterable[Layer], ranges: Ranges) -> floa
     return work(part, ranges) / total if total else 0.0
 
 
-def _gains_nothing(layer: Layer, ranges: Ranges) -> str | None:
+def _gains_nothing(layer: Layer, ranges: Ranges, kernels: Kernels) -> str | None:
+    """On a CPU, only a small head: a float convolution would break a chain of integer ones."""
+    if layer.op == "LSTM" or (layer.is_convolution and not kernels.tensor_cores):
+        return None
     inputs, outputs = layer.channels
-    if min(inputs, outputs) < _TENSOR_CORE_WIDTH:
-        return f"with under {_TENSOR_CORE_WIDTH} channels it gains nothing from 8 bits"
-    if not layer.is_convolution and work([layer], ranges) <= inputs * outputs * ranges.samples:
+    if min(inputs, outputs) < _LEAST_CHANNELS:
+        return f"with under {_LEAST_CHANNELS} channels it gains nothing from 8 bits"
+    is_one_row = not layer.is_convolution and work([layer], ranges) <= inputs * outputs * ranges.samples
+    if is_one_row and kernels.tensor_cores:
         return "a matrix-vector product gains nothing from 8 bits"
     return None

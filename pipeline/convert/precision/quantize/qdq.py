@@ -58,10 +58,14 @@ class QdqWriter:
     def quantize_layer(self, layer: Layer, numbers: LayerScheme) -> None:
         if numbers.correction is not None:
             self.add_to_bias(layer, numbers.correction)
-        x = self.round_trip(layer.node, self.smoothed(layer, numbers), numbers.input_scale)
-        weight = self.dequantized_weight(layer, numbers, numbers.weight)
+        x = self.quantized_input(layer, self.smoothed(layer, numbers), numbers)
+        weight = self.dequantized_weight(layer, numbers)
         layer.node.replace_input_with(0, x)
         layer.node.replace_input_with(1, weight)
+
+    def quantized_input(self, layer: Layer, x: ir.Value, numbers: LayerScheme) -> ir.Value:
+        assert numbers.input_scale is not None
+        return self.round_trip(layer.node, x, numbers.input_scale)
 
     def smoothed(self, layer: Layer, numbers: LayerScheme) -> ir.Value:
         x = layer.input
@@ -88,16 +92,14 @@ class QdqWriter:
             self._made[key] = x
         return self._made[key]
 
-    def dequantized_weight(
-        self, layer: Layer, numbers: LayerScheme, stored: np.ndarray, zero_point: int = 0
-    ) -> ir.Value:
+    def dequantized_weight(self, layer: Layer, numbers: LayerScheme) -> ir.Value:
         name = name_of(layer.weight)
         key = ("weight", layer.weight, layer.weight_axis, numbers.weight_scale.tobytes())
         known = self._made.get(key)
-        stored = stored.reshape(layer.weight_shape)  # a 1D convolution may have become a 2D one
+        stored = numbers.weight.reshape(layer.weight_shape)  # a 1D convolution may have become a 2D one
         if known is None or constant(known).tobytes() != stored.tobytes():  # type: ignore[union-attr]
             self._made[key] = self.store(f"{name}/quantized", stored)
-        zeros = np.full(numbers.weight_scale.shape, zero_point, stored.dtype)
+        zeros = np.zeros(numbers.weight_scale.shape, stored.dtype)
         inputs = [self._made[key], *self.parameters(name, numbers.weight_scale, zeros)]
         return self.dequantized(layer, inputs, layer.weight_axis or 0)
 

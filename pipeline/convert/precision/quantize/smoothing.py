@@ -6,8 +6,9 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
-from pipeline.convert.graph.queries import operand
+from pipeline.convert.graph.queries import operand, producer
 from pipeline.convert.precision.calibrate.statistics import Distribution, Statistics, input_key
 from pipeline.convert.precision.layers import Layer, find_layers
 from pipeline.convert.precision.quantize.formats import FP16, coarsened, magnitude
@@ -17,12 +18,14 @@ from pipeline.convert.precision.quantize.streams import Stream, find_streams
 _WORTHWHILE_NOISE = 0.5
 # From this many values on, the extremes of a channel are seldom passed on other data.
 _AMPLE_VALUES = 4096
+_ALIKE_PIXELS = 16  # neighbours in a feature map say about as much as one value
 
 
 class Smoothing(NamedTuple):
     offset: np.ndarray | None
     multiplier: np.ndarray
-    peak: float  # of the smoothed tensor
+    low: float  # the least value of the smoothed tensor to allow for
+    peak: float  # and its largest magnitude
 
 
 class Smoother:
@@ -37,12 +40,16 @@ class Smoother:
             self._readers.setdefault(self._source(layer), []).append(layer)
         self._weights: dict[Stream | str, np.ndarray] = {}
 
-    def for_input(self, layer: Layer, strength: float) -> Smoothing | None:
+    def for_input(self, layer: Layer, strength: float, thrifty: bool = False) -> Smoothing | None:
         source, distribution = self._source(layer), self._distributions[input_key(layer)]
         if not strength:
             return None
         if isinstance(source, Stream):
             return self._in_stream(source, distribution, strength)
+        if _are_pooled_detections(layer.input) or (
+            thrifty and not producer(layer.input, "LayerNormalization")
+        ):
+            return None
         # A convolution pads with zeros, so its input cannot be moved.
         middle = (coarsened(distribution.low) + coarsened(distribution.high)) / 2
         offset = None if layer.is_convolution else _storable(-middle)
@@ -55,7 +62,7 @@ class Smoother:
             (_reach(distribution).max() * weights) ** 2
         )
         peak *= _headroom(distribution)
-        return Smoothing(offset, multiplier, peak) if noise < _WORTHWHILE_NOISE else None
+        return _smoothing(distribution, offset, multiplier, peak) if noise < _WORTHWHILE_NOISE else None
 
     def for_skip(self, layer: Layer, strength: float) -> Smoothing | None:
         """That of a layer which reads the same tensor. Any other skip input is better left in float."""
@@ -69,9 +76,9 @@ class Smoother:
         weights = self._weight_sizes(stream)
         if not reach.any() or not weights.any():
             return None
-        multiplier = _multiplier(reach, weights, strength)
-        peak = float((_with_floor(_reach(distribution)) * multiplier).max())
-        return Smoothing(None, multiplier, peak * _headroom(distribution))
+        multiplier = _multiplier(_with_floor(reach, 1), weights, strength)
+        peak = float((_with_floor(_reach(distribution), 1) * multiplier).max())
+        return _smoothing(distribution, None, multiplier, peak * _headroom(distribution, _ALIKE_PIXELS))
 
     def _source(self, layer: Layer) -> Stream | str:
         stream = self._streams.get(layer.input)
@@ -86,20 +93,38 @@ class Smoother:
         return self._weights[source]
 
 
+def _smoothing(
+    seen: Distribution, offset: np.ndarray | None, multiplier: np.ndarray, peak: float
+) -> Smoothing:
+    lows = (coarsened(seen.low) + (0 if offset is None else offset)) * multiplier
+    return Smoothing(offset, multiplier, max(2 * float(lows.min()), -peak), peak)
+
+
+def _are_pooled_detections(value: ir.Value) -> bool:
+    """Such as a classifier's features. Each is loud only for its own class, which the samples may lack."""
+    while node := producer(value, "Flatten", "Reshape", "Squeeze"):
+        value = operand(node)
+    pool = producer(value, "GlobalAveragePool", "ReduceMean")
+    return bool(pool and producer(pool.inputs[0], "Relu"))
+
+
 def _reach(distribution: Distribution, offset: np.ndarray | None = None) -> np.ndarray:
     shift = 0 if offset is None else offset
     return np.maximum(coarsened(distribution.high) + shift, -coarsened(distribution.low) - shift)
 
 
-def _headroom(distribution: Distribution) -> float:
+def _headroom(distribution: Distribution, alike: int = 1) -> float:
     """Every channel is stretched to the clip. The search cannot see what that costs: its samples set it."""
-    values = round(distribution.counts.sum() / distribution.low.size)
+    values = round(distribution.counts.sum() / distribution.low.size / alike)
     return max(math.log(_AMPLE_VALUES) / math.log(max(values, 8)), 1)
 
 
-def _with_floor(reach: np.ndarray) -> np.ndarray:
-    """A channel that calibration saw nearly silent may yet speak."""
-    return np.maximum(reach, np.median(reach[reach > 0]) / 8) if reach.any() else reach
+def _with_floor(reach: np.ndarray, share: float = 1 / 8) -> np.ndarray:
+    """A channel that calibration saw nearly silent may yet speak, at this share of the median.
+
+    After a ReLU it speaks as loudly as any: such a channel detects something rare.
+    """
+    return np.maximum(reach, np.median(reach[reach > 0]) * share) if reach.any() else reach
 
 
 def _multiplier(reach: np.ndarray, weights: np.ndarray, strength: float) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from pipeline.convert.graph.queries import name_of
 from pipeline.convert.precision.calibrate.statistics import Statistics
 from pipeline.convert.precision.layers import Layer, find_layers
 from pipeline.convert.precision.lowered import Chosen
@@ -12,16 +13,19 @@ from pipeline.convert.precision.quantize.formats import NumberFormat
 from pipeline.convert.precision.quantize.placement import reasons_to_stay_float, share, work
 from pipeline.convert.precision.quantize.quantizer import Quantizer, Style
 from pipeline.convert.precision.quantize.scheme import Scheme
+from pipeline.convert.precision.quantize.tables import find_tables
 from pipeline.convert.precision.search.goal import Deviation, Goal
 from pipeline.convert.precision.search.rehearsal import Rehearsal
 from pipeline.convert.precision.search.search import Search
 from pipeline.convert.precision.search.simulation import Simulator
 from pipeline.convert.precision.search.trials import Trials
+from pipeline.core.precisions import Kernels
 
 
 @dataclass(frozen=True)
 class SchemeOptions:
     format: NumberFormat
+    kernels: Kernels
     method: str
     percentile: float
     keep_float: Collection[str]
@@ -33,13 +37,22 @@ def choose_scheme(
 ) -> tuple[Scheme, Chosen]:
     ranges, goal, name = statistics.ranges, options.goal, options.format.name
     every_layer = find_layers(model.graph)
-    scheme = Scheme(options.format, reasons=reasons_to_stay_float(every_layer, ranges, options.keep_float))
-    layers = [layer for layer in every_layer if layer.name not in scheme.reasons]
+    reasons = reasons_to_stay_float(every_layer, ranges, options.keep_float, options.kernels)
+    placed = [layer for layer in every_layer if layer.name not in reasons]
+    layers = [layer for layer in placed if layer.op != "LSTM"]
+    scheme = Scheme(
+        options.format,
+        reasons=reasons,
+        recurrent=[layer.name for layer in placed if layer not in layers],
+        tables=[name_of(table) for table in find_tables(model.graph, options.keep_float)],
+    )
+    if not layers and scheme.parts:
+        return scheme, Chosen()
     if not layers:
         why = "; ".join(sorted(set(scheme.reasons.values()))) or "it has no Conv, Gemm or MatMul with weights"
         return scheme, Chosen(rejection=f"No layer can be {name}: {why}. Use fp16 or fp32 for this model.")
 
-    quantizer = Quantizer(layers, statistics, options.format, options.percentile)
+    quantizer = Quantizer(layers, statistics, options.format, options.percentile, options.kernels)
     simulator = Simulator(model, layers, options.format, threads)
     floats: set[Layer] = set()
     if goal is None:
@@ -66,8 +79,8 @@ def choose_scheme(
             scheme.reasons[layer.name] = (
                 f"in {name} it causes {part:.1%} of the error, and the tolerance is missed"
             )
-        kept = 1 - share(floats, layers, ranges)
-        if not scheme.layers or kept < goal.tolerance.min_quantized_share - 1e-9:
+        kept = 1 - share(floats, placed, ranges)
+        if not kept or kept < goal.tolerance.min_quantized_share - 1e-9:
             rejection = _rejection(name, kept, goal, outcome, blame)
     return scheme, Chosen(str(style), rejection)
 

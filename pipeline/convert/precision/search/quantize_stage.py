@@ -1,9 +1,10 @@
-"""Choosing the layers to quantize and their scales, once for all the targets."""
+"""Choosing the layers to quantize and their scales, once for all the targets whose kernels are alike."""
 
 from dataclasses import dataclass
 
 from pipeline.convert.precision.lowered import Chosen
 from pipeline.convert.precision.search.rehearse_stage import Audition
+from pipeline.core.precisions import Kernels
 from pipeline.core.variants import Precision
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
@@ -19,6 +20,7 @@ class Quantize(Stage[Chosen]):
     statistics: Artifact
     audition: Audition
     precision: Precision
+    kernels: Kernels
     method: str
     percentile: float
     keep_float: tuple[str, ...] = ()
@@ -33,7 +35,7 @@ class Quantize(Stage[Chosen]):
         statistics = Statistics.load(workspace.open(self.statistics))
         with self.audition.load(workspace) as (rehearsal, goal):
             options = SchemeOptions(
-                FORMATS[self.precision], self.method, self.percentile, self.keep_float, goal
+                FORMATS[self.precision], self.kernels, self.method, self.percentile, self.keep_float, goal
             )
             scheme, chosen = choose_scheme(model, statistics, rehearsal, options, workspace.threads)
         scheme.save(workspace.out)

@@ -25,6 +25,7 @@ _LEAST_MARGIN = 1.05
 _EARLY_SAMPLES, _EARLY_MARGIN = 16, 3
 # Beside 8-bit layers, fp16 is not worth a search until it adds this much to the squared error.
 _NOTABLE_GROWTH = 1.2
+_TABLE_COST = 0.1  # a table does no work, so its size is weighed as this share of it
 _NODE_COST = 1e-4  # of a node without weights, as a share of the work
 
 
@@ -61,12 +62,18 @@ class Settling:
     def settle(self, precision: Precision, scheme: Scheme | None) -> Lowered:
         """Leaves the best graph saved. Its account has a rejection if no form will do."""
         best = self._first_try()
-        if best and best.written.rounds_extra:
-            unrounded = self._try(Form(extra_rounding=False))
-            if unrounded.is_safe or _NOTABLE_GROWTH * unrounded.outcome.error < best.outcome.error:
-                best = unrounded
-        form, miss = best.form if best else AS_ASKED, None
-        if best and self._goal.tolerance.search and not best.is_safe:
+        if best is None:
+            return self._write(AS_ASKED).lowered
+        for extra in best.written.extras:
+            # A mere risk of changed classes is no reason to be as slow as in float.
+            if best.is_safe or (extra.warning_without and not best.outcome.missed(best.outcome.margin)):
+                return self._write(best.form).lowered
+            plainer = self._try(Form(without=best.form.without | {extra}))
+            print(f"without rounding {extra.name}: {plainer.outcome}")
+            if plainer.is_safe or _NOTABLE_GROWTH * plainer.outcome.error < best.outcome.error:
+                best = plainer
+        form, miss = best.form, None
+        if self._goal.tolerance.search and not best.is_safe:
             form, miss = self._fall_back(best, scheme)
         return replace(
             self._write(form).lowered, rejection=self._rejection(precision, miss) if miss else None
@@ -89,7 +96,7 @@ class Settling:
     def _fall_back(self, best: _Tried, scheme: Scheme | None) -> tuple[Form, Deviation | None]:
         """Spares quantized layers first, then narrow nodes. If that takes too much, the miss comes too."""
         few = self._rehearsal.first(self._few, best.outcome.corners_at_risk())
-        in_float = replace(best.form, narrows=False, floats=frozenset(scheme.layers if scheme else ()))
+        in_float = replace(best.form, narrows=False, floats=frozenset(scheme.parts if scheme else ()))
         if self._try(in_float, few).outcome.missed():
             return best.form, None  # precision is not the cause, and the diagnosis will name what is
         is_narrowed = bool(best.written.narrowed.parts)
@@ -112,10 +119,14 @@ class Settling:
 
     def _layers_to_spare(self, unnarrowed: _Tried, scheme: Scheme, few: Rehearsal) -> tuple[Part, bool]:
         """The layers to leave in float, and whether too little would then be quantized."""
-        costs = {frozenset([name]): self._work[name] for name in scheme.layers}
-        budget = sum(costs.values()) - self._least_share * sum(self._work[name] for name in scheme.errors)
-        form, outcome = unnarrowed.form, unnarrowed.outcome
-        return self._spared(costs, lambda names: replace(form, floats=names), outcome, few, budget)
+        work = {name: self._work[name] for name in (*scheme.layers, *scheme.recurrent)}
+        least = self._least_share * sum(self._work[name] for name in (*scheme.errors, *scheme.recurrent))
+        tables = dict.fromkeys(scheme.tables, _TABLE_COST * (sum(work.values()) or 1))
+        costs = {frozenset([name]): cost for name, cost in (tables | work).items()}
+        form, outcome, budget = unnarrowed.form, unnarrowed.outcome, sum(costs.values()) - least
+        spared, _ = self._spared(costs, lambda names: replace(form, floats=names), outcome, few, budget)
+        kept = sum(cost for name, cost in work.items() if name not in spared)
+        return spared, spared.issuperset(scheme.parts) or kept < least * (1 - 1e-9)
 
     def _nodes_to_spare(self, best: _Tried, least_share: float, few: Rehearsal) -> tuple[Part, bool]:
         """The nodes to leave in fp32, and whether too little would then be narrow."""

@@ -90,7 +90,7 @@ class Simulator:
             weight = np.ascontiguousarray(layer.read_weight())
         else:
             weight = numbers.weight.astype(np.float32, order="C")
-            weight *= layer.along_weight(numbers.weight_scale * numbers.input_scale)
+            weight *= layer.along_weight(numbers.weight_scale * _unit(numbers))
             if numbers.skip_scale is not None and (residual := layer.residual()):
                 factor = 1 if numbers.skip_multiplier is None else layer.along_output(numbers.skip_multiplier)
                 state.skip_scales[residual[0]] = numbers.skip_scale / factor
@@ -103,14 +103,18 @@ class Simulator:
 
     def _steps(self, layer: Layer, numbers: LayerScheme, x: np.ndarray) -> np.ndarray:
         """The input in units of its scale, which has been moved into the weights."""
-        factor = 1 / numbers.input_scale
+        factor = 1 / _unit(numbers)
         if numbers.multiplier is not None:
             factor = layer.along_input(numbers.multiplier * factor)
         if numbers.offset is None:
-            return self._format.snap(x * factor)
-        scaled = x + layer.along_input(numbers.offset)
-        scaled *= factor
-        return self._format.snap(scaled)
+            scaled = x * factor
+        else:
+            scaled = x + layer.along_input(numbers.offset)
+            scaled *= factor
+        if numbers.input_scale is not None:
+            return self._format.snap(scaled, numbers.input_zero)
+        scale, zero = self._format.spanning(float(scaled.min(initial=0)), float(scaled.max(initial=0)))
+        return self._format.snap(scaled / scale, zero) * scale
 
     def _run_others(self, piece: Piece, state: State) -> None:
         add = piece.nodes[0]
@@ -136,3 +140,7 @@ class Simulator:
         """Such as the Transpose of a tied table. The layers get their weights directly."""
         uses = [use for value in node.outputs for use in value.uses()]
         return bool(uses) and all(use.node in self._layers and use.idx == 1 for use in uses)
+
+
+def _unit(numbers: LayerScheme) -> np.ndarray:
+    return np.ones((), np.float32) if numbers.input_scale is None else numbers.input_scale

@@ -76,16 +76,20 @@ def make_weights_unsigned(model: ir.Model) -> int:
     if not any(stored_type(node) == ir.DataType.UINT8 for node in nodes_of(model, QUANTIZE)):
         return 0
     count = 0
-    for node, stored, encoding in _on_constants(model, DEQUANTIZE):
+    for node, stored, _ in _on_constants(model, DEQUANTIZE):
         if stored.dtype == np.int8 and any(is_op(layer, *WEIGHTED) for layer in node.successors()):
-            set_constant(node, 0, _plus_128(stored), f"{operand(node).name}/unsigned")
-            replace(encoding, zero_point=_plus_128(encoding.zero_point)).write(node)
+            store_unsigned(node)
             count += 1
     return count
 
 
-def _plus_128(signed: np.ndarray) -> np.ndarray:
-    return signed.view(np.uint8) ^ np.uint8(128)
+def store_unsigned(dequantize: ir.Node) -> None:
+    """For a node that reads an int8 constant."""
+    stored, encoding = constant(dequantize.inputs[0]), Encoding.of(dequantize)
+    assert stored is not None and encoding
+    stored, zero_point = (signed.view(np.uint8) ^ np.uint8(128) for signed in (stored, encoding.zero_point))
+    set_constant(dequantize, 0, stored, f"{operand(dequantize).name}/unsigned")
+    replace(encoding, zero_point=zero_point).write(dequantize)
 
 
 def _on_constants(model: ir.Model, op_type: str) -> Iterator[tuple[ir.Node, np.ndarray, Encoding]]:
