@@ -36,7 +36,7 @@ def zoo_model(name: str, samples: int) -> Model:
             "data": {split: {"factory": f"{_DATA}:{factory}", "args": {"split": split}} for split in splits},
             "calibration": {"samples": samples},
             "validation": {"samples": 256},
-            "tolerance": {"int8": DEFAULT_TOLERANCES["int8"]},
+            "tolerance": DEFAULT_TOLERANCES,
         }
     )
 

@@ -17,17 +17,26 @@ from typing import Any
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-def ours(folder: Path, samples: Path, out: Path, threads: int, method: str, search: bool) -> dict[str, Any]:
+def ours(
+    folder: Path,
+    samples: Path,
+    out: Path,
+    threads: int,
+    method: str = "auto",
+    search: bool = True,
+    backend: str = "tensorrt",
+    precision: str = "int8",
+) -> dict[str, Any]:
     """The recipe's own step: the calibrate, rehearse, quantize and lower stages."""
     from pipeline.convert.precision.steps import lower
     from tests.support.stages import LocalStages
 
     model, prepared = pickle.loads((samples.parent / "prepared.pickle").read_bytes())
-    tolerance = {"int8": model.tolerance["int8"].model_copy(update={"search": search})}
+    tolerance = {precision: model.tolerance[precision].model_copy(update={"search": search})}
     calibration = model.calibration.model_copy(update={"method": method})
     model = model.model_copy(update={"tolerance": tolerance, "calibration": calibration})
     stages = LocalStages(folder / "stages", threads)
-    lowered = stages.recipe(lower, model, prepared, "tensorrt", "int8")
+    lowered = stages.recipe(lower, model, prepared, backend, precision)
     for path, blob in lowered.artifact.files.items():
         stages.cache.download(blob, out / path)
     rejection = {"rejection": lowered.info.rejection} if lowered.info.rejection else {}
@@ -117,7 +126,7 @@ def modelopt(folder: Path, samples: Path, out: Path, threads: int, method: str) 
 
 
 TOOLS = {
-    "ours": partial(ours, method="auto", search=True),
+    "ours": ours,
     "ours-entropy": partial(ours, method="entropy", search=False),
     "calibration-pass": calibration_pass,
     "ort-minmax": partial(onnxruntime, method="MinMax"),
