@@ -82,5 +82,7 @@ def _noise(rows: list[int], is_place: list[bool], width: int, random: np.random.
     for octave in range(octaves):
         patches = [np.arange(size) >> octave * place for size, place in zip(rows, is_place, strict=True)]
         values = random.standard_normal((*(each[-1] + 1 for each in patches), width), np.float32)
-        total += values[np.ix_(*patches)]
+        for axis, each in reversed(list(enumerate(patches))):  # many times faster than one fancy index
+            values = values.take(each, axis) if values.shape[axis] < len(each) else values
+        total += values
     return total / np.sqrt(octaves)
