@@ -98,6 +98,21 @@ def test_other_forms_stay_in_floats(subject, tmp_path):
     assert not emulated(*subject, tmp_path)[1]
 
 
+def test_only_the_rows_that_are_read_are_dequantized(tmp_path):
+    random = np.random.default_rng(0)
+    steps, scales = random.integers(-128, 128, (50, 8), np.int8), random.random(50).astype(np.float16)
+    text = """g (int64[2, 2] ids) => (float[2, 2, 8] y) {
+        table = DequantizeLinear<axis=0>(w, ws, wz)
+        rows = Gather(table, ids)
+        y = Cast<to=1>(rows)
+    }"""
+    model = onnx.shape_inference.infer_shapes(graph(text, w=steps, ws=scales, wz=np.zeros(50, np.int8)))
+    ids = np.array([[3, -1], [0, 3]])
+    y, _ = emulated(model, {"ids": ids}, tmp_path)
+    np.testing.assert_array_equal(y, (steps * scales[:, None])[ids])
+    assert "DequantizeLinear" not in {n.op_type for n in ir.load(tmp_path / "emulated/model.onnx").graph}
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
 def test_the_sums_are_the_same_on_a_cpu_without_vnni(tmp_path):

@@ -14,7 +14,7 @@ from onnx_ir.passes import common
 from pipeline.core.errors import ModelError
 from pipeline.runtime.graph.operators import MOVERS, has_subgraphs, is_standard
 from pipeline.runtime.graph.storage import load_graph, save_graph, weights_of
-from pipeline.runtime.runners.integer_layers import sum_in_integers
+from pipeline.runtime.runners.integer_layers import look_up_before_dequantizing, sum_in_integers
 from pipeline.runtime.runners.onnxruntime import Session
 
 FLOAT = ir.DataType.FLOAT
@@ -31,6 +31,7 @@ def faithful_session(graph: Path, scratch: Path, threads: int = 1) -> Session:
         is_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
         return Session(graph, threads, optimize=not is_quantized)
     sum_in_integers(model)
+    look_up_before_dequantizing(model)
     _round_explicitly(model)
     save_graph(model, scratch / "emulated")
     if sum(weight.size for weight in weights_of(model.graph).values()) <= _MOST_WEIGHTS_KEPT_WIDE:

@@ -28,7 +28,7 @@ def sum_in_integers(model: ir.Model) -> None:
     """Layers of any other form, such as fp8 or a grouped convolution, stay as they are."""
     for node in list(model.graph):
         if layer := _integer_layer(node):
-            tape, output = ir.tape.Tape(), node.outputs[0]
+            tape = ir.tape.Tape()
             may_be_signed = _mixed_signs_are_exact(is_convolution=node.op_type == "Conv")
             sums = _sums(tape, node.op_type, dict(node.attributes), layer, may_be_signed)
             result = tape.op("Mul", [_cast(tape, sums), _constant(tape, layer.scale)])
@@ -37,12 +37,32 @@ def sum_in_integers(model: ir.Model) -> None:
                 if node.op_type == "Conv":
                     bias = tape.op("Reshape", [bias, _constant(tape, np.array([-1, *layer.scale.shape[1:]]))])
                 result = tape.op("Add", [result, bias])
-            assert output.dtype is not None
-            result = _cast(tape, result, output.dtype)
-            ir.convenience.replace_nodes_and_values(model.graph, node, [node], tape.nodes, [output], [result])
-            for index, value in enumerate(tape.initializers):
-                value.name = f"{result.name}/integer_operand_{index}"
-                model.graph.register_initializer(value)
+            _replace(model.graph, node, tape, result)
+
+
+def look_up_before_dequantizing(model: ir.Model) -> None:
+    """Of a table with a scale for each row, only the rows that are read need to become floats."""
+    for node in list(model.graph):
+        is_lookup = (node.domain, node.op_type) == ("", "Gather") and not node.attributes.get_int("axis", 0)
+        table = _symmetric(node.inputs[0], "DequantizeLinear") if is_lookup else None
+        if table is None or node.outputs[0].dtype is None or (steps := _array(table.inputs[0])) is None:
+            continue
+        if _scale(table).shape == steps.shape[:1] and table.attributes.get_int("axis", 1) == 0:
+            tape = ir.tape.Tape()
+            scales = _constant(tape, _scale(table).reshape(-1, *[1] * (steps.ndim - 1)))
+            rows, scales = (tape.op("Gather", [each, node.inputs[1]]) for each in (table.inputs[0], scales))
+            _replace(model.graph, node, tape, tape.op("Mul", [_cast(tape, rows), scales]))
+
+
+def _replace(graph: ir.Graph, node: ir.Node, tape: ir.tape.Tape, result: ir.Value) -> None:
+    """With what is on the tape, whose fp32 result takes the name and the type of the node's."""
+    output = node.outputs[0]
+    assert output.dtype is not None
+    result = _cast(tape, result, output.dtype)
+    ir.convenience.replace_nodes_and_values(graph, node, [node], tape.nodes, [output], [result])
+    for index, value in enumerate(tape.initializers):
+        value.name = f"{result.name}/operand_{index}"
+        graph.register_initializer(value)
 
 
 def _integer_layer(node: ir.Node) -> _Layer | None:
