@@ -236,3 +236,19 @@ def test_other_inputs_are_tried_only_for_a_variant_that_spoils_the_shared_ones()
     assert (
         largest_input(lambda inputs: {"y": np.where(inputs["x"] > 100, np.float32("inf"), inputs["x"])}) < 100
     )
+
+
+def test_a_search_for_other_inputs_runs_no_case_twice():
+    layout, calls = Layout(signature_of(tabular())), []
+    plain = partial(made_up_inputs, layout.signature)
+    ways = [plain, lambda sizes, seed: {"x": plain(sizes, seed)["x"] / 1000}]
+
+    def model(limit, inputs):
+        calls.append((limit, inputs["x"].tobytes()))
+        return {"y": inputs["x"].clip(-limit, limit)}
+
+    exact, variant = partial(model, np.inf), partial(model, 0.1)
+    shared = made_up_cases(ways, layout, exact, exact, [])
+    cases = made_up_cases(ways, layout, exact, variant, [], shared)
+    assert len(calls) == len(set(calls)) == 4 * len(shared)
+    assert all(np.array_equal(case.outputs["y"], case.inputs["x"]) for case in cases)

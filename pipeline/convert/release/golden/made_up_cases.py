@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pipeline.convert.data.batches.spool import digest_of_arrays
 from pipeline.convert.data.layout import Layout
 from pipeline.core.batches import Arrays, Batch, Run
 from pipeline.core.errors import ModelError
@@ -50,6 +51,8 @@ def made_up_cases(
     `chosen` are the best for fp32 alone. They stand, and `exact` is not run, unless the variant spoils them.
     """
     usual, best, least = _variation(itertools.islice(real_outputs, FEWEST_SAMPLES)), None, (0, 0, 0)
+    if chosen:  # one of the ways gives these very cases again
+        exact, variant = _remembering(exact, chosen), _remembering(variant)
     drawn: Iterator[tuple[Sequence[GoldenCase], int]] = (_drawn(make, layout, exact) for make in ways)
     if chosen:
         least, drawn = _attempt(chosen, 0, None, usual).faults, itertools.chain([(chosen, 0)], drawn)
@@ -68,6 +71,20 @@ def made_up_cases(
         replace(case, outputs=case.outputs | {name: answer[name] for name in far_off}, signal_errors=errors)
         for case, answer in zip(best.cases, best.answers, strict=True)
     ]
+
+
+def _remembering(run: Run, known: Iterable[GoldenCase] = ()) -> Run:
+    def key(inputs: Arrays) -> bytes:
+        return digest_of_arrays(inputs[name] for name in sorted(inputs))
+
+    answers = {key(case.inputs): case.outputs for case in known}
+
+    def answer(inputs: Arrays) -> Arrays:
+        if (digest := key(inputs)) not in answers:
+            answers[digest] = run(inputs)
+        return answers[digest]
+
+    return answer
 
 
 def _drawn(make: MakeInputs, layout: Layout, exact: Run) -> tuple[list[GoldenCase], int]:
