@@ -12,6 +12,7 @@ from pipeline.convert.graph.passes import cleanup
 from pipeline.convert.graph.queries import constant, nodes_of
 from pipeline.convert.precision.search.fallback import MOST_ROUNDS, cheapest_cover, fall_back
 from pipeline.convert.precision.search.goal import Deviation, Goal
+from pipeline.convert.precision.search.rehearsal import Rehearsal
 from pipeline.core.batches import Batch
 from pipeline.core.tolerance import Limits
 from pipeline.zoo.schema import DEFAULT_TOLERANCES
@@ -112,6 +113,14 @@ def test_without_the_search_everything_is_quantized_and_the_layer_is_named(stage
     assert lowered.info.quantized_share == 1
     assert subject.missed(lowered, "int8")
     assert re.search(r"lower stage, in fragile \(error \+[\d.]+\)\.", subject.diagnose(lowered, "int8"))
+
+
+def test_with_nothing_to_try_the_float_graph_is_not_rehearsed(stages):
+    subject = Subject(stages, *fragile(), {"search": False}, settings={"method": "max"})
+    table = rows(subject.lower("int8"))
+    assert table["fragile"]["error"] > 10 * table["wide"]["error"] > 0
+    [stage] = (stage for stage in stages.ran if stage.name == "rehearse")
+    assert not Rehearsal.load(stages.folder(stages.call(stage))).expected[0].arrays
 
 
 def test_the_search_never_sees_the_validation_data(stages):

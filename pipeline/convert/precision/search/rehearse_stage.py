@@ -27,7 +27,7 @@ class Rehearse(Stage[None]):
     signature: Artifact
     ranges: Artifact
     samples: Artifact
-    corners: Artifact | None = None  # without them nothing will be tried, and the first batch will do
+    corners: Artifact | None = None  # without them nothing is tried, and the first batch's inputs will do
 
     def run(self, workspace: Workspace) -> None:
         from pipeline.convert.precision.calibrate.statistics import Ranges
@@ -36,7 +36,7 @@ class Rehearse(Stage[None]):
         from pipeline.runtime.runners.onnxruntime import Session
 
         rehearsal = rehearse(
-            Session(workspace.open(self.graph), workspace.threads),
+            Session(workspace.open(self.graph), workspace.threads) if self.corners else lambda inputs: {},
             read_batches(workspace.open(self.samples), slice(None if self.corners else 1)),
             read_batches(workspace.open(self.corners)) if self.corners else (),
             Rebatcher(Signature.load(workspace.open(self.signature))),
