@@ -52,7 +52,7 @@ class Quantizer:
         self._format = number_format
         self._percentile = percentile
         self._clips: dict[tuple[str, str], float] = {}
-        self._smoother = Smoother(layers, statistics)
+        self._smoother = Smoother(layers, statistics, kernels.zero_points)
 
     def quantize(self, layer: Layer, style: Style) -> LayerScheme:
         distribution = self._distributions[input_key(layer)]

@@ -31,7 +31,8 @@ class Smoothing(NamedTuple):
 class Smoother:
     """`strength` runs from 0 to 1: how much of the spread between channels moves into the weights."""
 
-    def __init__(self, layers: Sequence[Layer], statistics: Statistics) -> None:
+    def __init__(self, layers: Sequence[Layer], statistics: Statistics, has_zero_points: bool) -> None:
+        self._has_zero_points = has_zero_points
         self._distributions = statistics.distributions
         self._streams = find_streams(find_layers(layers[0].node.graph or ()))
         # Layers that read one tensor, or one stream, smooth it alike.
@@ -41,28 +42,24 @@ class Smoother:
         self._weights: dict[Stream | str, np.ndarray] = {}
 
     def for_input(self, layer: Layer, strength: float, thrifty: bool = False) -> Smoothing | None:
-        source, distribution = self._source(layer), self._distributions[input_key(layer)]
+        source, seen = self._source(layer), self._distributions[input_key(layer)]
         if not strength:
             return None
         if isinstance(source, Stream):
-            return self._in_stream(source, distribution, strength)
-        if _are_pooled_detections(layer.input) or (
-            thrifty and not producer(layer.input, "LayerNormalization")
-        ):
+            return self._in_stream(source, seen, strength)
+        follows_a_norm = producer(layer.input, "LayerNormalization") is not None
+        if _are_pooled_detections(layer.input) or (thrifty and not follows_a_norm):
             return None
-        # A convolution pads with zeros, so its input cannot be moved.
-        middle = (coarsened(distribution.low) + coarsened(distribution.high)) / 2
-        offset = None if layer.is_convolution else _storable(-middle)
-        reach, weights = _reach(distribution, offset), self._weight_sizes(source)
-        if not reach.any() or not weights.any():
-            return None
-        multiplier = _multiplier(reach, weights, strength)
-        peak = float((_with_floor(reach) * multiplier).max())
-        noise = np.sum((peak * weights / multiplier) ** 2) / np.sum(
-            (_reach(distribution).max() * weights) ** 2
-        )
-        peak *= _headroom(distribution)
-        return _smoothing(distribution, offset, multiplier, peak) if noise < _WORTHWHILE_NOISE else None
+        weights = self._weight_sizes(source)
+        best, noise = self._tried(seen, None, weights, strength)
+        if not layer.is_convolution:  # which pads with zeros, so that its input cannot be moved
+            middle = (coarsened(seen.low) + coarsened(seen.high)) / 2
+            centred, centred_noise = self._tried(seen, _storable(-middle), weights, strength)
+            # A zero point does most of what an offset does, and needs no addition at run time.
+            is_dear = self._has_zero_points and not follows_a_norm
+            if not is_dear or centred_noise < _WORTHWHILE_NOISE * noise:
+                best, noise = centred, centred_noise
+        return best if noise < _WORTHWHILE_NOISE else None
 
     def for_skip(self, layer: Layer, strength: float) -> Smoothing | None:
         """That of a layer which reads the same tensor. Any other skip input is better left in float."""
@@ -70,6 +67,22 @@ class Smoother:
         stream = self._streams.get(skip := operand(*residual)) if residual else None
         readers = (reader for reader in self._readers.get(stream or "", ()) if reader.input is skip)
         return next((self.for_input(reader, strength) for reader in readers), None)
+
+    def _tried(
+        self, seen: Distribution, offset: np.ndarray | None, weights: np.ndarray, strength: float
+    ) -> tuple[Smoothing | None, float]:
+        """With the rounding noise that it leaves, as a share of that without smoothing."""
+        reach = _reach(seen, offset)
+        if not reach.any() or not weights.any():
+            return None, math.inf
+        multiplier = _multiplier(reach, weights, strength)
+        peak = float((_with_floor(reach) * multiplier).max())
+        smoothing = _smoothing(seen, offset, multiplier, peak * _headroom(seen))
+        before, after = float(_reach(seen).max()), peak
+        if self._has_zero_points:
+            before = float(coarsened(max(seen.high.max(), 0)) - coarsened(min(seen.low.min(), 0)))
+            after = peak - max(min(smoothing.low, 0), -peak)
+        return smoothing, float(np.sum((after * weights / multiplier) ** 2) / np.sum((before * weights) ** 2))
 
     def _in_stream(self, stream: Stream, distribution: Distribution, strength: float) -> Smoothing | None:
         reach = reduce(np.maximum, (_reach(self._distributions[input_key(r)]) for r in self._readers[stream]))

@@ -15,7 +15,7 @@ SMOOTHING_STRENGTHS = (0.6, 0.75, 0.9)
 _EARLY_PASSES = ((16, 3), (32, 2))
 _LAYERS_RESTYLED = 4
 # More smoothing costs a few percent of the time, and a layer that later has to return to float far more.
-_THRIFTY_MARGIN = 1.15
+_THRIFTY_MARGIN = 1.5
 
 
 class Search:
@@ -44,7 +44,6 @@ class Search:
         if methods:
             self._consider_method(methods.pop(0))
         if self.style.thrifty:
-            self._consider(replace(self.style, smoothing=0, thrifty=False))
             if not self._screened.missed() and self._miss(_THRIFTY_MARGIN) is None:
                 return None
         else:
@@ -60,6 +59,8 @@ class Search:
         self._consider(middle)
         if not self._consider(strong):
             self._consider(weak)
+        if self.style.thrifty:  # which it began with, untried
+            self._consider(replace(self.style, smoothing=0, thrifty=False))
         for method in () if self.style.smoothing else methods:
             self._consider_method(method)
         if self.style.corrected:
