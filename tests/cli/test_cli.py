@@ -55,6 +55,7 @@ print(sorted({HEAVY} & set(sys.modules)))
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("\n[]\n")
 
 
+@pytest.mark.slow
 def test_a_bad_zoo_flag_or_cluster_is_exit_2_with_no_traceback(fleet):
     fleet.onnx_model("net")
     good = fleet.save("good.yaml")
@@ -151,6 +152,7 @@ def test_a_zoo_in_place_of_its_output_is_explained(fleet, name):
         command(name, fleet.save())
 
 
+@pytest.mark.slow
 def test_doctor_tells_what_cannot_work(fleet):
     fleet.onnx_model("net")
     fleet.zoo["targets"]["ada"] = rtx("sm89")

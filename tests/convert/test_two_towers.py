@@ -42,6 +42,7 @@ def assert_answers_as(model, release, inputs, atol):
     np.testing.assert_allclose(actual["logits_per_image"], expected.logits_per_image, atol=15 * atol)
 
 
+@pytest.mark.slow
 def test_clip_in_every_precision_and_on_tensorrt(tmp_path, in_process):
     fleet = Fleet(tmp_path / "fleet", cpu=CPU, gpu=rtx("sm89"))
     model = add_clip(fleet, precisions=["fp32", "fp16", "int8"])
@@ -72,6 +73,7 @@ def test_clip_in_every_precision_and_on_tensorrt(tmp_path, in_process):
     assert not ran(fleet.run())
 
 
+@pytest.mark.slow
 def test_siglip_keeps_its_padding_and_its_bias(fleet, in_process):
     model = add_clip(fleet, save=save_siglip)
     assert statuses(fleet.run()) == {"clip/cpu/fp32": "validated"}
@@ -85,6 +87,7 @@ def test_siglip_keeps_its_padding_and_its_bias(fleet, in_process):
     assert_answers_as(model, release, inputs, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_fault_in_one_tower_or_in_the_two_together_publishes_neither(fleet, in_process):
     model = add_clip(fleet, precisions=["fp16"])
     assert statuses(fleet.run()) == {"clip/cpu/fp16": "validated"}
@@ -107,6 +110,7 @@ def test_a_fault_in_one_tower_or_in_the_two_together_publishes_neither(fleet, in
     assert "The image graph: It misses" in row.error
 
 
+@pytest.mark.slow
 def test_the_scores_of_a_release_that_stays_are_measured_on_todays_data(fleet, in_process):
     model = add_clip(fleet, precisions=["fp16"], tolerance={"fp16": {"max_relative_error": 0.9}})
     # Its scores are the small difference of two large products, so only they lose much.
@@ -151,6 +155,7 @@ def test_one_image_and_one_text_are_enough_and_a_plan_foresees_the_work(fleet, i
     assert planned[None, "check"] == planned["text", "bind"] == planned["image", "bind"] == 1
 
 
+@pytest.mark.slow
 def test_a_model_that_combines_its_towers_otherwise_is_refused(stages, tmp_path, monkeypatch):
     def squashed(self, input_ids, pixel_values, attention_mask):
         return {

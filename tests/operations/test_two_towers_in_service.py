@@ -1,6 +1,7 @@
 """Every operation, on releases of several graphs that real runs made."""
 
 import numpy as np
+import pytest
 
 import pipeline
 from pipeline.store import open_store
@@ -9,6 +10,7 @@ from tests.support.reports import command
 from tests.support.triton import served, ship
 
 
+@pytest.mark.slow
 def test_a_clip_is_shipped_rolled_back_held_back_collected_and_reinstated(fleet, in_process, tmp_path):
     first, repository = add_clip(fleet), tmp_path / "repository"
     inputs = processed(fleet.folder / "clip", captions(3), pictures(2))

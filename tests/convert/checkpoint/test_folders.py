@@ -94,6 +94,7 @@ def test_images_are_prepared_as_timm_prepares_them(tmp_path, crop_mode, size, cr
     np.testing.assert_allclose(rows, torch.stack(expected), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_fine_tunes_of_a_sharded_classifier_share_one_export(stages, tmp_path):
     save_bert(tmp_path / "one", shard="1KB", id2label={0: "bad", 1: "good"})
     prepared = stages.prepare(zoo_model(tmp_path / "one", dims=SMALL_DIMS))
@@ -169,6 +170,7 @@ def test_a_cut_off_tokenizer_is_named(tmp_path, opened):
         opened(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_missing_pooler_matters_only_to_the_output_that_needs_it(stages, tmp_path):
     save_bert(tmp_path / "m", tf.BertModel, num_hidden_layers=0)
     state = load_file(tmp_path / "m/model.safetensors")

@@ -118,6 +118,7 @@ def fused_nodes(model):
 
 @settings(max_examples=3)
 @given(st.lists(CONFIGS, min_size=4, max_size=4, unique=True))
+@pytest.mark.slow
 def test_any_attention_is_fused_and_agrees_with_pytorch(configs):
     module, model = cleaned(map(Attention, configs))
 
@@ -170,6 +171,7 @@ class Corners(nn.Module):
         ]
 
 
+@pytest.mark.slow
 def test_fully_masked_rows_wider_values_and_einsum_agree_with_pytorch():
     module, model = cleaned([Corners()])
     fused, counts = specialized(model, "onnxruntime")
@@ -202,6 +204,7 @@ class Unfusable(nn.Module):
         ]
 
 
+@pytest.mark.slow
 def test_the_stock_module_is_fused_and_look_alikes_are_not():
     module, model = cleaned([Stock(True), Stock(False), Unfusable()])
     fused, _ = specialized(model, "onnxruntime")

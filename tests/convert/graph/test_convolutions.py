@@ -88,6 +88,7 @@ def exported(configs):
 
 @settings(max_examples=3)
 @given(st.lists(configs(), min_size=6, max_size=6, unique=True))
+@pytest.mark.slow
 def test_any_convolution_agrees_with_pytorch_in_the_form_for_tensorrt(configs):
     module, model = exported(configs)
     clean_up(model)

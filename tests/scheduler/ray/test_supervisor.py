@@ -30,6 +30,7 @@ def server(in_process, fleet, tmp_path, monkeypatch):
         kill_tree(process)
 
 
+@pytest.mark.slow
 def test_each_function_of_a_users_starts_clean_and_draws_its_own_numbers(server, fleet, tmp_path):
     body = f"""
 import builtins, random, onnx
@@ -44,6 +45,7 @@ return onnx.calls"""
     assert any("/onnx/" in part.path for part in server().memory_maps())
 
 
+@pytest.mark.slow
 def test_our_own_stages_share_a_child_and_a_dead_server_is_replaced(server, fleet):
     children = []
     for seed in range(2):
