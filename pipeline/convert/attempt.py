@@ -11,6 +11,7 @@ from pipeline.convert.graph.export.export_stage import Exported
 from pipeline.convert.graph.rewrite_stage import Rewritten
 from pipeline.convert.precision.lowered import Lowered
 from pipeline.convert.release.golden.golden_stage import Cases
+from pipeline.convert.speed.time_stage import Timed
 from pipeline.convert.validate.check_stage import Measured
 from pipeline.convert.validate.reference_stage import Referenced
 from pipeline.core import hardware
@@ -145,6 +146,7 @@ class Made:
     built: Eventual[Built] | None = None
     validated: Eventual[Measured] | None = None  # the artifact itself
     golden: Eventual[Cases] | None = None
+    timed: Timed | None = None  # against its fp32, if both ran
     warnings: list[str] = field(default_factory=list)
     stop: Stop | None = None
 
@@ -179,6 +181,12 @@ class Attempt:
         """None unless the artifact of every graph ran."""
         places = [made.measured.validated_on if made.measured else None for made in self.graphs.values()]
         return ", ".join(dict.fromkeys(filter(None, places))) if places and all(places) else None
+
+    @property
+    def timed(self) -> Timed | None:
+        """All its graphs together. None unless each was timed."""
+        each = [made.timed for made in self.graphs.values() if made.timed]
+        return Timed.total(each) if each and len(each) == len(self.graphs) else None
 
     @property
     def validation_data(self) -> str | None:

@@ -3,7 +3,7 @@
     once for a model    open ─ describe
     once for a graph           ├─ samples ─ reference
                                └─ export ─ rewrite ─ calibrate
-    for each variant                        lower ─ check ─ build ─ validate ─ golden ─ release
+    for each variant                        lower ─ check ─ build ─ validate ─ golden ─ time ─ release
 
 A model of several graphs also gets a `reference` and a `check` for what its task computes from them together.
 A key depends on earlier results, so the stages are not known beforehand, and the flow is ordinary async code.
@@ -29,6 +29,7 @@ from pipeline.convert.release.golden.steps import golden
 from pipeline.convert.release.holding import require_not_withdrawn
 from pipeline.convert.release.standing import Published
 from pipeline.convert.release.steps import Releaser, Settled, ThisRun
+from pipeline.convert.speed.steps import time_against_fp32
 from pipeline.convert.validate.steps import (
     check,
     check_task,
@@ -115,7 +116,11 @@ async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:
     graphs = dict(zip(prepared.graphs, made, strict=True))
     stops = (graph.stop.in_graph(name) for name, graph in graphs.items() if graph.stop)
     attempt = Attempt(prepared, graphs, stop=next(stops, None))
-    return attempt if attempt.stop else await check_task(steps, order, attempt)
+    if not attempt.stop:
+        attempt = await check_task(steps, order, attempt)
+    if not attempt.stop:
+        await all_of(time_against_fp32(steps.for_graph(name), order, made) for name, made in graphs.items())
+    return attempt
 
 
 async def _make_graph(steps: Steps, order: Order, prepared: Prepared) -> Made:

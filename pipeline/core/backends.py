@@ -21,6 +21,7 @@ class Traits:
     precisions: tuple[Precision, ...] = tuple(PRECISIONS)
     portable_among: tuple[int, ...] = ()  # the compute capabilities that one artifact can serve together
     kernels: Kernels = field(default_factory=Kernels)
+    runs_on_cpu: bool = False  # in the thread that calls it, if it is given one thread
     triton_platform: str | None = None
     triton_refusal: str = "Triton has no backend that runs them"  # said where there is no platform
 
@@ -38,6 +39,10 @@ class Traits:
 
     def installed_version(self) -> str | None:
         return exact_version(*self.distributions)
+
+    def versions_that_run_it(self) -> dict[str, str | None]:
+        """For a key. An engine names its runtime's version itself, and the driver may have no TensorRT."""
+        return {self.module: self.installed_version()} if self.gpu == "none" else {}
 
     def refusal(self, precision: Precision, compute_capability: int | None = None) -> str | None:
         """Why no model can be built in this precision for this hardware, or None."""
@@ -97,6 +102,7 @@ TRAITS: dict[BackendName, Traits] = {
             kernels=Kernels(
                 "cpu", zero_points=True, pair_limit=128, run_time_scales=True, tensor_cores=False
             ),
+            runs_on_cpu=True,
             triton_platform="onnxruntime_onnx",
         ),
         Traits(

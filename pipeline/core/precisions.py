@@ -6,6 +6,7 @@ from typing import Literal
 from pipeline.core.variants import Precision
 
 ElementType = Literal["FLOAT", "FLOAT16", "BFLOAT16", "INT8", "FLOAT8E4M3FN"]  # as ONNX names them
+_BITS: dict[ElementType, int] = {"FLOAT": 32, "FLOAT16": 16, "BFLOAT16": 16, "INT8": 8, "FLOAT8E4M3FN": 8}
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,10 @@ class Numerics:
     is_quantized: bool = False  # whether values are stored as multiples of a scale
     block_size: int | None = None  # the weights that share a scale; None for those of one output channel
     min_compute_capability: int = 0  # older NVIDIA cards have no arithmetic in it
+
+    @property
+    def bits(self) -> int:
+        return _BITS[self.weights]
 
     @property
     def is_exact(self) -> bool:

@@ -13,6 +13,7 @@ from pipeline.convert.release.steps import Settled, ThisRun
 from pipeline.core.errors import FleetError
 from pipeline.core.variants import Variant
 from pipeline.fleet.expansion import Listed
+from pipeline.fleet.gains import warn_where_nothing_is_gained
 from pipeline.fleet.model_steps import ModelSteps, Observer
 from pipeline.fleet.published import read_published
 from pipeline.fleet.variant_rows import layer_rows, variant_row
@@ -50,6 +51,7 @@ class _ModelConversion:
         self._model, self._resolver, self._observer, self._run = model, resolver, observer, run
         self._orders = [Order(variant, model, zoo.targets[variant.target]) for variant in variants_of(model)]
         self._preparing: asyncio.Task[PreparedModel] | None = None
+        self._fp32_bytes: dict[str, int] = {}  # of what its variants were timed against, by target
 
     async def convert(self, priority: int, listing_error: FleetError | None) -> None:
         try:
@@ -64,6 +66,7 @@ class _ModelConversion:
             return
         steps = ModelSteps(self._model, self._resolver, history, self._observer, priority)
         rows = await asyncio.gather(*(self._convert(steps, order, published) for order in self._orders))
+        warn_where_nothing_is_gained(rows, self._fp32_bytes)
         await steps.finish()
         if steps.is_plan:
             return
@@ -91,6 +94,8 @@ class _ModelConversion:
             except Exception as error:
                 settled = Settled(Stop.of(error, "publish"))
             break
+        if attempt.timed:
+            self._fp32_bytes[order.variant.target] = attempt.timed.fp32_bytes
         inputs = {} if order.refusal else describe_inputs(steps.reads, order)
         row = variant_row(order, attempt, settled, inputs, self._run.id)
         self._observer.variant_ended(row, layer_rows(order, attempt))

@@ -34,6 +34,10 @@ def variant_row(
         row.artifact_bytes = sum(
             file.size for path, file in manifest.files.items() if path.startswith(deployed)
         )
+    if order.numerics.is_exact and row.latency_ms is not None:
+        row.speedup = 1.0
+    elif attempt.timed:
+        row.speedup = attempt.timed.speedup
     if stop:
         row.status, row.failed_stage = stop.status, stop.stage
         row.error = hidden(stop.message) + (f"\nLog: runs/{run_id}/{stop.log}" if stop.log else "")

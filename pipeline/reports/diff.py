@@ -156,7 +156,8 @@ def _worse_figures(old: VariantRow, new: VariantRow, limits: Thresholds) -> Iter
         yield f"top-1 agreement {old.top1_agreement:.1%} -> {new.top1_agreement:.1%}"
     if _grew(old.artifact_bytes, new.artifact_bytes, limits.size, 0):
         yield f"size {wording.size(old.artifact_bytes)} -> {wording.size(new.artifact_bytes)}"
-    if _grew(old.latency_ms, new.latency_ms, limits.latency, LATENCY_NOISE_MS):
+    is_timed_again = (old.release, old.validated_on) == (new.release, new.validated_on)
+    if not is_timed_again and _grew(old.latency_ms, new.latency_ms, limits.latency, LATENCY_NOISE_MS):
         moved = f" (on {old.validated_on}, then {new.validated_on})" * (old.validated_on != new.validated_on)
         yield f"latency {wording.latency(old.latency_ms)} -> {wording.latency(new.latency_ms)}{moved}"
 

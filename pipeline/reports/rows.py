@@ -36,6 +36,7 @@ class VariantRow:
     # A digest each for source, code, data, options and versions: `diff` names those that changed.
     inputs: dict[str, str] = field(default_factory=dict)
     deployed_error: str | None = None  # why the release that stays current no longer passes
+    speedup: float | None = None  # over the same model's fp32 on the same target
 
     @property
     def variant(self) -> Variant:

@@ -19,6 +19,11 @@ def changes(earlier, later):
     return {change.variant.model: change for change in compare(earlier, later, Thresholds()).changes}
 
 
+def regressions(before, after):
+    """From one release to the next."""
+    return changes([run(variant(**before))], run(variant(**after, release="next")))["resnet"].regressions
+
+
 @pytest.mark.parametrize(
     ("figure", "within", "past", "said"),
     [
@@ -31,19 +36,25 @@ def changes(earlier, later):
 )
 def test_a_figure_regresses_only_past_its_threshold(figure, within, past, said):
     def after(value):
-        return changes([run(variant(**FIGURES))], run(variant(**FIGURES | {figure: value})))
+        return regressions(FIGURES, FIGURES | {figure: value})
 
-    assert after(within) == after(None) == {}
-    assert after(past)["resnet"].regressions == [said]
-    assert changes([run(variant(**FIGURES | {figure: past}))], run(variant(**FIGURES))) == {}
+    assert after(within) == after(None) == []
+    assert after(past) == [said]
+    assert regressions(FIGURES | {figure: past}, FIGURES) == []
+
+
+def test_a_release_that_is_timed_again_has_regressed_only_if_it_ran_on_something_else():
+    before, after = (variant(latency_ms=ms, validated_on="onnxruntime 1") for ms in (10, 20))
+    assert changes([run(before)], run(after)) == {}
+    after.validated_on = "onnxruntime 2"
+    assert changes([run(before)], run(after))["resnet"].regressions == [
+        "latency 10 ms -> 20 ms (on onnxruntime 1, then onnxruntime 2)"
+    ]
 
 
 def test_rounding_and_jitter_are_not_regressions():
-    before, after = (
-        variant(relative_error=1e-7, latency_ms=0.01),
-        variant(relative_error=9e-7, latency_ms=0.05),
-    )
-    assert changes([run(before)], run(after)) == {}
+    before, after = {"relative_error": 1e-7, "latency_ms": 0.01}, {"relative_error": 9e-7, "latency_ms": 0.05}
+    assert regressions(before, after) == []
 
 
 def test_new_failures_regress_and_name_the_input_that_changed():

@@ -39,6 +39,14 @@ def test_a_small_run_shows_each_variant_whole_and_each_cause_once(capsys):
     assert err == ""
 
 
+def test_the_summary_shows_the_speedup_of_what_is_not_fp32(capsys):
+    exact = variant(speedup=1.0)
+    print_summary(run(exact), "out")
+    assert "speedup" not in capsys.readouterr().out
+    print_summary(run(exact, variant(precision="int8", speedup=2.957)), "out")
+    assert re.search(r"speedup\n.* fp32 .* -\n.* int8 .* 2\.96x\n", capsys.readouterr().out)
+
+
 def test_the_summary_says_what_was_not_checked(capsys):
     print_summary(run(variant(status="built", validation_data="random"), interrupted=True), "out")
     out = capsys.readouterr().out

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from pipeline.convert.speed.latency import clock_for, latencies_ms
 from pipeline.convert.validate.check_stage import Evidence, Measured
-from pipeline.convert.validate.latency import measure_latency_ms
 from pipeline.core.backends import TRAITS
 from pipeline.core.batches import read_batches
 from pipeline.core.variants import BackendName
@@ -30,15 +30,18 @@ class Validate(Stage[Measured]):
     labels: Mapping[str, str] = field(default_factory=dict)  # with `gpu`: the hardware that it proves
 
     def library_versions(self) -> dict[str, str | None]:
-        # An engine names its runtime's version itself, and the driver may have no TensorRT.
-        traits = TRAITS[self.backend]
-        return {traits.module: traits.installed_version()} if traits.gpu == "none" else {}
+        return TRAITS[self.backend].versions_that_run_it()
 
     def run(self, workspace: Workspace) -> Measured:
-
-        laid_out_as_released = workspace.open(self.graph | self.built)
-        with closing(get_backend(self.backend).open(laid_out_as_released, workspace.threads)) as runner:
+        backend, laid_out_as_released = get_backend(self.backend), workspace.open(self.graph | self.built)
+        optimum = next(read_batches(workspace.open(self.evidence.inputs) / "shapes"))
+        clock = clock_for(self.backend)
+        is_threaded = TRAITS[self.backend].runs_on_cpu and workspace.threads > 1  # the clock sees one thread
+        with closing(backend.open(laid_out_as_released, workspace.threads)) as runner:
             metrics = self.evidence.measure(workspace, runner)
-            optimum = next(read_batches(workspace.open(self.evidence.inputs) / "shapes"))
-            latency_ms = measure_latency_ms(runner, optimum.arrays)
+            if not is_threaded:
+                [latency_ms] = latencies_ms([runner], optimum.arrays, clock, is_warm=True)
+        if is_threaded:
+            with closing(backend.open(laid_out_as_released, threads=1)) as alone:
+                [latency_ms] = latencies_ms([alone], optimum.arrays, clock)
         return Measured(metrics, runner.runs_on, latency_ms)

@@ -28,8 +28,8 @@ function sortedModels(shown) {
 
 function cell(variant) {
   if (!variant) return html("td", {});
-  const { "Relative error": error, Size: size, Latency: latency } = variant.facts;
-  const figures = [error && `error ${error}`, size, latency].filter(Boolean);
+  const { "Relative error": error, Size: size, Latency: latency, "Speedup over fp32": speedup } = variant.facts;
+  const figures = [error && `error ${error}`, size, latency, speedup].filter(Boolean);
   const summary = figures.join(" · ") || (variant.stage ? `in ${variant.stage}` : "not published");
   const attributes = { class: `cell ${variant.status}`, "data-variant": nameOf(variant) };
   const status = html("span", { class: "status" }, variant.status);

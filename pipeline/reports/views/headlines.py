@@ -1,7 +1,8 @@
-"""The sentences with which every view of a run opens."""
+"""The words that every view of a run shares."""
 
-from pipeline.core.wording import duration, plural, tally
-from pipeline.reports.rows import SHARED_WITH, RunReport
+from pipeline.core.precisions import EXACT
+from pipeline.core.wording import ABSENT, duration, plural, tally
+from pipeline.reports.rows import SHARED_WITH, RunReport, VariantRow
 
 BUILT_MEANS = "the engine's graph met the tolerance on a CPU; no matching GPU ran the engine."
 
@@ -18,6 +19,11 @@ def headline(report: RunReport) -> str:
 def deployed_alarm(report: RunReport) -> str:
     count = len(report.deployed_failing)
     return f"{plural(count, 'deployed release')} no longer pass{'es' if count == 1 else ''}." if count else ""
+
+
+def speedup(row: VariantRow) -> str:
+    """Absent for fp32, which is what the others are compared with."""
+    return ABSENT if row.speedup is None or row.precision == EXACT.name else f"{row.speedup:.2f}x"
 
 
 def work_done(report: RunReport) -> str:

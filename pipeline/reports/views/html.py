@@ -91,6 +91,7 @@ def _variant(row: VariantRow, layers: list[LayerRow]) -> dict[str, object]:
         "Quantized share": wording.number(row.quantized_share or None, ".0%"),
         "Size": wording.size(row.artifact_bytes),
         "Latency": wording.latency(row.latency_ms),
+        "Speedup over fp32": headlines.speedup(row),
         "Calibration samples": wording.number(row.calibration_samples or None, ","),
         "Checked with": row.validation_data and f"{row.validation_data} data",
         "Ran on": row.validated_on,

@@ -30,6 +30,7 @@ _COLUMNS: dict[str, Callable[[VariantRow], str]] = {
     "quantized": lambda row: wording.number(row.quantized_share or None, ".0%"),
     "size": lambda row: wording.size(row.artifact_bytes),
     "latency": lambda row: wording.latency(row.latency_ms),
+    "speedup": headlines.speedup,
     "checked with": lambda row: "random inputs" if row.validation_data == "random" else wording.ABSENT,
 }
 TEXT_COLUMNS = ("model", "target", "precision", "status", "checked with")

@@ -9,11 +9,13 @@ import pytest
 
 from pipeline.convert.engine.build_stage import Build
 from pipeline.convert.engine.probe_stage import Probe
+from pipeline.convert.validate import validate_stage
 from pipeline.convert.validate.check_stage import Evidence
 from pipeline.convert.validate.validate_stage import Validate
 from pipeline.core.batches import Batch, write_batches
 from pipeline.core.errors import FleetError, ModelError, StaleInputError
 from pipeline.runtime.judging.verdict import headline
+from pipeline.runtime.runners.onnxruntime import OnnxRuntime, Session
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Builder
 from tests.support.backend_graphs import dense, dense_reference, graph, normal, request_for
@@ -111,3 +113,16 @@ def test_the_stand_in_replaces_the_probe_of_a_new_process():
     script = "from pipeline.core import hardware; print(hardware.probe_device())"
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert printed == "NVIDIA A100 (stand-in) (sm80)\n"
+
+
+def test_a_cpu_is_timed_on_one_thread_however_many_the_stage_has(stages, build_of, evidence, monkeypatch):
+    def open_noting_threads(self, folder, threads):
+        session = Session(folder, threads)
+        session.threads = threads
+        return session
+
+    monkeypatch.setattr(OnnxRuntime, "open", open_noting_threads)
+    monkeypatch.setattr(validate_stage, "latencies_ms", lambda runners, *_, **__: [runners[0].threads])
+    build, stages.threads = build_of(dense()), 2
+    validate = Validate("onnxruntime", Artifact(), build.graph, build.signature, evidence)
+    assert stages.call(validate).info.latency_ms == 1

@@ -1,13 +1,10 @@
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from pipeline.convert.validate.latency import measure_latency_ms
 from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError
 from pipeline.runtime.runners.registry import get_backend, load_refusal
@@ -62,13 +59,3 @@ sys.exit(pytest.main(["--collect-only", "-qq", "-m", "gpu", "tests/runtime/runne
 """
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[3], env=environment)
-
-
-def test_latency_is_the_median_after_a_warm_up(monkeypatch):
-    clock, costs = [0.0], iter([9.0, 0.1, 0.02, 5.0])
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-
-    def run(inputs):
-        clock[0] += next(costs)
-
-    assert measure_latency_ms(run, {"x": np.zeros(1)}) == pytest.approx(100)

@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.convert.engine import builders
 from pipeline.convert.engine.request import BuilderOptions
-from pipeline.convert.validate.latency import measure_latency_ms
+from pipeline.convert.speed.latency import clock_for, latencies_ms
 from pipeline.core import hardware
 from pipeline.core.errors import FleetError, ModelError, UnschedulableError
 from pipeline.runtime.runners.registry import get_backend, load_refusal
@@ -77,7 +77,7 @@ def test_an_engine_runs_at_every_corner_of_every_profile(load, device):
         outputs = [engine({"x": x})["y"] for x in inputs]
         with pytest.raises(ModelError, match="cannot take"):
             engine({"x": normal(8, 32)})
-        assert measure_latency_ms(engine, {"x": inputs[0]}) > 0
+        assert latencies_ms([engine], {"x": inputs[0]}, clock_for("tensorrt"))[0] > 0
         assert device.name in engine.runs_on
     for x, y in zip(inputs, outputs, strict=True):
         np.testing.assert_allclose(y, dense_reference(x), **TF32)
