@@ -52,7 +52,9 @@ def test_clip_in_every_precision_and_on_tensorrt(tmp_path, in_process):
         for target, status in (("cpu", "validated"), ("gpu", "built"))
         for precision in ("fp32", "fp16", "int8")
     }, [row.error for row in report.variants]
-    assert not any(row.warnings for row in report.variants)
+    warnings = [text for row in report.variants for text in row.warnings]
+    assert not [text for text in warnings if "neither clearly faster" not in text]  # which rests on a timing
+    assert all((row.speedup is None) == (row.target == "gpu") for row in report.variants)
     inputs = processed(fleet.folder / "clip", captions(5, seed=9), pictures(3, seed=9))
     for precision, atol in (("fp32", 1e-5), ("fp16", 5e-3), ("int8", 0.1)):
         assert_answers_as(model, fleet.out / "models/clip/cpu" / precision, inputs, atol)

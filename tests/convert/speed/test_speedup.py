@@ -90,9 +90,7 @@ def test_an_fp32_engine_is_built_only_once_there_is_a_gpu_to_run_it(fleet, in_pr
     assert not ran(later) and later.variants == timed.variants
 
 
-def test_an_unbuildable_fp32_fails_nothing_and_is_not_tried_every_night(
-    fleet, in_process, monkeypatch
-):
+def test_an_unbuildable_fp32_fails_nothing_and_is_not_tried_every_night(fleet, in_process, monkeypatch):
     def refuse(*_):
         raise ModelError("It does not fit")
 
