@@ -52,7 +52,8 @@ def test_each_build_runs_on_its_hardware_and_the_rest_do_not_wait_for_what_is_mi
 
     expected = {"ampere": "sm80", "ada": "sm89", "by-product": "sm89", "by-label": "sm89"}
     on_gpus = [row for row in report.stages if row.outcome == "ran" and row.gpu_s]
-    assert ran(report)["build"] == 4  # ampere, ada and blackwell share theirs
+    # Ampere, ada and blackwell share theirs. Each of the four is timed against an fp32 engine.
+    assert ran(report)["build"] == 2 * 4
     assert {row.target for row in on_gpus if row.stage == "build"} > {"by-product", "by-label"}
     for row in on_gpus:
         assert nodes[expected[row.target]].id.startswith(row.node.rpartition(":")[2])
