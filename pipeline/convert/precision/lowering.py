@@ -102,7 +102,9 @@ def lower_model(
     if numerics.is_narrow_float and work(layers, ranges):
         narrow_share = share((layer for layer in layers if layer.name not in reasons), layers, ranges)
     passes |= dialect.after_precision(model, skip_passes)
-    return Written(Lowered(quantized_share, narrow_share, passes, accounts, warnings), extras, narrowed)
+    rejection = scheme.rejection if scheme else None  # its last table may have followed a layer into float
+    lowered = Lowered(quantized_share, narrow_share, passes, accounts, warnings, rejection=rejection)
+    return Written(lowered, extras, narrowed)
 
 
 def _table_account(name: str, lookup: ir.Node, reasons: dict[str, str]) -> LayerAccount:

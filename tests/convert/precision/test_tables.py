@@ -97,3 +97,18 @@ def test_a_table_that_needs_its_digits_or_that_the_user_names_stays_in_float(sta
 
     named = Subject(stages, recommender(normal(ROWS, WIDTH)), ids(80), keep_float=("embedded",))
     assert deployed_bytes(stages, named, named.lower("int8", backend), backend) > 4 * table.size
+
+
+def test_an_fp8_graph_holds_no_int8(stages):
+    subject = Subject(stages, recommender(normal(ROWS, WIDTH)), ids(40))
+    lowered = subject.lower("fp8")
+    assert {row["dtype"] for row in rows(lowered).values()} == {"fp8"} and not subject.missed(lowered, "fp8")
+    assert "INT8" not in {value.dtype.name for value in subject.graph(lowered).initializers.values()}
+    assert subject.build(lowered) < 1.6 * ROWS * WIDTH
+
+
+@BACKENDS
+def test_a_table_that_follows_the_only_layer_into_float_leaves_nothing_to_publish(stages, backend):
+    proto = recommender(normal(ROWS, WIDTH), "flipped = Transpose(table)\n y = MatMul(embedded, flipped)")
+    rejection = Subject(stages, proto, ids(16), keep_float=("y",)).lower("int8", backend).info.rejection
+    assert "No layer can be int8" in rejection and "keep_float names it" in rejection

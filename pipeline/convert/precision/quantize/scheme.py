@@ -45,6 +45,13 @@ class Scheme:
         """All that it quantizes."""
         return [*self.layers, *self.recurrent, *self.tables]
 
+    @property
+    def rejection(self) -> str | None:
+        """For a scheme that quantizes nothing."""
+        why = "; ".join(sorted(set(self.reasons.values()))) or "it has no Conv, Gemm or MatMul with weights"
+        text = f"No layer can be {self.format.name}: {why}. Use fp16 or fp32 for this model."
+        return None if self.parts else text
+
     def leave_in_float(self, names: Collection[str], reason: str) -> None:
         self.reasons |= dict.fromkeys(names, reason)
         self.layers = {name: numbers for name, numbers in self.layers.items() if name not in names}

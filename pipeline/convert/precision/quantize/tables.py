@@ -9,7 +9,7 @@ from pipeline.convert.graph.edit import add_constant, insert_after, insert_befor
 from pipeline.convert.graph.names import FreshNames
 from pipeline.convert.graph.queries import constant, is_float, is_lookup, is_op, name_of, same_values
 from pipeline.convert.precision.layers import Layer, find_layers
-from pipeline.convert.precision.quantize.formats import INT8, magnitude
+from pipeline.convert.precision.quantize.formats import magnitude
 from pipeline.convert.precision.quantize.placement import is_kept_float
 from pipeline.convert.precision.quantize.scheme import Scheme
 
@@ -56,8 +56,9 @@ def quantize_tables(model: ir.Model, scheme: Scheme) -> None:
             numbers = scheme.layers[tied.name]
             steps, scale = tied.grouped(numbers.weight)[0, :, :, 0], numbers.weight_scale
         else:
-            scale = INT8.scale_for(magnitude(array, (1,)).ravel())
-            steps = INT8.snap(array / scale[:, None]).astype(np.int8)
+            # Before Blackwell, TensorRT refuses a network that has both int8 and fp8.
+            scale = scheme.format.scale_for(magnitude(array, (1,)).ravel())
+            steps = scheme.format.snap(array / scale[:, None]).astype(scheme.format.dtype.numpy())
         parts = {"quantized": steps, "scale": scale, "zero_point": np.zeros(scale.shape, steps.dtype)}
         inputs = [add_constant(model.graph, fresh(f"{name}/{part}"), each) for part, each in parts.items()]
         rows = insert_before(lookups[0], "DequantizeLinear", inputs, fresh(f"{name}/rows"), FLOAT, axis=0)

@@ -46,11 +46,8 @@ def choose_scheme(
         recurrent=[layer.name for layer in placed if layer not in layers],
         tables=[name_of(table) for table in find_tables(model.graph, options.keep_float)],
     )
-    if not layers and scheme.parts:
-        return scheme, Chosen()
     if not layers:
-        why = "; ".join(sorted(set(scheme.reasons.values()))) or "it has no Conv, Gemm or MatMul with weights"
-        return scheme, Chosen(rejection=f"No layer can be {name}: {why}. Use fp16 or fp32 for this model.")
+        return scheme, Chosen(rejection=scheme.rejection)
 
     quantizer = Quantizer(layers, statistics, options.format, options.percentile, options.kernels)
     simulator = Simulator(model, layers, options.format, threads)

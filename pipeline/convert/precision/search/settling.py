@@ -75,9 +75,8 @@ class Settling:
         form, miss = best.form, None
         if self._goal.tolerance.search and not best.is_safe:
             form, miss = self._fall_back(best, scheme)
-        return replace(
-            self._write(form).lowered, rejection=self._rejection(precision, miss) if miss else None
-        )
+        lowered = self._write(form).lowered
+        return replace(lowered, rejection=self._rejection(precision, miss)) if miss else lowered
 
     def _first_try(self) -> _Tried | None:
         """None if the graph is fine as it is."""
