@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.convert.graph.names import MODULE_KEY
 from pipeline.convert.precision.quantize.formats import INT8
 from pipeline.convert.precision.quantize.pairs import limit_pairs, paired_scale
 from pipeline.runtime.runners.onnxruntime import Session
@@ -200,6 +201,28 @@ def test_scales_are_found_at_run_time_where_no_one_scale_will_do(stages):
     lowered = subject.lower("int8", "onnxruntime")
     assert "at run time" in lowered.info.style and not lowered.info.rejection
     assert error(subject, stages.folder(lowered), {"x": normal(1, 64, seed=1) * 5000}) < 0.02
+
+
+@pytest.mark.parametrize("width", [32, 128])
+@pytest.mark.parametrize("op", ["MatMul", "Gemm<transB=1>"])
+def test_a_layer_that_runs_three_times_is_stored_once(stages, op, width):
+    body = f"a = {op}(x, w)\n b = Tanh(a)\n c = {op}(b, w)\n d = Tanh(c)\n y = {op}(d, w)"
+    text = f"(float[batch,{width}] x) => (float[batch,{width}] y) {{ {body} }}"
+    model = parse(text, w=weights(width, width)), lambda count, seed: {"x": normal(count, width, seed=seed)}
+    _, _, file = lowered_for_cpu(stages, model)
+    assert sum(len(tensor.dims) == 2 for tensor in onnx.load(file).graph.initializer) == 1
+    _, _, repeated = lowered_for_cpu(stages, model, skip_passes=["share_repeated_weights"])
+    assert np.array_equal(*(Session(graph)(model[1](16, 1))["y"] for graph in (file, repeated)))
+
+
+@pytest.mark.parametrize(("other", "is_fused"), [("block.10", True), ("block.1.up", False)])
+def test_attention_keeps_float_scores_unless_its_own_module_has_a_quantized_layer(stages, other, is_fused):
+    proto, inputs = encoder()
+    for node in proto.graph.node:
+        node.metadata_props.add(key=MODULE_KEY, value=other if node.name == "up" else "block.1")
+    kept = ["block.1"] if is_fused else []
+    _, _, file = lowered_for_cpu(stages, (proto, inputs), keep_float=kept)
+    assert ("MultiHeadAttention" in kernels(file)) == is_fused
 
 
 ON_ANOTHER_CPU = """

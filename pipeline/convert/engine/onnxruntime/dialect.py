@@ -10,6 +10,7 @@ from pipeline.convert.engine.onnxruntime.integer_kernels import (
     fuse_integer_products,
     look_up_before_dequantizing,
     pad_colour_channels,
+    share_repeated_weights,
 )
 from pipeline.convert.engine.onnxruntime.norms import fold_into_norms, keep_residuals_out_of_norms
 from pipeline.convert.graph.passes.attention.bias import fold_attention_bias
@@ -31,6 +32,7 @@ class OnnxRuntimeDialect(Dialect):
         look_up_before_dequantizing,
         fold_into_norms,
         keep_residuals_out_of_norms,
+        share_repeated_weights,
         share_tied_weights,
     )
 

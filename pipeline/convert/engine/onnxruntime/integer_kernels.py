@@ -17,6 +17,7 @@ from pipeline.convert.graph.queries import (
     only_consumer,
     operand,
     producer,
+    same_values,
 )
 from pipeline.convert.precision.layers import Layer
 
@@ -97,6 +98,22 @@ def look_up_before_dequantizing(model: ir.Model) -> int:
         rows.shape = result.shape
         bypass(node, rows)
         count += 1
+    return count
+
+
+def share_repeated_weights(model: ir.Model) -> int:
+    """A layer that runs many times, as a cell in an unrolled loop does, has its 8-bit weights stored once."""
+    kept: dict[tuple, list[tuple[ir.Value, np.ndarray]]] = {}
+    count = 0
+    for weight in model.graph.initializers.values():
+        is_8_bit = weight.dtype in (ir.DataType.INT8, ir.DataType.UINT8) and len(weight.shape or ()) > 1
+        if is_8_bit and not weight.is_graph_output() and (array := constant(weight)) is not None:
+            alike = kept.setdefault(array.shape, [])
+            if first := next((value for value, other in alike if same_values(other, array)), None):
+                weight.replace_all_uses_with(first)
+                count += 1
+            else:
+                alike.append((weight, array))
     return count
 
 

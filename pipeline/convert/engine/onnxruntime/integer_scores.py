@@ -34,7 +34,7 @@ def blocks_to_quantize(model: ir.Model, layers: Sequence[Layer], ranges: Ranges)
         if (node.domain, node.op_type) == (DOMAIN, OPERATOR)
         and _is_plain(node)
         and all(_bounds(operand(node, index), ranges) for index in (0, 1))
-        and any(layer.path.startswith(module_path(node)) for layer in layers)
+        and any(_is_inside(layer, module_path(node)) for layer in layers)
     ]
 
 
@@ -70,6 +70,10 @@ def quantize_scores(block: ir.Node, ranges: Ranges, fresh: FreshNames) -> None:
     merged = apply("Reshape", apply("Transpose", mixed, perm=_BY_HEAD), add_ints(block, 0, 0, _width(value)))
     merged.name, merged.shape = result.name, result.shape
     bypass(block, merged)
+
+
+def _is_inside(layer: Layer, module: str) -> bool:
+    return not module or f"{module_path(layer.node)}.".startswith(f"{module}.")
 
 
 def _is_plain(node: ir.Node) -> bool:
