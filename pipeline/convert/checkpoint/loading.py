@@ -1,7 +1,7 @@
 """From any PyTorch source to a module in eval mode and fp32, with its weights."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -22,6 +22,7 @@ from pipeline.convert.checkpoint.module.reads import TensorReads
 from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.checkpoint.weights.assigning import load_weights
 from pipeline.convert.checkpoint.weights.checkpoints import read_checkpoint
+from pipeline.convert.checkpoint.weights.drawing import without_drawing_weights
 from pipeline.convert.checkpoint.weights.state_dicts import select
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
@@ -59,7 +60,8 @@ def _make(source: Source, inputs: list[str], outputs: Sequence[str | int], with_
     if source.factory:
         module, unsaved = factory.build(source.factory)
     elif kind is Kind.TIMM:
-        module = timm_folder.build(source)
+        with without_drawing_weights() if with_weights else nullcontext():
+            module = timm_folder.build(source)
         if not path:
             output_name = "logits" if getattr(module, "num_classes", 0) else "features"
     elif kind is Kind.TRANSFORMERS:

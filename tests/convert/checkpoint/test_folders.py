@@ -15,6 +15,7 @@ from pipeline.convert.checkpoint.description import Overrides
 from pipeline.convert.checkpoint.kinds import Kind, kind_of
 from pipeline.convert.checkpoint.loading import load_network
 from pipeline.convert.checkpoint.source import Loading, Source
+from pipeline.convert.checkpoint.weights.drawing import without_drawing_weights
 from pipeline.core.batches import read_batches
 from pipeline.core.errors import ModelError
 from pipeline.core.made_up import made_up_inputs
@@ -341,3 +342,13 @@ def test_raw_audio_has_a_dynamic_length(tmp_path, opened):
     assert shapes(signature) == {"input_values": ("batch", "samples"), "attention_mask": ("batch", "samples")}
     assert signature.profiles[0]["samples"] == DimRange(8000, 80000, 240000)
     assert_same_weights(network.model, module)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_efficientnet", "test_nfnet"])
+def test_a_module_built_without_random_weights_is_the_same_once_loaded(name):
+    usual, x = timm.create_model(name).eval(), torch.rand(1, 3, 160, 160)
+    with without_drawing_weights():
+        quick = timm.create_model(name).eval()
+    assert not next(weight for weight in quick.parameters() if weight.ndim == 4).any()
+    quick.load_state_dict(usual.state_dict())
+    assert torch.equal(quick(x), usual(x))
