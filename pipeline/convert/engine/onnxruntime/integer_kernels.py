@@ -37,6 +37,7 @@ def fuse_integer_products(model: ir.Model) -> int:
             continue
         name, last = f"{node.outputs[0].name}{LAYOUT_MARK}product", node
         inputs = [each for index in range(3) for each in (input_of(x, index), input_of(weight, index))]
+        inputs[-1] = inputs[-1] if encoding.zero_point.any() else None  # the kernel is faster with none
         fused = ir.node(INTEGER_PRODUCT, inputs, domain=DOMAIN, metadata_props=dict(node.metadata_props))
         node.prepend(fused)
         if layer.weight_axis == 0:

@@ -13,7 +13,7 @@ from pipeline.convert.graph.passes.folding import fold_constants, fold_weight_tr
 from pipeline.convert.graph.passes.framework import Counts, Pass, run_passes, tidy
 from pipeline.convert.graph.passes.quantized.encoding import refuse_other_types
 from pipeline.convert.graph.passes.quantized.weights import store_quantized_weights
-from pipeline.convert.graph.passes.simplify import merge_duplicates, simplify
+from pipeline.convert.graph.passes.simplify import drop_neutral_arithmetic, merge_duplicates, simplify
 
 # The first opset with fp8 Q/DQ. Every TensorRT 10 reads it.
 MIN_OPSET = 19
@@ -47,6 +47,7 @@ CLEANUP_PASSES: tuple[Pass, ...] = (
     merge_duplicates,
     simplify,
     fold_constants,
+    drop_neutral_arithmetic,
 )
 
 

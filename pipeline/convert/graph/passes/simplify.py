@@ -32,7 +32,7 @@ _MAX_MERGED_VALUES = 8
 
 def simplify(model: ir.Model) -> int:
     """Merge chains of casts, reshapes and transposes, and drop operations that do nothing."""
-    count = _drop_neutral_arithmetic(model) + _unflatten_softmax(model) + _copy_kept_dims(model)
+    count = drop_neutral_arithmetic(model) + _unflatten_softmax(model) + _copy_kept_dims(model)
     count += _RULES.apply_to_model(model)
     _restore_displaced_constants(model)
     return count
@@ -56,7 +56,8 @@ def _restore_displaced_constants(model: ir.Model) -> None:
                 )
 
 
-def _drop_neutral_arithmetic(model: ir.Model) -> int:
+def drop_neutral_arithmetic(model: ir.Model) -> int:
+    """Such as `x + 0`. A mask of zeros can go only once its shape is known, so this also runs last."""
     count = 0
     for node in nodes_of(model, *_NEUTRAL):
         neutral, positions = _NEUTRAL[node.op_type]
