@@ -13,6 +13,7 @@ from pipeline.convert.graph.passes.framework import run_passes
 from pipeline.convert.graph.passes.simplify import simplify
 from pipeline.convert.graph.queries import constant
 from pipeline.convert.graph.rewrite_stage import Rewrite
+from pipeline.convert.precision.layers import find_layers
 from pipeline.core.errors import ModelError
 from pipeline.runtime.graph.storage import GRAPH_FILE, load_graph, save_graph
 from tests.support.graphs import copy, export, floats, ops, parse, run, specialized
@@ -270,3 +271,26 @@ def test_a_norm_takes_over_only_the_constants_that_all_its_readers_want(body, le
     get_dialect("onnxruntime").after_precision(model)
     assert ops(model)["Add"] + ops(model)["Mul"] == left
     np.testing.assert_allclose(run(model, x=floats(4, 4)), expected, atol=1e-5)
+
+
+class Wide(nn.Module):
+    """The exporter cuts both kinds of weight into pieces, which are past the size that onnxscript folds."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.cross = nn.LSTM(520, 520), nn.MultiheadAttention(520, 4)
+
+    def forward(self, x):
+        states = self.lstm(x)[0]
+        return self.cross(x, states, states, need_weights=False)[0]
+
+
+def test_the_weights_of_a_wide_lstm_and_of_cross_attention_become_constants():
+    module, x = Wide().eval(), floats(3, 2, 520)
+    model = export(module, {"x": torch.tensor(x)})
+    clean_up(model)
+    layers = find_layers(model.graph)
+    assert len(layers) == 4 and all(layer.is_stored_lstm or not layer.obstacle() for layer in layers)
+    stored = sum(constant(value).size for value in model.graph.initializers.values())
+    assert stored < 1.01 * sum(weight.numel() for weight in module.parameters())
+    np.testing.assert_allclose(run(model, x=x)[0], module(torch.tensor(x)).detach(), atol=1e-5)
