@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
@@ -34,7 +35,11 @@ def fill(uri: str, count: int) -> None:
 
 
 def first_run(fleet: Fleet) -> None:
-    with patch("pipeline.fleet.run.RayExecutor", InProcess(fleet.folder / "node")):
+    executor = InProcess(fleet.folder / "node")
+    with (
+        patch("pipeline.fleet.run.RayExecutor", executor),
+        redirect_stdout(io.StringIO()),
+    ):  # the stages' logs
         if not fleet.run().ok:
             sys.exit("The first run failed.")
 
