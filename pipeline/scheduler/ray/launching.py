@@ -13,9 +13,6 @@ _QUIET_AND_OFFLINE = {
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONUNBUFFERED": "1",
 }
-# Otherwise glibc gives a batch's tensors back to the kernel, which clears them again for the next.
-# What is free still goes back when a stage ends.
-_REUSING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 def command_for(module: str, *arguments: str) -> list[str]:
@@ -29,7 +26,7 @@ def command_for(module: str, *arguments: str) -> list[str]:
 
 
 def stage_environment(threads: int, *, uses_gpu: bool) -> dict[str, str]:
-    settings = _QUIET_AND_OFFLINE | _REUSING_MEMORY | os.environ
+    settings = _QUIET_AND_OFFLINE | os.environ
     settings |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
     if home := os.environ.get("CONVERT_FLEET_WORKER_HOME"):  # a private Ray runs under another
         settings["HOME"] = home
