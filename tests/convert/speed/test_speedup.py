@@ -61,7 +61,7 @@ def test_another_timing_makes_no_new_release(fleet, timings):
 
 
 def test_the_graphs_of_a_model_count_together(fleet, timings):
-    add_clip(fleet, precisions=["int8"])
+    add_clip(fleet, precisions=["fp16"])
     timings += [(1, 10), (4, 5)]
     assert fleet.run().variants[0].speedup == 3
 
