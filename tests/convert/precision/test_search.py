@@ -247,3 +247,14 @@ def test_an_output_of_labels_has_a_margin_too(wrong, is_safe):
     outcome = Deviation([{"y": changed}], [Batch("", {"y": labels}, 1000, 1000)], goal, {})
     assert not outcome.missed()
     assert outcome.is_safe(1.1) == is_safe
+
+
+@pytest.mark.parametrize(("changed", "is_chance"), [(0, True), (1, True), (2, False)])
+def test_one_changed_class_among_few_samples_is_put_down_to_chance(changed, is_chance):
+    expected = normal(40, 50, scale=30)
+    expected[:, :2] = 100 + normal(40, 1, scale=30) + [102, 100]
+    actual = expected.copy()
+    actual[:changed, 1] += 3
+    goal = Goal(Limits(**DEFAULT_TOLERANCES["int8"]), ["y"])
+    outcome = Deviation([{"y": actual}], [Batch("", {"y": expected}, 40, 40)], goal, {})
+    assert (bool(outcome.missed()), outcome.is_within_chance()) == (changed > 0, is_chance)

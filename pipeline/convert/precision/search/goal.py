@@ -1,5 +1,6 @@
 """How far a trial moved the outputs, and whether the tolerance would hold on data that it did not see."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -97,6 +98,15 @@ class Deviation:
         if corners is not None:
             metrics = replace(metrics, shapes={name: metrics.shapes[name] for name in corners})
         return judge_measured(metrics, self._goal.tolerance)
+
+    def is_within_chance(self) -> bool:
+        """Whether it keeps the tolerance but for one changed class, as a few dozen samples may show."""
+        if not self.missed():
+            return True
+        metrics, limits = self._amplified[1], self._goal.tolerance
+        counts = [each.decisive_samples for each in metrics.outputs.values() if each.decisive_samples]
+        least = limits.min_decisive_agreement - 1 / max(counts) if counts else limits.min_decisive_agreement
+        return not judge_measured(metrics, dataclasses.replace(limits, min_decisive_agreement=least))
 
     def corners_at_risk(self) -> list[str]:
         elsewhere = self.missed(self.margin, ())

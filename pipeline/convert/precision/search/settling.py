@@ -65,8 +65,8 @@ class Settling:
         if best is None:
             return self._write(AS_ASKED).lowered
         for extra in best.written.extras:
-            # A thin margin is no reason to be as slow as in float.
-            if best.is_safe or (extra.warning_without and not best.outcome.missed()):
+            # A thin margin is no reason to be as slow as in float: validation will judge.
+            if best.is_safe or (extra.warning_without and best.outcome.is_within_chance()):
                 return self._write(best.form).lowered
             plainer = self._try(Form(without=best.form.without | {extra}))
             print(f"without rounding {extra.name}: {plainer.outcome}")
