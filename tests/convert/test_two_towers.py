@@ -27,6 +27,7 @@ from tests.support.clip import (
     save_clip,
     save_pairs,
     save_siglip,
+    save_trained_clip,
 )
 from tests.support.fleet import CPU, Fleet, ran, rtx, statuses
 from tests.support.models import zoo_model
@@ -45,7 +46,7 @@ def assert_answers_as(model, release, inputs, atol):
 @pytest.mark.slow
 def test_clip_in_every_precision_and_on_tensorrt(tmp_path, in_process):
     fleet = Fleet(tmp_path / "fleet", cpu=CPU, gpu=rtx("sm89"))
-    model = add_clip(fleet, precisions=["fp32", "fp16", "int8"])
+    model = add_clip(fleet, save=save_trained_clip, precisions=["fp32", "fp16", "int8"])
     report = fleet.run()
     assert statuses(report) == {
         f"clip/{target}/{precision}": status

@@ -35,6 +35,20 @@ def save_clip(folder, seed=0):
     return _saved(folder, model, images, tf.CLIPTokenizer(_VOCABULARY, [], model_max_length=TOKENS))
 
 
+def save_trained_clip(folder):
+    """It has learnt `add_clip`'s validation pairs. A random model's best text would be a matter of chance."""
+    model = save_clip(folder)
+    pairs, optimizer = (
+        processed(folder, captions(16, 1), pictures(16, 1)),
+        torch.optim.Adam(model.parameters()),
+    )
+    for _ in range(40):
+        optimizer.zero_grad()
+        model(**pairs, return_loss=True).loss.backward()
+        optimizer.step()
+    return _saved(folder, model)
+
+
 def save_siglip(folder):
     torch.manual_seed(0)
     model = tf.SiglipModel(tf.SiglipConfig(**_TOWERS))
