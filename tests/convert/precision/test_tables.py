@@ -83,6 +83,26 @@ def test_a_tied_weight_is_stored_once(stages, backend, precision, size, head):
     assert deployed_bytes(stages, subject, lowered, backend) < (size + 0.8) * table.size
 
 
+@pytest.mark.parametrize(("precision", "size"), [("fp32", 4), ("fp16", 2), ("int8", 1), ("fp8", 1)])
+@pytest.mark.parametrize(
+    ("shape", "head"),
+    [
+        ("batch,4", "flipped = Transpose(table)\n y = MatMul(h, flipped)"),
+        ("batch", "y = Gemm<transB=1>(h, table, bias)"),
+    ],
+)
+def test_an_engine_holds_a_tied_table_of_an_odd_length_once(stages, precision, size, shape, head):
+    table = normal(ROWS + 1, WIDTH)
+    body = f"embedded = Gather(table, ids)\n h = Tanh(embedded)\n {head}"
+    text = f"(int64[{shape}] ids) => (float[{shape},{ROWS + 1}] y) {{ {body} }}"
+    either_end = ids(40)["ids"][:, slice(None) if "4" in shape else 0] - ROWS // 2
+    subject = Subject(stages, parse(text, table=table, bias=normal(ROWS + 1)), {"ids": either_end})
+    lowered = subject.lower(precision)
+    assert {row["dtype"] for row in rows(lowered).values()} == {precision}
+    assert not subject.missed(lowered, precision)
+    assert subject.build(lowered) < (size + 0.8) * table.size
+
+
 @BACKENDS
 def test_a_table_that_needs_its_digits_or_that_the_user_names_stays_in_float(stages, backend):
     table = normal(ROWS, WIDTH)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from pipeline.convert.engine.dialect import Dialect
 from pipeline.convert.engine.obstacles import Obstacle
 from pipeline.convert.engine.tensorrt.lint import lint
+from pipeline.convert.engine.tensorrt.tied_tables import pad_tied_tables
 from pipeline.convert.graph.passes.convolutions import cancel_unit_axes, lower_conv1d, pin_kernel_shapes
 from pipeline.convert.graph.passes.framework import Pass
 from pipeline.convert.graph.passes.tied_weights import share_tied_weights
@@ -16,7 +17,7 @@ from pipeline.runtime.graph.storage import load_graph
 
 
 class TensorRtDialect(Dialect):
-    passes_after = (spread_dilated_kernels, share_tied_weights)
+    passes_after = (spread_dilated_kernels, share_tied_weights, pad_tied_tables)
 
     def passes_before(self, numerics: Numerics) -> list[Pass]:
         return [*super().passes_before(numerics), pin_kernel_shapes, lower_conv1d, cancel_unit_axes]
