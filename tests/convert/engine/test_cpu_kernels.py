@@ -146,12 +146,8 @@ def test_norms_take_over_a_transformers_smoothing_and_its_scores_are_integers(
     subject, lowered, file = lowered_for_cpu(stages, model)
     found = kernels(file)
     assert "thrifty smoothing" in lowered.info.style
-    assert [found.count(op) for op in ("MatMulIntegerToFloat", "Mul", "Add", "Sum")] == [
-        7,
-        multiplications,
-        0,
-        2,
-    ]
+    counts = {"QLinearConv": 3, "MatMulIntegerToFloat": 4, "Mul": multiplications, "Add": 0, "Sum": 2}
+    assert {op: found.count(op) for op in counts} == counts
     assert not {"SkipLayerNormalization", "MultiHeadAttention"} & set(found)
     assert error(subject, file, model[1](16, 1)) < 0.03
 

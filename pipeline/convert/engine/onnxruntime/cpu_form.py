@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.engine.dialect import Extra
+from pipeline.convert.engine.onnxruntime.integer_kernels import LARGEST_BIAS
 from pipeline.convert.engine.onnxruntime.integer_scores import blocks_to_quantize, quantize_scores
 from pipeline.convert.engine.onnxruntime.recurrent import quantize_lstm
 from pipeline.convert.graph.edit import insert_after, insert_before, set_constant
@@ -20,7 +21,6 @@ from pipeline.convert.precision.quantize.qdq import FLOAT, QdqWriter
 from pipeline.convert.precision.quantize.scheme import LayerScheme, Scheme
 
 ScaleAndZero = tuple[np.ndarray, np.ndarray]
-_LARGEST_BIAS = 2**30  # steps, which leaves half of an int32 for the products
 
 SCORES = Extra("attention scores")
 OUTPUTS = Extra(
@@ -86,7 +86,7 @@ class CpuWriter(QdqWriter):
             return
         unit = self._encodings[layer.input][0].astype(np.float64) * numbers.weight_scale
         # A dead channel's tiny weights give a step in which its bias overflows. They can spare the digits.
-        stretch = 2 ** np.ceil(np.log2(np.maximum(np.abs(bias) / unit / _LARGEST_BIAS, 1)))
+        stretch = 2 ** np.ceil(np.log2(np.maximum(np.abs(bias) / unit / LARGEST_BIAS, 1)))
         if stretch.max() > 1:
             old = np.asarray(constant(weight.inputs[0]))
             along = stretch.reshape(-1, *[1] * (old.ndim - 1)) if layer.weight_axis == 0 else stretch

@@ -8,6 +8,7 @@ from pipeline.convert.engine.dialect import Dialect, Extra
 from pipeline.convert.engine.onnxruntime.cpu_form import CpuWriter
 from pipeline.convert.engine.onnxruntime.integer_kernels import (
     fuse_integer_products,
+    fuse_requantized_products,
     look_up_before_dequantizing,
     pad_colour_channels,
     share_repeated_weights,
@@ -28,6 +29,7 @@ from pipeline.core.precisions import Numerics
 class OnnxRuntimeDialect(Dialect):
     passes_after = (
         fuse_integer_products,
+        fuse_requantized_products,
         pad_colour_channels,
         look_up_before_dequantizing,
         fold_into_norms,

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from pipeline.convert.graph.edit import add_constant, add_ints, bypass, insert_before, set_constant
 from pipeline.convert.graph.names import LAYOUT_MARK
 from pipeline.convert.graph.passes.attention.fusion import DOMAIN
-from pipeline.convert.graph.passes.quantized.encoding import DEQUANTIZE, Encoding, stored_type
+from pipeline.convert.graph.passes.quantized.encoding import DEQUANTIZE, QUANTIZE, Encoding, stored_type
 from pipeline.convert.graph.queries import (
     constant,
     input_of,
@@ -23,6 +23,7 @@ from pipeline.convert.precision.layers import Layer
 
 INTEGER_PRODUCT = "MatMulIntegerToFloat"
 BIAS_INPUT = 6
+LARGEST_BIAS = 2**30  # steps, which leaves half of an int32 for the products
 
 
 def fuse_integer_products(model: ir.Model) -> int:
@@ -52,6 +53,42 @@ def fuse_integer_products(model: ir.Model) -> int:
         result.name, result.type, result.shape = old.name, old.type, old.shape
         bypass(last, result)
         model.opset_imports.setdefault(DOMAIN, 1)
+        count += 1
+    return count
+
+
+def fuse_requantized_products(model: ir.Model) -> int:
+    """A product whose result is quantized at once becomes a 1D convolution, which is a tenth faster."""
+    count = 0
+    for node in nodes_of(model, QUANTIZE):
+        product, result = operand(node).producer(), Encoding.of(node)
+        if not product or product.op_type != INTEGER_PRODUCT or only_consumer(operand(node)) is not node:
+            continue
+        weight, x_scale, weight_scale, x_zero = map(constant, product.inputs[1:5])
+        if (
+            weight is None
+            or x_scale is None
+            or weight_scale is None
+            or x_zero is None
+            or not result
+            or not input_of(node, 2)
+        ):
+            continue
+        is_signed = weight.dtype == np.int8 and input_of(product, 5) is None and weight_scale.ndim == 1
+        is_sequence = len(operand(node).shape or ()) == 3 and weight.ndim == 2
+        if not is_signed or not is_sequence or result.scale.ndim or result.zero_point.dtype != np.uint8:
+            continue
+        bias = constant(input_of(product, BIAS_INPUT))
+        steps = np.rint((0 if bias is None else bias) / (x_scale.astype(np.float64) * weight_scale))
+        if (bias is None and input_of(product, BIAS_INPUT)) or not (np.abs(steps) < LARGEST_BIAS).all():
+            continue
+        name = f"{operand(product, 1).name}{LAYOUT_MARK}kernel"
+        parts = weight.T[:, :, None], weight_scale, np.zeros(len(steps), np.int8), steps.astype(np.int32)
+        *kernel, offsets = (add_constant(node, name, np.ascontiguousarray(part)) for part in parts)
+        inputs = [*product.inputs[0:5:2], *kernel, operand(node, 1), operand(node, 2), offsets]
+        fused = insert_before(node, "QLinearConv", inputs, node.outputs[0].name or "", channels_last=1)
+        fused.producer().domain = DOMAIN  # type: ignore[union-attr]
+        bypass(node, fused)
         count += 1
     return count
 

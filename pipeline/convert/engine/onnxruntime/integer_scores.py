@@ -24,6 +24,7 @@ _BY_HEAD, _TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
 _KEY_LIMIT = 64  # so that no pair of keys saturates: see `quantize/pairs.py`
 # With no mask, the fused operator never holds all the scores, which wins from about here on.
 _LONGEST_UNMASKED = 512
+_BITWISE_OPSET = 18
 
 
 def blocks_to_quantize(model: ir.Model, layers: Sequence[Layer], ranges: Ranges) -> list[ir.Node]:
@@ -33,7 +34,8 @@ def blocks_to_quantize(model: ir.Model, layers: Sequence[Layer], ranges: Ranges)
         for node in model.graph
         if (node.domain, node.op_type) == (DOMAIN, OPERATOR)
         and _is_plain(node)
-        and all(_bounds(operand(node, index), ranges) for index in (0, 1))
+        and model.opset_imports[""] >= _BITWISE_OPSET
+        and all(_bounds(operand(node, index), ranges) for index in range(3))
         and any(_is_inside(layer, module_path(node)) for layer in layers)
     ]
 
@@ -51,14 +53,26 @@ def quantize_scores(block: ir.Node, ranges: Ranges, fresh: FreshNames) -> None:
         shape = add_ints(block, 0, 0, heads, _width(whole) // heads)
         return apply("Transpose", apply("Reshape", tensor, shape), perm=order)
 
-    low, high = _bounds(query, ranges) or (0, 0)
-    query_scale = np.float32((high - low) / 255 or 1)
-    zero = np.uint8(np.rint(-low / query_scale))
+    def encoding(tensor: ir.Value) -> tuple[np.float32, np.uint8]:
+        low, high = _bounds(tensor, ranges) or (0, 0)
+        scale = np.float32((high - low) / 255 or 1)
+        return scale, np.uint8(np.rint(-low / scale))
+
+    def unsigned(tensor: ir.Value, scale: np.float32, zero: np.uint8) -> ir.Value:
+        steps = apply("QuantizeLinear", tensor, scale, zero)
+        steps.dtype = ir.DataType.UINT8
+        return steps
+
+    # All three start as uint8, which their projections can write directly.
+    query_scale, zero = encoding(query)
     key_scale = np.float32(max(map(abs, _bounds(key, ranges) or (0,))) / _KEY_LIMIT or 1)
-    queries = apply("QuantizeLinear", query, query_scale, zero)
-    keys = apply("QuantizeLinear", key, key_scale, np.int8(0))
-    queries.dtype, keys.dtype = ir.DataType.UINT8, ir.DataType.INT8
-    keys = apply("Clip", keys, np.int8(-_KEY_LIMIT), np.int8(_KEY_LIMIT))
+    queries, keys = unsigned(query, query_scale, zero), unsigned(key, key_scale, np.uint8(128))
+    keys = apply("Clip", keys, np.uint8(128 - _KEY_LIMIT), np.uint8(128 + _KEY_LIMIT))
+    keys = apply("Cast", apply("BitwiseXor", keys, np.uint8(128)), to=ir.DataType.INT8.value)
+    values = apply(
+        "DequantizeLinear", split(unsigned(value, *encoding(value)), value, _BY_HEAD), *encoding(value)
+    )
+    keys.dtype, values.dtype = ir.DataType.INT8, ir.DataType.FLOAT
 
     operands = split(queries, query, _BY_HEAD), split(keys, key, _TRANSPOSED)
     scale = np.float32(key_scale * block.attributes.get_float("scale", 1.0))
@@ -66,7 +80,7 @@ def quantize_scores(block: ir.Node, ranges: Ranges, fresh: FreshNames) -> None:
     scores.producer().domain, scores.dtype = DOMAIN, ir.DataType.FLOAT  # type: ignore[union-attr]
     if mask := input_of(block, _MASK_INPUT):
         scores = apply("Add", scores, mask)
-    mixed = apply("MatMul", apply("Softmax", scores, axis=-1), split(value, value, _BY_HEAD))
+    mixed = apply("MatMul", apply("Softmax", scores, axis=-1), values)
     merged = apply("Reshape", apply("Transpose", mixed, perm=_BY_HEAD), add_ints(block, 0, 0, _width(value)))
     merged.name, merged.shape = result.name, result.shape
     bypass(block, merged)

@@ -16,8 +16,11 @@ from pipeline.convert.precision.quantize.streams import Stream, find_streams
 
 # Outside a stream it costs a multiplication at run time, so it has to cut the rounding noise to this much.
 _WORTHWHILE_NOISE = 0.5
+_NOISE_WORTH_AN_OFFSET = 0.2  # centring gains more than 4 only where a channel lies away from zero
 # From this many values on, the extremes of a channel are seldom passed on other data.
 _AMPLE_VALUES = 4096
+_MILD_SPREAD = 8  # of the loudest channel over the median one
+_ROOM_BELOW = 1.25  # where a zero point lets the range end short of the negative peak
 _ALIKE_PIXELS = 16  # neighbours in a feature map say about as much as one value
 
 
@@ -50,6 +53,8 @@ class Smoother:
         follows_a_norm = producer(layer.input, "LayerNormalization") is not None
         if _are_pooled_detections(layer.input) or (thrifty and not follows_a_norm):
             return None
+        if self._has_zero_points and _is_attended(layer.input) and _spread(seen) < _MILD_SPREAD:
+            return None
         weights = self._weight_sizes(source)
         best, noise = self._tried(seen, None, weights, strength)
         if not layer.is_convolution:  # which pads with zeros, so that its input cannot be moved
@@ -57,7 +62,7 @@ class Smoother:
             centred, centred_noise = self._tried(seen, _storable(-middle), weights, strength)
             # A zero point does most of what an offset does, and needs no addition at run time.
             is_dear = self._has_zero_points and not follows_a_norm
-            if not is_dear or centred_noise < _WORTHWHILE_NOISE * noise:
+            if not is_dear or centred_noise < _NOISE_WORTH_AN_OFFSET * noise:
                 best, noise = centred, centred_noise
         return best if noise < _WORTHWHILE_NOISE else None
 
@@ -110,7 +115,20 @@ def _smoothing(
     seen: Distribution, offset: np.ndarray | None, multiplier: np.ndarray, peak: float
 ) -> Smoothing:
     lows = (coarsened(seen.low) + (0 if offset is None else offset)) * multiplier
-    return Smoothing(offset, multiplier, max(2 * float(lows.min()), -peak), peak)
+    return Smoothing(offset, multiplier, max(_ROOM_BELOW * float(lows.min()), -peak), peak)
+
+
+def _spread(seen: Distribution) -> float:
+    reach = _reach(seen)
+    return float(reach.max() / (np.median(reach) or np.finfo(np.float32).tiny))
+
+
+def _is_attended(value: ir.Value) -> bool:
+    """The result of attention is an average, whose outliers seldom repay a multiplication."""
+    while node := producer(value, "Reshape", "Transpose", "Mul"):
+        value = operand(node)
+    product = producer(value, "MatMul")
+    return bool(product and producer(product.inputs[0], "Softmax"))
 
 
 def _are_pooled_detections(value: ir.Value) -> bool:
