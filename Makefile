@@ -9,7 +9,7 @@ demo: .venv/demo-installed
 	$(BIN)/convert-fleet run configs/demo.yaml
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-fast: .venv/dev-installed
 	$(BIN)/python -m pytest -p tests.support.fast -n auto --dist worksteal -q -rfE --disable-warnings $(ARGS)

@@ -1,4 +1,5 @@
 import asyncio
+import fcntl
 import secrets
 import shutil
 import socket
@@ -22,17 +23,22 @@ def free_port():
 def conda_program(package, program):
     """A program from conda-forge, installed under .tools/ the first time it is needed."""
     prefix = TOOLS / package
-    if not (prefix / "bin" / program).exists():
-        import rattler
-
-        async def install():
-            virtual_packages = rattler.VirtualPackage.detect()
-            records = await rattler.solve(["conda-forge"], [package], virtual_packages=virtual_packages)
-            await rattler.install(records, prefix, show_progress=False)
-
-        shutil.rmtree(prefix, ignore_errors=True)
-        asyncio.run(install())
+    TOOLS.mkdir(exist_ok=True)
+    with (TOOLS / f"{package}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the other test process may want it too
+        if not (prefix / "bin" / program).exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            asyncio.run(_install(package, prefix))
     return str(prefix / "bin" / program)
+
+
+async def _install(package, prefix):
+    import rattler
+
+    records = await rattler.solve(
+        ["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect()
+    )
+    await rattler.install(records, prefix, show_progress=False)
 
 
 class Minio:
