@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.engine.dialect import Extra
-from pipeline.convert.engine.onnxruntime.integer_kernels import LARGEST_BIAS
+from pipeline.convert.engine.onnxruntime.integer_kernels import LARGEST_BIAS, unsigned_encoding
 from pipeline.convert.engine.onnxruntime.integer_scores import blocks_to_quantize, quantize_scores
 from pipeline.convert.engine.onnxruntime.recurrent import quantize_lstm
 from pipeline.convert.graph.edit import insert_after, insert_before, set_constant
@@ -31,7 +31,7 @@ OUTPUTS = Extra(
 
 
 class CpuWriter(QdqWriter):
-    """Activations are uint8, and paired weights int8. A convolution has an int32 bias and a uint8 output"""
+    """Activations are uint8, and paired weights int8. A convolution has an int32 bias and a uint8 output."""
 
     def __init__(self, model: ir.Model, scheme: Scheme, ranges: Ranges, without: Collection[Extra]) -> None:
         super().__init__(model, scheme)
@@ -152,8 +152,8 @@ class CpuWriter(QdqWriter):
     def _whole_range(self, value: ir.Value) -> ScaleAndZero:
         low, high = coarsened(np.array(self._ranges.bounds[original_name(value)]))
         low, high = min(max(low, self._least_that_matters(value)), 0), max(high, 0)
-        scale = np.float32((high - low) / 255 or 1)
-        return np.array(scale), np.array(np.rint(-low / scale), np.uint8)
+        scale, zero = unsigned_encoding(low, high)
+        return np.array(scale), np.array(zero)
 
 
 def _unsigned(numbers: LayerScheme) -> ScaleAndZero:

@@ -26,6 +26,12 @@ BIAS_INPUT = 6
 LARGEST_BIAS = 2**30  # steps, which leaves half of an int32 for the products
 
 
+def unsigned_encoding(low: float, high: float) -> tuple[np.float32, np.uint8]:
+    """The scale and zero point that spread uint8 over a range that holds zero."""
+    scale = np.float32((high - low) / 255 or 1)
+    return scale, np.uint8(np.rint(-low / scale))
+
+
 def fuse_integer_products(model: ir.Model) -> int:
     """A quantized product and its bias become one operator, which adds the bias as it writes its result."""
     count = 0

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.engine.onnxruntime.integer_kernels import INTEGER_PRODUCT
+from pipeline.convert.engine.onnxruntime.integer_kernels import INTEGER_PRODUCT, unsigned_encoding
 from pipeline.convert.graph.dims import dims_of
 from pipeline.convert.graph.edit import add_constant, add_ints, bypass, insert_before
 from pipeline.convert.graph.names import FreshNames, module_path, original_name
@@ -53,24 +53,21 @@ def quantize_scores(block: ir.Node, ranges: Ranges, fresh: FreshNames) -> None:
         shape = add_ints(block, 0, 0, heads, _width(whole) // heads)
         return apply("Transpose", apply("Reshape", tensor, shape), perm=order)
 
-    def encoding(tensor: ir.Value) -> tuple[np.float32, np.uint8]:
-        low, high = _bounds(tensor, ranges) or (0, 0)
-        scale = np.float32((high - low) / 255 or 1)
-        return scale, np.uint8(np.rint(-low / scale))
-
     def unsigned(tensor: ir.Value, scale: np.float32, zero: np.uint8) -> ir.Value:
         steps = apply("QuantizeLinear", tensor, scale, zero)
         steps.dtype = ir.DataType.UINT8
         return steps
 
     # All three start as uint8, which their projections can write directly.
-    query_scale, zero = encoding(query)
-    key_scale = np.float32(max(map(abs, _bounds(key, ranges) or (0,))) / _KEY_LIMIT or 1)
+    of_query, of_key, of_value = (_bounds(tensor, ranges) for tensor in (query, key, value))
+    assert of_query and of_key and of_value
+    (query_scale, zero), value_encoding = unsigned_encoding(*of_query), unsigned_encoding(*of_value)
+    key_scale = np.float32(max(map(abs, of_key)) / _KEY_LIMIT or 1)
     queries, keys = unsigned(query, query_scale, zero), unsigned(key, key_scale, np.uint8(128))
     keys = apply("Clip", keys, np.uint8(128 - _KEY_LIMIT), np.uint8(128 + _KEY_LIMIT))
     keys = apply("Cast", apply("BitwiseXor", keys, np.uint8(128)), to=ir.DataType.INT8.value)
     values = apply(
-        "DequantizeLinear", split(unsigned(value, *encoding(value)), value, _BY_HEAD), *encoding(value)
+        "DequantizeLinear", split(unsigned(value, *value_encoding), value, _BY_HEAD), *value_encoding
     )
     keys.dtype, values.dtype = ir.DataType.INT8, ir.DataType.FLOAT
 
