@@ -18,9 +18,14 @@ from pipeline.fleet.vanished import vanished_matches
 from pipeline.reports.notify import notify
 from pipeline.reports.record import record_run
 from pipeline.reports.rows import RunReport, VariantRow
-from pipeline.reports.running import marked_as_running, marker_path, overlaps_an_earlier_run
+from pipeline.reports.running import (
+    first_use_of_the_output,
+    marked_as_running,
+    marker_path,
+    overlaps_an_earlier_run,
+)
 from pipeline.reports.views.progress import Progress
-from pipeline.runtime.current import new_run_id
+from pipeline.runtime.run_ids import new_run_id
 from pipeline.scheduler.cache import Cache
 from pipeline.scheduler.driver import drive
 from pipeline.scheduler.inputs.listing import Listings
@@ -37,7 +42,9 @@ _UNFINISHED = "The run was interrupted before this variant finished. Run again: 
 def run_zoo(
     zoo: Zoo, address: str | None, only: tuple[str, ...], force: bool, accept_breaking: bool
 ) -> RunReport:
-    cache, run_id = Cache(zoo.output, zoo.buckets), new_run_id()
+    cache = Cache(zoo.output, zoo.buckets)
+    with first_use_of_the_output():
+        run_id = new_run_id(cache.store)
     report = RunReport(run_id, time.time(), time.time(), only=only, zoo=zoo.path)
     store, executor = cache.store, RayExecutor(cache, address, marker_path(run_id))
     resolver = Resolver(cache, Listings(zoo.buckets, Path(zoo.path).parent), executor, force=force)

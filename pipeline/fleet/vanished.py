@@ -8,7 +8,7 @@ from pipeline.fleet.conversion import variants_of
 from pipeline.fleet.expansion import Listed
 from pipeline.reports.diff import MAX_RUNS_BACK
 from pipeline.reports.past_runs import PastRun, read_past_run
-from pipeline.reports.running import run_ids
+from pipeline.runtime.run_ids import run_ids
 from pipeline.store import Store
 from pipeline.zoo.names import MATCH, is_chosen
 from pipeline.zoo.schema import Zoo

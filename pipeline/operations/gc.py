@@ -1,6 +1,6 @@
 """Removing old releases, old runs and the cache that nothing refers to."""
 
-import time
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,9 +12,10 @@ from pipeline.core.variants import Variant
 from pipeline.operations import own_files
 from pipeline.operations.own_files import Files
 from pipeline.reports.past_runs import PastRuns
-from pipeline.reports.running import is_under_way, run_ids, started_at
+from pipeline.reports.running import started_at, under_way
 from pipeline.runtime.current import RELEASE_ID, Current, read_current, validation_path
 from pipeline.runtime.manifest import Manifest
+from pipeline.runtime.run_ids import run_ids
 from pipeline.runtime.sealed import DamagedError
 from pipeline.scheduler.cache import BLOBS, Cache
 from pipeline.scheduler.history import paths_in_use
@@ -45,7 +46,7 @@ def collect(output: str, keep: int, *, dry_run: bool = False) -> Garbage:
 class _Collection:
     def __init__(self, cache: Cache, keep: int, dry_run: bool) -> None:
         self.cache, self.store, self.keep, self.dry_run = cache, cache.store, keep, dry_run
-        self.garbage, self.started = Garbage(), time.time()
+        self.garbage = Garbage()
         self.needs_every_run = False
         if not run_ids(self.store):
             raise UsageError(
@@ -54,7 +55,7 @@ class _Collection:
         # In this order: whatever is listed here was written by a run that is either marked below or over.
         self.listed = [entry for top in ("models", "cache", "runs") for entry in self._unlinked(top)]
         self.past = PastRuns(self.store)
-        self.live = {run_id for run_id in self.past.ids if is_under_way(self.store, run_id)}
+        self.live = under_way(self.store, self.past.ids)
 
     def carry_out(self) -> Garbage:
         garbage, in_use_since = self.garbage, self._in_use_since()
@@ -88,7 +89,7 @@ class _Collection:
         last_full = max((run.id for run in self.past.reported if run.is_full), default="")
         finished = {run.id for run in self.past.reported if not run.interrupted}
         unfinished = {run_id for run_id in self.past.ids if run_id > last_full} - finished
-        return min(map(started_at, self.live | unfinished), default=self.started)
+        return min((started_at(self.store, run_id) for run_id in self.live | unfinished), default=math.inf)
 
     def _collect_runs(self, folders: dict[str, Files]) -> None:
         oldest_kept = min((run.id for run in self.past.reported[-self.keep :]), default="")

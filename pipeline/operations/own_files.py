@@ -10,10 +10,11 @@ from pipeline.core.errors import UsageError
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.variants import Precision
 from pipeline.reports.run_files import read_table
-from pipeline.reports.running import REFRESH_S, RUN_ID, marker_path
+from pipeline.reports.running import REFRESH_S, marker_path
 from pipeline.runtime.checkout import checked_manifest
 from pipeline.runtime.current import RELEASE_ID, VALIDATIONS_FOLDER
 from pipeline.runtime.manifest import NEWEST_FORMAT, FileDigest, Manifest
+from pipeline.runtime.run_ids import RUN_ID
 from pipeline.runtime.sealed import DamagedError, unseal
 from pipeline.scheduler.cache import BLOBS, HISTORIES, RESULTS, blob_path, result_path
 from pipeline.store import Entry, Store

@@ -18,8 +18,9 @@ from pipeline.convert.release.withdrawals import (
 from pipeline.core.errors import FleetError, NotFoundError, UsageError
 from pipeline.core.variants import Status, Variant
 from pipeline.runtime.checkout import check_out
-from pipeline.runtime.current import Current, current_path, new_run_id, read_current
+from pipeline.runtime.current import Current, current_path, read_current
 from pipeline.runtime.manifest import Manifest, as_proven, read_manifest, read_manifests
+from pipeline.runtime.run_ids import new_rollback_id
 from pipeline.runtime.sealed import DamagedError
 from pipeline.store import Store
 
@@ -55,7 +56,7 @@ def roll_back(store: Store, variant: Variant, release: str | None = None) -> tup
     entries = [*inferred, *withdraw(variant, left, after, manifests)]
     record(store, variant.model, entries)
     # A run that starts from here on reads the record, and one that is under way has an older id.
-    after = replace(after, run_id=new_run_id())
+    after = replace(after, run_id=new_rollback_id(store))
 
     def swap(found: bytes | None) -> bytes:
         if found not in (pointer, after.to_bytes()):

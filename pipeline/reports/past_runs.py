@@ -10,7 +10,7 @@ from pathlib import PurePath
 from pipeline.core.errors import UsageError
 from pipeline.core.variants import Variant
 from pipeline.reports.run_files import read_run, read_table
-from pipeline.reports.running import run_ids
+from pipeline.runtime.run_ids import run_ids
 from pipeline.store import Store
 from pipeline.zoo.names import MATCH
 

@@ -1,18 +1,17 @@
 """`runs/<id>/running`: the mark of a run that is under way, so that `gc` keeps clear of its work."""
 
 import asyncio
-import re
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from datetime import UTC, datetime
+import math
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
-from pipeline.core.errors import StoreError, UsageError
+from pipeline.core.errors import NotFoundError, StoreError, UsageError
+from pipeline.reports.run_files import read_run, run_folder
+from pipeline.runtime.run_ids import run_ids, time_in
 from pipeline.store import Store
 
-RUN_ID = re.compile(r"\d{8}T\d{6}\.\d{3}Z-[0-9a-f]{4}")
 REFRESH_S = 60
-_MARK = b"This run is under way, or its driver was killed.\n"
+_MARK = b"This run is under way, or its driver was killed. It started at "
 _RUNS_LOOKED_AT = 20
 _ABANDONED_AFTER_S = 10 * REFRESH_S
 
@@ -21,18 +20,25 @@ def marker_path(run_id: str) -> str:
     return f"runs/{run_id}/running"
 
 
+@contextmanager
+def first_use_of_the_output() -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        raise UsageError(f"The output cannot be written. {error.cause}", error.remedy) from error
+
+
 @asynccontextmanager
 async def marked_as_running(store: Store, run_id: str) -> AsyncIterator[None]:
     async def keep_marked() -> None:
         while True:
             await asyncio.sleep(REFRESH_S)
             with suppress(StoreError):
-                await asyncio.to_thread(store.write, marker_path(run_id), _MARK)
+                await asyncio.to_thread(store.write, marker_path(run_id), mark)
 
-    try:
-        store.write(marker_path(run_id), _MARK)
-    except StoreError as error:
-        raise UsageError(f"The output cannot be written. {error.cause}", error.remedy) from error
+    with first_use_of_the_output():
+        mark = _MARK + b"%d\n" % store.now()
+        store.write(marker_path(run_id), mark)
     marking = asyncio.create_task(keep_marked())
     try:
         yield
@@ -42,21 +48,22 @@ async def marked_as_running(store: Store, run_id: str) -> AsyncIterator[None]:
             store.delete([marker_path(run_id)])
 
 
-def is_under_way(store: Store, run_id: str) -> bool:
-    marker = store.stat(marker_path(run_id))
-    return marker is not None and time.time() - marker.modified < _ABANDONED_AFTER_S
-
-
-def run_ids(store: Store) -> list[str]:
-    """Oldest first, without the folders that users made under `runs/`."""
-    return list(filter(RUN_ID.fullmatch, store.folders("runs")))
+def under_way(store: Store, among: Iterable[str]) -> set[str]:
+    oldest = store.now() - _ABANDONED_AFTER_S
+    return {name for name in among if (mark := store.stat(marker_path(name))) and mark.modified > oldest}
 
 
 def overlaps_an_earlier_run(store: Store, run_id: str) -> bool:
     earlier = [name for name in run_ids(store) if name < run_id][-_RUNS_LOOKED_AT:]
-    return any(is_under_way(store, name) for name in earlier)
+    return bool(earlier and under_way(store, earlier))
 
 
-def started_at(run_id: str) -> float:
-    """To the second below, in seconds since the epoch."""
-    return datetime.strptime(run_id[:15], "%Y%m%dT%H%M%S").replace(tzinfo=UTC).timestamp()
+def started_at(store: Store, run_id: str) -> float:
+    """By the store's clock, to the second below. The time in an id may be ahead of that clock."""
+    times = [time_in(run_id).timestamp()]
+    with suppress(NotFoundError, ValueError):
+        times.append(float(store.read(marker_path(run_id)).removeprefix(_MARK)))
+    with suppress(UsageError):  # it has no report
+        if facts := store.stat(f"{run_folder(run_id)}/run.json"):
+            times.append(facts.modified - read_run(store, run_id, tables=()).wall_s)
+    return math.floor(min(times))

@@ -1,12 +1,11 @@
 """`current.json`: which release of a variant to deploy. It is replaced atomically, and last."""
 
 import re
-import secrets
 from dataclasses import dataclass, fields, replace
-from datetime import UTC, datetime
 
 from pipeline.core.errors import NotFoundError
 from pipeline.core.variants import Status, Variant
+from pipeline.runtime.run_ids import is_later
 from pipeline.runtime.sealed import DamagedError, seal, unseal
 from pipeline.store import Store
 
@@ -45,11 +44,6 @@ class Current:
         return replace(self, previous=tuple(releases)[:_PREVIOUS_KEPT])
 
 
-def new_run_id() -> str:
-    """Ids sort by when the run started."""
-    return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}"[:-3] + f"Z-{secrets.token_hex(2)}"
-
-
 def current_path(variant: Variant) -> str:
     return f"{variant.folder}/{CURRENT_FILE}"
 
@@ -75,14 +69,12 @@ def promote(store: Store, variant: Variant, wanted: Current) -> Current:
             found = Current.from_bytes(data, store.uri(path), strict=False) if data else None
         except DamagedError:
             found = None
-        # A damaged pointer has no say: a run id in the future would keep it there for ever.
-        if (
-            found
-            and found.to_bytes() == data
-            and (found.run_id > wanted.run_id or (found.status, wanted.status) == ("validated", "built"))
-        ):
-            standing = found
-            return None
+        # A damaged pointer has no say, nor has a run id in the future: it would stay there for ever.
+        if found and found.to_bytes() == data:
+            is_better = (found.status, wanted.status) == ("validated", "built")
+            if is_better or is_later(store, found.run_id, wanted.run_id):
+                standing = found
+                return None
         standing = wanted.after(found)
         return standing.to_bytes()
 

@@ -59,6 +59,10 @@ class Store(Readable):
         return False
 
     @abstractmethod
+    def now(self) -> float:
+        """The time by the clock that sets `Entry.modified`, at most a second behind."""
+
+    @abstractmethod
     def sha256(self, path: str) -> str: ...
 
     @abstractmethod

@@ -5,6 +5,8 @@ import fcntl
 import os
 import re
 import shutil
+import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -91,6 +93,15 @@ class FolderStore(Store):
 
     def is_linked(self, path: str) -> bool:
         return os.path.realpath(self.root / path) != str(Path(os.path.realpath(self.root), path))
+
+    def now(self) -> float:
+        # A file server dates a new file by its own clock.
+        with (
+            suppress(OSError),
+            tempfile.TemporaryFile(dir=self.root, prefix=".", suffix=_PARTIAL_SUFFIX) as new,
+        ):
+            return os.fstat(new.fileno()).st_mtime
+        return time.time()  # the folder is yet to be made, or may only be read
 
     def sha256(self, path: str) -> str:
         with explained(self.root / path):

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from email.utils import parsedate_to_datetime
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -98,6 +99,10 @@ class S3Store(Store):
         except NotFoundError:
             return None
         return Entry(path, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
+
+    def now(self) -> float:
+        answer = next(self._pages(f"{self.root}/".lstrip("/"), Delimiter="/"))
+        return parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp()
 
     def sha256(self, path: str) -> str:
         head = self._request("head_object", path, ChecksumMode="ENABLED")

@@ -17,6 +17,7 @@ from pipeline.convert.release.standing import Standing
 from pipeline.convert.validate.validate_stage import Validate
 from pipeline.runtime.current import Current, promote
 from pipeline.runtime.manifest import Manifest, release_id, write_validation
+from pipeline.runtime.run_ids import is_later
 from pipeline.scheduler.execution import Failure
 from pipeline.store import Store
 
@@ -115,7 +116,9 @@ class Releaser:
         run = self.run
         wanted = Current(release, manifest.status, inputs, run.id)
         current = await asyncio.to_thread(promote, run.output, self.order.variant, wanted)
-        if current.run_id < run.id:
+        if current.run_id != run.id and not await asyncio.to_thread(
+            is_later, run.output, current.run_id, run.id
+        ):
             raise StageFailedError(Validate.name, _NOT_OVER_VALIDATED)
         later = f"A later run, {current.run_id}, has published this variant: its release is current."
         return Settled(
