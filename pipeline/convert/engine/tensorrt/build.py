@@ -12,6 +12,7 @@ import onnx
 
 from pipeline.convert.engine.request import BuilderOptions, BuildRequest
 from pipeline.convert.engine.tensorrt.failures import builder_failure, parser_failure
+from pipeline.convert.engine.tensorrt.parsing import parse
 from pipeline.convert.engine.tensorrt.timing_cache import TimingCache
 from pipeline.core.backends import Traits
 from pipeline.core.errors import FleetError, ModelError
@@ -49,7 +50,7 @@ def _build_plan(trt: ModuleType, request: BuildRequest, plan: Path, timing_cache
 
     declared = _declared_dtypes(request.graph)
     parser = trt.OnnxParser(network, get_logger(trt))  # it owns the weights until the build is over
-    if not parser.parse_from_file(str(request.graph)):
+    if not parse(parser, request.graph):
         raise parser_failure(parser, take_errors(trt), request.module_paths())
     _check_dtypes(trt, network, declared)
     _add_profiles(builder, config, network, request.signature)
@@ -57,6 +58,7 @@ def _build_plan(trt: ModuleType, request: BuildRequest, plan: Path, timing_cache
     timings = None
     if request.shared is not None and timing_cache_name is not None:
         timings = TimingCache(config, request.shared, timing_cache_name)
+        take_errors(trt)  # timings that do not fit are no cause of what follows
     serialized = builder.build_serialized_network(network, config)
     if serialized is None:
         raise builder_failure(take_errors(trt), request.module_paths())

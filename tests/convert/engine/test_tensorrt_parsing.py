@@ -1,0 +1,50 @@
+import onnx
+import pytest
+import tensorrt_rtx as trt
+
+from pipeline.convert.engine import builders
+from pipeline.convert.engine.tensorrt.parsing import parse
+from pipeline.runtime.runners.tensorrt.library import get_logger
+from tests.support.backend_graphs import graph, normal, request_for
+
+
+def sampling(attributes, axes=2):
+    text = f"g (float[1, 2{', 4' * axes}] x) => (float[1, 2{', 3' * axes}] y)"
+    return graph(f"{text} {{ y = GridSample{attributes}(x, grid) }}", grid=normal(1, *[3] * axes, axes))
+
+
+@pytest.mark.parametrize(
+    ("mode", "read"), [("linear", "LINEAR"), ("cubic", "CUBIC"), ("nearest", "NEAREST"), (None, "LINEAR")]
+)
+def test_the_parser_reads_each_grid_mode_with_weights_in_a_second_file(tmp_path, mode, read):
+    model, file = sampling(f'<mode="{mode}">' if mode else ""), tmp_path / "model.onnx"
+    onnx.save(model, file, save_as_external_data=True, size_threshold=0)
+    saved, builder = file.read_bytes(), trt.Builder(get_logger(trt))
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    assert parse(parser := trt.OnnxParser(network, get_logger(trt)), file), parser.get_error(0)
+    (layer,) = (layer for layer in network if layer.type == trt.LayerType.GRID_SAMPLE)
+    layer.__class__ = trt.IGridSampleLayer
+    assert (layer.interpolation_mode.name, file.read_bytes()) == (read, saved)
+
+
+def test_an_older_parser_gets_only_names_that_it_knows_also_in_a_branch(tmp_path):
+    class Parser:
+        def parse(self, model, path):
+            self.given = onnx.printer.to_text(onnx.load_from_string(model))
+
+    model = graph("""g (bool c, float[1, 2, 4, 4] x, float[1, 3, 3, 2] grid) => (float[1, 2, 3, 3] y) {
+        y = If(c) <then_branch = t () => (float[1, 2, 3, 3] a) { a = GridSample<mode="linear">(x, grid) },
+                   else_branch = e () => (float[1, 2, 3, 3] b) { b = GridSample<mode="cubic">(x, grid) }>
+    }""")
+    onnx.save(model, tmp_path / "model.onnx")
+    parse(parser := Parser(), tmp_path / "model.onnx")
+    assert '"bilinear"' in parser.given and '"bicubic"' in parser.given
+
+
+def test_a_volume_is_built_in_the_mode_that_it_asks_for(tmp_path):
+    def plan(attributes):
+        request = request_for(sampling(attributes, axes=3), tmp_path, ({},), compute_capability=89)
+        builders.build("tensorrt-rtx", request)
+        return (tmp_path / "model.plan").read_bytes()
+
+    assert plan('<mode="linear">') == plan("") != plan('<mode="nearest">')
