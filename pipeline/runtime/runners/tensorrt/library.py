@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any
 
 from pipeline.core.errors import FleetError
 
-_loaded_plugins: set[tuple[ModuleType, str]] = set()
+_plugin_failures: dict[tuple[ModuleType, str], str | None] = {}  # of each library that was loaded, by digest
+_REMEDY = "Name in `builder.plugins` only libraries that were built for this TensorRT and platform."
 
 
 @cache
@@ -47,18 +49,37 @@ def load_plugins(trt: ModuleType, folder: Path) -> None:
     for path in sorted(folder.glob("*")):
         # The same library comes by a new path with each build, and may register its plugins only once.
         identity = (trt, hashlib.sha256(path.read_bytes()).hexdigest())
-        if identity not in _loaded_plugins:
-            _load_library(trt, path)
-            _loaded_plugins.add(identity)
+        if identity not in _plugin_failures:
+            _plugin_failures[identity] = _register(trt, path)
+        if failure := _plugin_failures[identity]:
+            raise FleetError(
+                f"TensorRT refuses the plugin library {path.name}: {failure}",
+                f"{_REMEDY} Give each build of one plugin a process of its own.",
+            )
 
 
-def _load_library(trt: ModuleType, path: Path) -> None:
-    remedy = "Name in `builder.plugins` only libraries that were built for this TensorRT and platform."
+def _register(trt: ModuleType, path: Path) -> str | None:
+    """Why its plugins were not registered, if so. An engine would run another library's in their place."""
+    registry = trt.get_plugin_registry()
+    before, came_with_another = len(registry.all_creators), _is_loaded(path)
+    take_errors(trt)
     try:
-        library = ctypes.CDLL(str(path))  # most libraries register their plugins as they load
+        library = ctypes.CDLL(str(path))
     except OSError as failure:
-        raise FleetError(f"The plugin library {path.name} does not load: {failure}", remedy) from failure
+        raise FleetError(f"The plugin library {path.name} does not load: {failure}", _REMEDY) from failure
+    if len(registry.all_creators) > before:
+        return None  # it registered them as it loaded, and `load_library` would fail for that
     if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
-        registry = trt.get_plugin_registry()
-        if not registry.load_library(str(path)):
-            raise FleetError(f"TensorRT refuses the plugin library {path.name}: {take_errors(trt)}", remedy)
+        return None if registry.load_library(str(path)) else take_errors(trt)
+    # The registry turns down a name that it has without a word. A library of helpers never asks it.
+    if not came_with_another and b"getPluginRegistry\0" in path.read_bytes():
+        return "it registered no plugin, as happens when their names are taken"
+    return None
+
+
+def _is_loaded(path: Path) -> bool:
+    try:
+        ctypes.CDLL(str(path), os.RTLD_NOLOAD)
+    except (OSError, AttributeError):  # Windows cannot be asked
+        return False
+    return True
