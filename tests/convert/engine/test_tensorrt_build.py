@@ -179,6 +179,17 @@ def test_timings_that_do_not_fit_are_not_used(stored):
     assert config.timings == set()
 
 
+def test_timings_that_outgrow_the_limit_start_again(monkeypatch):
+    monkeypatch.setattr("pipeline.convert.engine.tensorrt.timing_cache.MAX_BYTES", 2)
+    shared, stored = SharedInMemory(), []
+    for timing in b"abcd":
+        cache = TimingCache(config := Config(), shared, "t")
+        config.timings.add(timing)
+        cache.save()
+        stored.append(shared["t"])
+    assert stored == [b"a", b"ab", b"", b"d"]
+
+
 def test_a_store_that_fails_costs_only_the_timings(capsys):
     class Away:
         def read_shared(self, *arguments):

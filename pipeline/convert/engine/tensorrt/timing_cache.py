@@ -6,6 +6,8 @@ from typing import Any
 from pipeline.convert.engine.request import SharedFiles
 from pipeline.core.errors import StoreError
 
+MAX_BYTES = 64 << 20  # every build reads it twice and writes it once, while it holds a GPU
+
 
 class TimingCache:
     """Attaches the shared timings to a builder config. Keep it until the build is over."""
@@ -23,8 +25,10 @@ class TimingCache:
         """Add what other builds saved meanwhile, and share the sum. A lost race costs only time."""
         if (latest := self._read()) is not None:
             self._cache.combine(latest, False)
+        timings = bytes(self._cache.serialize())
         try:
-            self._shared.write_shared(self._name, bytes(self._cache.serialize()))
+            # Nothing says which entries are still of use, so a full cache starts again from none.
+            self._shared.write_shared(self._name, timings if len(timings) <= MAX_BYTES else b"")
         except StoreError as failure:
             print(f"The timing cache was not saved: {failure}", file=sys.stderr)
 
