@@ -7,6 +7,7 @@ from typing import Self
 from pipeline.convert.context import RejectedError, StageFailedError
 from pipeline.convert.data.samples_stage import Sampled
 from pipeline.convert.engine.build_stage import Built
+from pipeline.convert.engine.options import options_refusal
 from pipeline.convert.graph.export.export_stage import Exported
 from pipeline.convert.graph.rewrite_stage import Rewritten
 from pipeline.convert.precision.lowered import Lowered
@@ -58,7 +59,10 @@ class Order:
     @property
     def refusal(self) -> str | None:
         """Why no model at all can be built like this."""
-        return self.traits.refusal(self.variant.precision, self.compute_capability)
+        precision, capability = self.variant.precision, self.compute_capability
+        return self.traits.refusal(precision, capability) or options_refusal(
+            self.target, precision, capability
+        )
 
     def for_graph(self, graph: str) -> Self:
         """A tower's vectors have no top class, so `min_top1_agreement` is held only to the task's scores."""

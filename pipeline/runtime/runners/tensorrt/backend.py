@@ -13,7 +13,7 @@ from pipeline.runtime.runners.protocol import PLUGINS_FOLDER, Runner
 from pipeline.runtime.runners.tensorrt import engine as engines
 from pipeline.runtime.runners.tensorrt.library import load_plugins
 
-_AMPERE = 80
+AMPERE = 80
 
 
 class TensorRt:
@@ -32,7 +32,7 @@ class TensorRt:
     def load_refusal(self, built_for: BuiltFor) -> str | None:
         if built_for["platform"] != _platform():
             return f"The engine was built on {built_for['platform']}, and this machine is {_platform()}."
-        if not _version_fits(built_for, self._trt.__version__):
+        if not version_fits(built_for, self._trt.__version__):
             return (
                 f"The engine was built with {self._traits.name} {built_for['version']}, "
                 f"and this machine has {self._trt.__version__}."
@@ -53,7 +53,7 @@ def _platform() -> str:
     return f"{sys.platform}-{platform.machine()}"
 
 
-def _version_fits(built_for: BuiltFor, installed: str) -> bool:
+def version_fits(built_for: BuiltFor, installed: str) -> bool:
     built, here = _release(built_for["version"]), _release(installed)
     if built_for["version_compatible"]:
         return here[0] == built[0] and here >= built
@@ -69,7 +69,7 @@ def _device_refusal(built_for: BuiltFor, device: hardware.Device) -> str | None:
     here = f"this machine has {device.name} (sm{device.compute_capability})"
     level, capability = built_for["hardware_compatible"], built_for["compute_capability"]
     if level == "ampere_plus":
-        fits, wanted = device.compute_capability >= _AMPERE, f"sm{_AMPERE} and newer"
+        fits, wanted = device.compute_capability >= AMPERE, f"sm{AMPERE} and newer"
     elif level is None and "gpu" in built_for:
         fits, wanted = device.name == built_for["gpu"], f"{built_for['gpu']} (sm{capability})"
     else:
