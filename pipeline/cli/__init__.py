@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pipeline.cli import convert, releases, reports, upkeep, zoo
-from pipeline.core.errors import FleetError
+from pipeline.core.errors import FleetError, out_of_memory
 
 app = typer.Typer(
     name="convert-fleet",
@@ -52,4 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="convert-fleet")
     except FleetError as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except MemoryError as error:
+        print(f"error: {out_of_memory(error)}", file=sys.stderr)
         sys.exit(2)

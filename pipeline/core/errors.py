@@ -50,6 +50,14 @@ class StaleInputError(FleetError):
         self.digest = digest
 
 
+def out_of_memory(error: MemoryError) -> FleetError:
+    detail = f": {error}" if str(error) else ""
+    return FleetError(
+        f"The memory ran out{detail}",
+        "Lower `max` in the model's `dims`, take fewer `samples`, or use a machine with more memory.",
+    )
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra provides it."""
     try:

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pipeline.core.errors import FleetError, StaleInputError, UnschedulableError
+from pipeline.core.errors import FleetError, StaleInputError, UnschedulableError, out_of_memory
 from pipeline.scheduler.cache import Cache, result_path
 from pipeline.scheduler.inputs.code import code_roots
 from pipeline.scheduler.node_cache import NodeCache
@@ -82,6 +82,8 @@ def failure_of(error: BaseException) -> Failure:
         return Failure("unschedulable", str(error))
     if isinstance(error, FleetError):
         return Failure("error", str(error)[:_MAX_MESSAGE_CHARACTERS])
+    if isinstance(error, MemoryError):
+        return failure_of(out_of_memory(error))
     if isinstance(error, SystemExit):
         return Failure("error", f"The code called exit({error.code!r}). Raise an exception instead.")
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:

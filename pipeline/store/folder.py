@@ -21,8 +21,8 @@ UNFINISHED_WRITE = re.compile(r"\.[0-9a-f]{32}\.partial")
 _PARTIAL_SUFFIX = ".partial"
 _LOCK_FILE = ".lock"
 _REMEDIES = {
-    errno.ENOSPC: "Free some space; `convert-fleet gc` removes old releases and cache.",
-    errno.EDQUOT: "Raise the quota, or remove old releases and cache with `convert-fleet gc`.",
+    errno.ENOSPC: "Free some space on that disk.",
+    errno.EDQUOT: "Raise the quota, or free some space.",
     errno.EACCES: "Give this user access, or choose another folder.",
     errno.EROFS: "Choose a folder that can be written.",
 }
@@ -36,7 +36,20 @@ def explained(location: Path) -> Iterator[None]:
         raise NotFoundError(f"{location} does not exist", "Check the path.") from error
     except OSError as error:
         remedy = _REMEDIES.get(error.errno or 0, "Check the path.")
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy += _other_way_to_room(location)
         raise StoreError(f"Cannot use {location}: {error.strerror}", remedy) from error
+
+
+def _other_way_to_room(location: Path) -> str:
+    tops = (folder for folder in location.parents if folder.name in ("models", "cache", "runs"))
+    if any(top.with_name("runs").is_dir() for top in tops):  # in an output
+        return " `convert-fleet gc` removes old releases and cache."
+    # Not `gettempdir`, which writes a file to try each folder.
+    for variable, default in (("CONVERT_FLEET_NODE_CACHE", None), ("TMPDIR", "/tmp")):
+        if (folder := os.environ.get(variable, default)) and location.is_relative_to(folder):
+            return f" Or point {variable} at a larger disk."
+    return ""
 
 
 def version_of(status: os.stat_result) -> str:

@@ -49,7 +49,7 @@ class _Collector:
 
     def read(self, file: Path, inherited: Entries, depth: int) -> Iterator[Included]:
         self._seen.add(file.resolve())
-        self._bytes += file.stat().st_size
+        self._bytes += _size_read(file)
         entries = parse_file(file, self._problems)
         if entries is None:
             return
@@ -86,7 +86,7 @@ class _Collector:
                     report(f"{file} is already part of this zoo. Include each file once.")
                 elif depth > MAX_INCLUDE_DEPTH:
                     report(f"includes nest over {MAX_INCLUDE_DEPTH} deep. Include it from nearer the top.")
-                elif self._bytes > MAX_TOTAL_BYTES:
+                elif self._bytes + _size_read(file) > MAX_TOTAL_BYTES:
                     report(
                         f"the zoo's files hold over {MAX_TOTAL_BYTES >> 20} MiB. Use defaults, or two zoos."
                     )
@@ -94,6 +94,11 @@ class _Collector:
                     yield from self.read(file, parent.defaults, depth)
             except OSError as error:
                 report(f"{file} cannot be read: {error.strerror}. Correct the path.")
+
+
+def _size_read(file: Path) -> int:
+    """A file that is too large by itself is told so, and its rest is never read."""
+    return min(file.stat().st_size, MAX_FILE_BYTES)
 
 
 def _matches(written: Text) -> list[Path]:

@@ -14,6 +14,8 @@ from pipeline.zoo import values as v
 from pipeline.zoo.locations import CodeReference, Endpoint, Location, SourceLocation, WebAddress
 from pipeline.zoo.values import Section
 
+MAX_DIM = 10**8
+
 
 class Factory(Section):
     """A function or class of your own. `nets.py:Net` alone is short for `{factory: "nets.py:Net"}`."""
@@ -55,13 +57,18 @@ class Dim(Section):
     opt: v.Count
     """The size that it is tuned for."""
     max: v.Count
-    """The largest size that it takes."""
+    """The largest size that it takes, up to 100,000,000. The model is validated at this size too."""
 
     @model_validator(mode="after")
     def _ascends(self) -> Self:
         for low, high in (("min", "max"), ("min", "opt"), ("opt", "max")):
             if (first := getattr(self, low)) > (second := getattr(self, high)):
                 raise ValueError(f"{low} ({first}) is above {high} ({second}). Keep to min <= opt <= max.")
+        if self.max > MAX_DIM:
+            raise ValueError(
+                f"max ({self.max:,}) is above {MAX_DIM:,}, and the model is run at that size. "
+                "Give the largest size that you will serve."
+            )
         return self
 
 

@@ -26,6 +26,7 @@ from tests.support.zoos import HEAD, problems_of, write_zoo, zoo_text
         ("targets: []", "targets is empty"),
         ("precisions: [fp61]", "precisions: 'fp61' is not known."),
         ("dims: {n: {min: 9, opt: 2, max: 3}}", "dims.n: min (9) is above max (3)."),
+        ("dims: {n: [1, 8, 1e9]}", "dims.n: max (1,000,000,000) is above 100,000,000"),
         ("dims: {n: {min: 1, max: 3}}", "dims.n.opt is missing"),
         ("dims: {n: [0, 1, 2]}", "Give a value of at least 1."),
         ("inputs: {x: [batch, n]}", "the axis 'n' has no range. Add dims:"),
@@ -159,6 +160,16 @@ _ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in r
 def test_a_file_that_cannot_be_read(tmp_path, text, message):
     (problem,) = problems_of(tmp_path, text)
     assert message in problem
+
+
+def test_the_last_included_file_counts_towards_the_limit(tmp_path, monkeypatch):
+    text = zoo_text() + "include: part.yaml\n"
+    size = (tmp_path / "part.yaml").write_text("models: []\n") + len(text)
+    monkeypatch.setattr("pipeline.zoo.includes.MAX_TOTAL_BYTES", size)
+    assert load_zoo(write_zoo(tmp_path, text)).models
+    monkeypatch.setattr("pipeline.zoo.includes.MAX_TOTAL_BYTES", size - 1)
+    (problem,) = problems_of(tmp_path, text)
+    assert "the zoo's files hold over" in problem
 
 
 def test_only_so_many_problems_are_listed(tmp_path):

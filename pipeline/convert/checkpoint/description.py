@@ -1,5 +1,6 @@
 """A model's inputs as its source gives them, and as the zoo overrides them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ BATCH = "batch"
 SEQUENCE = "sequence"
 SAMPLES = "samples"  # of raw audio
 DEFAULT_BATCH = DimRange(1, 8, 32)
+_MAX_INPUT_VALUES = 2**32  # 16 GiB in fp32, before any layer has run
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,20 @@ def resolve_signature(description: Description, overrides: Overrides) -> Signatu
     if not overrides.inputs:
         _refuse_unknown_dims(overrides, inputs, names)
     profiles = [{name: _range(name, dims, description) for name in names} for dims in overrides.dims or ({},)]
-    return _with_fixed_dims_folded(inputs, profiles)
+    signature = _with_fixed_dims_folded(inputs, profiles)
+    _refuse_absurd_sizes(signature)
+    return signature
+
+
+def _refuse_absurd_sizes(signature: Signature) -> None:
+    for profile in range(len(signature.profiles)):
+        for name, shape in signature.shapes("max", profile).items():
+            if (values := math.prod(shape)) > _MAX_INPUT_VALUES:
+                raise ModelError(
+                    f"At its largest, the input {name} is {list(shape)}. That is {values:,} values, and a "
+                    f"model is validated with at most {_MAX_INPUT_VALUES:,} in one input",
+                    "Lower `max` in `dims` to the largest size that you will serve.",
+                )
 
 
 def _refuse_unknown_dims(overrides: Overrides, inputs: tuple[TensorSpec, ...], names: list[str]) -> None:
