@@ -60,6 +60,10 @@ class Job:
 
 
 class Executor(Protocol):
+    @property
+    def is_cluster(self) -> bool:
+        """Whether its workers can change while the driver's machine does not."""
+
     async def execute(self, job: Job, on_start: Callable[[], None]) -> Execution: ...
 
     async def has(self, pin: Pin) -> bool:

@@ -134,10 +134,24 @@ class Resolver:
         job = resolution.job
         if job.identity in self._made:
             return self._made_by_users_code.get(job.identity) or await self._stored(job.key)
+        if job.stage.trusted_for_s is not None:
+            resolution.objection = await self._doubt_about_workers(job, job.stage.trusted_for_s)
+            # The latest answer holds for every model, whatever each one's own last run found.
+            return None if resolution.objection else await self._stored(job.key) or known
         if known and await self._stands(resolution, known):
             return known
         stored = await self._stored(job.key)
         return stored if stored and await self._stands(resolution, stored) else None
+
+    async def _doubt_about_workers(self, job: Job, trusted_for_s: float) -> str | None:
+        if self.executor is None or not self.executor.is_cluster:
+            return None
+        if job.pin is None or await self.executor.has(job.pin):
+            return "a worker is there to be asked"
+        entry = await asyncio.to_thread(self.cache.store.stat, result_path(job.key))
+        if entry is None or time.time() - entry.modified > trusted_for_s:
+            return f"no worker has been asked in the last {trusted_for_s / 86400:g} days"
+        return None
 
     async def _stands(self, resolution: Resolution, record: StageRecord) -> bool:
         objection = await self._rechecker.objection(resolution.job, record.seen) if record.seen else None

@@ -27,6 +27,8 @@ class Stage(Generic[Info]):
     name: ClassVar[str]
     libraries: ClassVar[tuple[str, ...]] = ()  # distributions whose version can change the result
     cacheable: ClassVar[bool] = True  # false for a stage whose point is its effect on the output
+    # For a stage that describes its worker: how long a result may spare a cluster the waking of that node.
+    trusted_for_s: ClassVar[float | None] = None
     info_type: ClassVar[Any] = None  # the X of `Stage[X]`, by which a stored result is read
 
     def __init_subclass__(cls) -> None:

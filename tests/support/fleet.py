@@ -193,6 +193,7 @@ class InProcess:
 
     gpu_seconds_held = 0.0
     has_gpu = False
+    is_cluster = False
 
     def __init__(self, folder):
         self.folder = folder

@@ -67,5 +67,7 @@ class LocalStages:
     async def execute(self, job, on_start):
         return Execution(self.call(job.stage))
 
+    is_cluster = False
+
     async def has(self, pin):
         return False

@@ -19,6 +19,7 @@ class Probe(Stage[BuiltFor]):
     """Builds are keyed by its output, so a plan that finds it on record has no need to wake a GPU."""
 
     name = "probe"
+    trusted_for_s = 7 * 24 * 3600
 
     backend: BackendName
     gpu: str | None = None
@@ -32,7 +33,6 @@ class Probe(Stage[BuiltFor]):
         return found
 
     def ask(self) -> BuiltFor:
-
         found = get_backend(self.backend).probe()
         if self.pinned_version and not f"{found['version']}.".startswith(f"{self.pinned_version}."):
             raise FleetError(

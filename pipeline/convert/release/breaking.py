@@ -8,6 +8,7 @@ from pipeline.convert.context import StageFailedError, Steps
 from pipeline.convert.release.compatibility import input_breaks, output_breaks
 from pipeline.convert.release.holding import HeldBackError
 from pipeline.convert.release.interface_stage import Interface
+from pipeline.convert.release.servers import new_needs
 from pipeline.convert.release.standing import Standing
 from pipeline.core.errors import ModelError
 from pipeline.core.filenames import GRAPH_FILE
@@ -31,10 +32,17 @@ async def require_compatible(steps: Steps, order: Order, standing: Standing, att
             breaks = [
                 f"its graphs were {', '.join(standing.manifest.graphs)} and are {', '.join(attempt.graphs)}"
             ]
+    needs = new_needs(order, standing.manifest, attempt, unasked=True)
     if breaks:
         raise HeldBackError(
-            f"It would break the callers of the current release: {'; '.join(breaks)}. If they are ready for "
-            "that, run with --accept-breaking. If this is another model, give it another name or output."
+            f"It would break the callers of the current release: {'; '.join(breaks + needs)}. If they are "
+            "ready for that, run with --accept-breaking. If this is another model, give it another name or "
+            "output."
+        )
+    if needs:
+        raise HeldBackError(
+            f"It may not load where the current release does: {'; '.join(needs)}. If your servers are ready "
+            "for that, run with --accept-breaking. If not, put the workers or the target back as they were."
         )
 
 

@@ -28,7 +28,10 @@ def decide(candidate: Manifest, inputs: str, standing: Standing | None, *, force
         return Decision.KEEP
     if (current.status, candidate.status) == ("validated", "built"):
         return Decision.REFUSE
-    if may_stay and (published.source.digest, published.files) == (candidate.source.digest, candidate.files):
+    has_same_files = (published.source.digest, published.files) == (candidate.source.digest, candidate.files)
+    # One engine may serve several GPUs, and yet a release loads only where its manifest says.
+    loads_alike = TRAITS[candidate.backend].gpu == "none" or _is_built_alike(candidate, published)
+    if may_stay and has_same_files and loads_alike:
         return Decision.RENEW
     return Decision.PUBLISH
 

@@ -13,6 +13,7 @@ from pipeline.convert.release.deployed import judge_deployed
 from pipeline.convert.release.holding import HeldBackError, WithdrawnError
 from pipeline.convert.release.inputs import describe_inputs, inputs_digest
 from pipeline.convert.release.publish_stage import Publish
+from pipeline.convert.release.servers import new_needs
 from pipeline.convert.release.standing import Standing
 from pipeline.convert.validate.validate_stage import Validate
 from pipeline.runtime.current import Current, promote
@@ -78,7 +79,10 @@ class Releaser:
         text = candidate.to_bytes()
         release = release_id(text)
         await self._copy(Publish(f"{self.order.variant.folder}/{release}", parts_of(attempt), text.decode()))
-        return await self._promote(release, candidate, inputs)
+        settled = await self._promote(release, candidate, inputs)
+        needs = new_needs(self.order, standing.manifest, attempt) if standing else []
+        notes = (f"The new release may not load where the last one did: {need}." for need in needs)
+        return replace(settled, warnings=(*settled.warnings, *notes))
 
     async def leave_current(self, attempt: Attempt, why: Stop | Exception) -> Settled:
         """Nothing replaces the current release, so that is judged again."""

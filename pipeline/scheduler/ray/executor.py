@@ -33,6 +33,10 @@ class RayExecutor:
         self._pool: Pool | None = None
 
     @property
+    def is_cluster(self) -> bool:
+        return not self._connection.is_private
+
+    @property
     def gpu_seconds_held(self) -> float:
         return self._pool.gpu_seconds_held if self._pool else 0.0
 
