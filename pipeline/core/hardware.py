@@ -4,6 +4,7 @@ import ctypes
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from pipeline.core.errors import UnschedulableError
 
@@ -12,17 +13,25 @@ PRODUCT_LABEL = "ray.io/accelerator-type"
 CAPABILITY_LABEL = "convert-fleet/compute-capability"
 
 _PRODUCTS_BY_CAPABILITY = {
-    70: ("V100",),
-    75: ("T4", "RTX-2060", "RTX-2070", "RTX-2080"),
-    80: ("A100", "A100-40G", "A100-80G", "A30", "A800"),
-    86: ("A2", "A10", "A10G", "A16", "A40", "RTX-A5000", "RTX-A6000", "RTX-3060", "RTX-3080", "RTX-3090"),
-    89: ("L4", "L20", "L40", "L40S", "RTX-4060", "RTX-4070", "RTX-4080", "RTX-4090"),
-    90: ("H20", "H100", "H200", "H800", "GH200"),
-    100: ("B200", "GB200"),
-    103: ("B300", "GB300"),
-    120: ("RTX-PRO-6000", "RTX-5060", "RTX-5070", "RTX-5080", "RTX-5090"),
-    121: ("GB10",),
+    capability: products.split()
+    for capability, products in {
+        70: "V100",
+        75: "T4 RTX-2060 RTX-2070 RTX-2080 QUADRO-RTX-4000 QUADRO-RTX-5000 QUADRO-RTX-6000 QUADRO-RTX-8000",
+        80: "A100 A100-40G A100-80G A30 A800",
+        86: "A2 A10 A10G A16 A40 RTX-A2000 RTX-A4000 RTX-A4500 RTX-A5000 RTX-A5500 RTX-A6000 "
+        "RTX-3050 RTX-3060 RTX-3070 RTX-3080 RTX-3090",
+        89: "L4 L20 L40 L40S RTX-4050 RTX-4060 RTX-4070 RTX-4080 RTX-4090 "
+        "RTX-2000-ADA RTX-4000-ADA RTX-4500-ADA RTX-5000-ADA RTX-5880-ADA RTX-6000-ADA",
+        90: "H20 H100 H200 H800 GH200",
+        100: "B200 GB200",
+        103: "B300 GB300",
+        120: "RTX-PRO-2000 RTX-PRO-4000 RTX-PRO-4500 RTX-PRO-5000 RTX-PRO-6000 "
+        "RTX-5050 RTX-5060 RTX-5070 RTX-5080 RTX-5090",
+        121: "GB10",
+    }.items()
 }
+_GEFORCE = re.compile(r"[GR]TX-\d\d[5-9]0")
+_GEFORCE_EDITIONS = ("", "-Ti", "-SUPER", "-Ti-SUPER", "-D", "-Laptop-GPU", "-Ti-Laptop-GPU")
 _CAPABILITY = re.compile(r"(?:sm|compute)?[-_ ]?(\d{1,2})\.?(\d)", re.IGNORECASE)
 
 Selector = dict[str, str]
@@ -62,15 +71,31 @@ def selectors(gpu: str | None, labels: Mapping[str, str]) -> list[Selector]:
     """Ray label selectors for the hardware; any one will do. The first is what an autoscaler is asked for."""
     if labels or gpu is None:
         return [dict(labels)]
+    names = _product_labels(gpu)
+    by_product = [{PRODUCT_LABEL: f"in({','.join(names)})" if len(names) > 1 else names[0]}] if names else []
+    return [*by_product, {CAPABILITY_LABEL: gpu}] if gpu.startswith("sm") else by_product
+
+
+@cache
+def _product_labels(gpu: str) -> tuple[str, ...]:
+    """What a node with such a card may be labelled. Where cards share a label, the probe tells them apart."""
     if gpu.startswith("sm"):
-        products = _PRODUCTS_BY_CAPABILITY.get(int(gpu[2:]), ())
-        by_product = [{PRODUCT_LABEL: f"in({','.join(products)})"}] if products else []
-        return [*by_product, {CAPABILITY_LABEL: gpu}]
-    # Ray's label may leave out the memory size or the form factor; the probe tells such cards apart.
-    known = [name for names in _PRODUCTS_BY_CAPABILITY.values() for name in names]
-    related = [name for name in known if _is_product(gpu, name) or _is_product(name, gpu)]
-    names = list(dict.fromkeys([gpu, *related]))
-    return [{PRODUCT_LABEL: f"in({','.join(names)})" if len(names) > 1 else gpu}]
+        # A Quadro has the label of the Ada card with its number, which is far more likely to be meant.
+        products = [name for name in _PRODUCTS_BY_CAPABILITY.get(int(gpu[2:]), ()) if "QUADRO" not in name]
+    else:
+        known = [name for names in _PRODUCTS_BY_CAPABILITY.values() for name in names]
+        products = [gpu, *(name for name in known if _is_product(gpu, name) or _is_product(name, gpu))]
+    names = [*products, *map(_model, products)]
+    # Ray keeps the whole name of a GeForce, and a selector has no wildcard.
+    for model in filter(_GEFORCE.fullmatch, dict.fromkeys(map(_model, products))):
+        editions = [f"GeForce-{model}{edition}" for edition in _GEFORCE_EDITIONS]
+        names += [name for name in editions if gpu.startswith("sm") or _is_product(name, gpu)]
+    return tuple(dict.fromkeys(names))
+
+
+def _model(product: str) -> str:
+    """As Ray labels any card but a GeForce: up to its number, so `RTX-6000` for an RTX 6000 Ada."""
+    return re.sub(r"(\d[A-Z0-9]*)-.*", r"\1", product.removeprefix("QUADRO-"))
 
 
 def labels_match(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
@@ -92,7 +117,8 @@ def _is_product(name: str, product: str) -> bool:
     def parts(text: str) -> set[str]:
         return {re.sub(r"(?<=\d)GB$", "G", word) for word in _words(text)}
 
-    return parts(product) <= parts(name)
+    # An RTX PRO 6000 is no edition of an RTX 6000.
+    return parts(product) <= parts(name) and ("PRO" in parts(name)) == ("PRO" in parts(product))
 
 
 def probe_device() -> Device:
