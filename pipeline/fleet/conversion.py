@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pipeline.convert import recipe
 from pipeline.convert.attempt import Attempt, Order, PreparedModel, Stop
@@ -23,6 +23,10 @@ from pipeline.scheduler.resolver import Resolver
 from pipeline.zoo.schema import Model, Zoo
 
 log = logging.getLogger(__name__)
+_MODELS_PER_PROCESSOR = 4
+_MIN_WINDOW = 16
+_MAX_WINDOW = 1024  # the driver holds the state of each model in flight
+_LOOK_AGAIN_S = 0.5  # for a window that has grown
 _MAX_STARTS = 100  # the resolver bounds remakes; this only guards against a loop that it does not see
 _RESTLESS = Stop("failed", "fetch", "Its inputs kept changing or vanishing during the run. Run again.")
 
@@ -33,17 +37,40 @@ def variants_of(model: Model) -> list[Variant]:
     ]
 
 
+def window_for(processors: int) -> int:
+    """More models than can run, so that stages wait: those are the demand that makes a cluster grow."""
+    return min(max(_MIN_WINDOW, _MODELS_PER_PROCESSOR * processors), _MAX_WINDOW)
+
+
 async def convert_all(
-    zoo: Zoo, models: Sequence[Listed], resolver: Resolver, observer: Observer, run: ThisRun, window: int
+    zoo: Zoo,
+    models: Sequence[Listed],
+    resolver: Resolver,
+    observer: Observer,
+    run: ThisRun,
+    window: Callable[[], int],
 ) -> None:
     """The largest models start first, so that none is left running alone at the end."""
-    queue = enumerate(sorted(models, key=lambda listed: -listed.size))
+    in_flight: set[asyncio.Task[None]] = set()
 
-    async def take_turns() -> None:
-        for priority, listed in queue:
-            await _ModelConversion(zoo, listed.model, resolver, observer, run).convert(priority, listed.error)
+    async def wait_for_one(timeout: float | None) -> None:
+        done, _ = await asyncio.wait(in_flight, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            in_flight.remove(task)
+            task.result()
 
-    await asyncio.gather(*(take_turns() for _ in range(window)))
+    try:
+        for priority, listed in enumerate(sorted(models, key=lambda listed: -listed.size)):
+            while len(in_flight) >= window():
+                await wait_for_one(_LOOK_AGAIN_S)
+            conversion = _ModelConversion(zoo, listed.model, resolver, observer, run)
+            in_flight.add(asyncio.create_task(conversion.convert(priority, listed.error)))
+        while in_flight:
+            await wait_for_one(None)
+    finally:
+        for task in in_flight:
+            task.cancel()
+        await asyncio.gather(*in_flight, return_exceptions=True)
 
 
 class _ModelConversion:

@@ -95,7 +95,7 @@ def make_plan(zoo: Zoo, only: Sequence[str]) -> Plan:
     async def look() -> None:
         cache, listings = Cache(zoo.output, zoo.buckets), Listings(zoo.buckets, Path(zoo.path).parent)
         models, resolver = await list_models(zoo, listings, only), Resolver(cache, listings, executor=None)
-        await convert_all(zoo, models, resolver, collector, ThisRun("", cache.store), _WINDOW)
+        await convert_all(zoo, models, resolver, collector, ThisRun("", cache.store), lambda: _WINDOW)
 
     drive(look())
     return collector.plan()

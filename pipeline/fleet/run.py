@@ -11,7 +11,7 @@ from pathlib import Path
 from pipeline.convert.release.steps import ThisRun
 from pipeline.core.errors import StoreError
 from pipeline.core.variants import Variant
-from pipeline.fleet.conversion import convert_all, variants_of
+from pipeline.fleet.conversion import convert_all, variants_of, window_for
 from pipeline.fleet.expansion import list_models
 from pipeline.fleet.recorder import Recorder
 from pipeline.fleet.vanished import vanished_matches
@@ -34,8 +34,6 @@ from pipeline.scheduler.resolver import Resolver
 from pipeline.store import Store
 from pipeline.zoo.schema import Zoo
 
-_MODELS_PER_CPU = 4
-_MIN_WINDOW = 16
 _UNFINISHED = "The run was interrupted before this variant finished. Run again: finished stages are cached."
 
 
@@ -50,12 +48,15 @@ def run_zoo(
     resolver = Resolver(cache, Listings(zoo.buckets, Path(zoo.path).parent), executor, force=force)
     variants: list[Variant] = []
 
+    def window() -> int:
+        return window_for(executor.processors)
+
     async def convert() -> None:
         models = await list_models(zoo, resolver.listings, only)
         variants.extend(variant for listed in models for variant in variants_of(listed.model))
         overlaps = await asyncio.to_thread(overlaps_an_earlier_run, store, run_id)
         report.warnings = await asyncio.to_thread(vanished_matches, store, zoo, models, only)
-        window = max(_MIN_WINDOW, _MODELS_PER_CPU * await executor.start())
+        await executor.start()
         with Progress(len(variants)) as progress:
             for warning in (*zoo.warnings, *report.warnings):
                 progress.note(f"warning: {warning}")

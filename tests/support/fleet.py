@@ -192,6 +192,7 @@ class InProcess:
     """Takes the place of `RayExecutor` where a test is about what runs and not where. Stages are real."""
 
     gpu_seconds_held = 0.0
+    processors = 1
     has_gpu = False
     is_cluster = False
 
@@ -204,7 +205,7 @@ class InProcess:
         return self
 
     async def start(self):
-        return 1
+        pass
 
     async def execute(self, job, on_start):
         self.before(job)

@@ -12,7 +12,7 @@ from pipeline.core.errors import UnschedulableError
 from pipeline.scheduler.execution import Execution, Failure
 from pipeline.scheduler.jobs import Job
 from pipeline.scheduler.ray.child import Request
-from pipeline.scheduler.ray.nodes import memory_limit, need_of
+from pipeline.scheduler.ray.nodes import Need, memory_limit
 from pipeline.scheduler.ray.pool import Member, Pool
 from pipeline.scheduler.usercode.beside import answer
 
@@ -23,9 +23,11 @@ _HEARTBEAT_S = 2.0
 async def dispatch(pool: Pool, job: Job, request: Request, on_start: Callable[[], None]) -> Execution:
     """Only the loss of a worker is retried, and then on another node if there is one."""
     patience = float(os.environ.get("CONVERT_FLEET_FROZEN_AFTER_S", 45))
-    need, losses = need_of(job, pool.nodes), []
+    need: Need | None = None
+    losses = []
     for attempt in range(1, MAX_ATTEMPTS + 1):
         try:
+            need = need or await pool.need_for(job)
             member = await pool.lease(need, job.priority)
         except UnschedulableError as error:
             return Execution(Failure("unschedulable", str(error)), attempts=attempt - 1)

@@ -31,6 +31,7 @@ class RayExecutor:
         self._connection = Connection(address)
         self._connecting: asyncio.Task[Pool] | None = None
         self._pool: Pool | None = None
+        self._own_cpus = usable_cpus()
 
     @property
     def is_cluster(self) -> bool:
@@ -40,14 +41,20 @@ class RayExecutor:
     def gpu_seconds_held(self) -> float:
         return self._pool.gpu_seconds_held if self._pool else 0.0
 
-    async def start(self) -> int:
-        """Join the cluster, if there is one to join, and return how many CPUs there are."""
+    @property
+    def processors(self) -> int:
+        """The CPUs and GPUs that there are now."""
+        if self._pool is None or self._connection.is_private:
+            return self._own_cpus
+        return int(sum(node.cpus + node.gpus for node in self._pool.nodes))
+
+    async def start(self) -> None:
+        """Join the cluster, if there is one to join."""
         if self._connection.is_private:
-            return usable_cpus()
+            return
         nodes = (await self._connected()).nodes
         if self._marker:
             await asyncio.to_thread(require_visible, self._marker, self._output, nodes)
-        return int(sum(node.cpus for node in nodes))
 
     def close(self) -> None:
         if self._pool:

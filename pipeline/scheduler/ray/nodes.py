@@ -67,8 +67,9 @@ class Need:
         return node.gpus >= 1 if self.uses_gpu else node.cpus >= self.cpus and node.memory >= self.memory
 
     def __str__(self) -> str:
-        room = "" if self.uses_gpu else f"{self.cpus} CPU and {self.memory / GIB:.1f} GiB of memory"
-        return " and ".join(filter(None, [str(self.pin or ""), room]))
+        cpus = f"{self.cpus} CPU" if self.cpus else ""
+        memory = f"{self.memory / GIB:.1f} GiB of memory" if self.memory else ""
+        return " and ".join(filter(None, [str(self.pin or ""), cpus, memory]))
 
 
 def estimated_memory(job: Job) -> int:
@@ -77,12 +78,17 @@ def estimated_memory(job: Job) -> int:
     return job.memory or 1 << (wanted - 1).bit_length()
 
 
+def stated_need(job: Job) -> Need:
+    """What the zoo insists on."""
+    return Need(job.cpus or 1, job.memory or 0, job.pin)
+
+
 def need_of(job: Job, nodes: Sequence[Node]) -> Need:
     if job.pin and job.pin.uses_gpu:
         return Need(0, 0, job.pin)  # so that it never waits behind the CPU workers on its node
     cpus, memory = job.cpus or min(1 + job.checkpoint_bytes // GIB, 8), estimated_memory(job)
     # An estimate is no reason to wait for a node larger than any there is; what the zoo states is.
-    if largest := max((node for node in nodes if node.cpus >= 1), key=lambda node: node.memory, default=None):
+    if largest := max(filter(stated_need(job).allows, nodes), key=lambda node: node.memory, default=None):
         cpus = job.cpus or min(cpus, int(largest.cpus))
         memory = job.memory or min(memory, int(largest.memory))
     return Need(cpus, memory, job.pin)

@@ -11,13 +11,14 @@ import ray
 
 from pipeline.core.errors import UnschedulableError
 from pipeline.core.hardware import Device, Selector, device_matches, labels_match
+from pipeline.scheduler.jobs import Job
 from pipeline.scheduler.ray.connection import live_nodes
-from pipeline.scheduler.ray.nodes import NODE_ID_LABEL, Need, Node, hardware_seen
+from pipeline.scheduler.ray.nodes import NODE_ID_LABEL, Need, Node, hardware_seen, need_of, stated_need
 from pipeline.scheduler.ray.patience import Patience
 from pipeline.scheduler.ray.worker import WorkerActor
 
 _TICK_S = 0.5
-_MAX_UNPLACED = 16  # of one need: the demand that an autoscaler sees
+_LEAST_DEMAND = 16  # unplaced workers of one need, which are what an autoscaler sees
 _CPU_IDLE_S = 60.0
 _GPU_IDLE_S = 5.0
 _IN_THE_WAY_S = 1.0  # how long an idle worker may hold what a waiting stage could use
@@ -76,6 +77,13 @@ class Pool:
     async def refresh_nodes(self) -> None:
         self.nodes = await asyncio.to_thread(live_nodes)
 
+    async def need_for(self, job: Job) -> Need:
+        """An estimate is cut to fit the nodes, so a cluster that has none yet is first asked for any."""
+        stated = stated_need(job)
+        if not stated.uses_gpu and not self.candidates(stated):
+            self.release(await self.lease(stated, job.priority))
+        return need_of(job, self.nodes)
+
     async def lease(self, need: Need, priority: int) -> Member:
         waiter = _Waiter(priority, need, asyncio.get_running_loop().create_future())
         bisect.insort(self._waiters, waiter, key=lambda each: each.priority)
@@ -126,9 +134,9 @@ class Pool:
         return [member for member in self._members if member.node is None and member.need == need]
 
     def _room_for(self, need: Need) -> int:
-        if self._can_grow:
-            return _MAX_UNPLACED
         slots = sum(node.gpus if need.uses_gpu else node.cpus // need.cpus for node in self.candidates(need))
+        if self._can_grow:
+            return max(_LEAST_DEMAND, int(slots))  # a node takes minutes to start, so let the cluster double
         return int(slots) - sum(member.suits(need) for member in self._members)
 
     def _hopeless(self, need: Need) -> str | None:
@@ -205,10 +213,11 @@ class Pool:
 
     def _let_go(self) -> None:
         waiting = Counter(waiter.need for waiter in self._waiters)
+        wanted = {need: self._selector(need) for need in waiting}
         for member in list(self._members):
             need = member.need
             if member.node is None:
-                if not waiting[need] or member.selector != self._selector(need):
+                if member.selector != wanted.get(need):
                     self.discard(member)
             elif member.idle_since is not None:
                 in_the_way = any(

@@ -1,6 +1,7 @@
 """The pool's decisions over hours, on a clock that the test moves. Real actors are in the other tests."""
 
 import asyncio
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,7 @@ class World:
 
     def __init__(self):
         self.now, self.nodes, self.doomed, self.alive = 0.0, [CPU_NODE, GPU_NODE], 0, 0
+        self.placed_on = "gpu", Device("NVIDIA L4", 89)
 
     def options(self, **_):
         return self
@@ -40,7 +42,7 @@ class World:
         if self.doomed:
             self.doomed -= 1
             raise ray.exceptions.RayError("the node was preempted")
-        return "gpu", Device("NVIDIA L4", 89)
+        return self.placed_on
 
     async def pass_time(self, seconds):
         await asyncio.sleep(0.05)
@@ -134,6 +136,40 @@ def test_a_freed_worker_goes_to_the_first_in_priority(story):
         assert await sooner is member and not later.done()
 
     story(scenario)
+
+
+def test_the_demand_that_an_autoscaler_sees_grows_with_the_cluster(story):
+    async def scenario(world, workers):
+        world.nodes = [CPU_NODE]
+        await workers.refresh_nodes()
+        waiting = [asyncio.ensure_future(workers.lease(Need(1, GIB), 0)) for _ in range(100)]
+        await until(lambda: world.alive)
+        await world.pass_time(1)
+        assert world.alive == 16
+        world.nodes = [replace(CPU_NODE, cpus=40)]
+        await until(lambda: world.alive > 16)
+        assert world.alive == 40 and not any(each.done() for each in waiting)
+
+    story(scenario)
+
+
+def test_a_large_model_on_a_cluster_with_no_worker_yet_fits_the_node_that_comes(story):
+    async def scenario(world, workers):
+        world.nodes = []
+        await workers.refresh_nodes()
+        sizing = asyncio.ensure_future(workers.need_for(Job(None, "", 0, 20 * GIB, 60)))
+        await until(lambda: world.alive)  # the demand that an autoscaler sees
+        assert not sizing.done()
+        world.nodes, world.placed_on = [CPU_NODE, GPU_NODE], ("cpu", None)
+        assert await sizing == Need(4, 16 * GIB)
+
+    story(scenario)
+
+
+def test_an_estimate_is_cut_to_the_nodes_that_the_target_may_use():
+    small = replace(CPU_NODE, cpus=2, memory=8 * GIB, labels={"pool": "blue"})
+    pin = Pin(False, None, (("pool", "blue"),), wait=600)
+    assert need_of(Job(None, "", 0, 20 * GIB, 60, pin), [CPU_NODE, small]) == Need(2, 8 * GIB, pin)
 
 
 @pytest.mark.parametrize(
