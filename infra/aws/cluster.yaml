@@ -3,7 +3,8 @@
 #   ray exec infra/aws/cluster.yaml 'RAY_ADDRESS=auto /app/jobs/convert_fleet.py /app/configs/nightly.yaml'
 cluster_name: convert-fleet
 max_workers: 12
-idle_timeout_minutes: 2
+idle_timeout_minutes: 10 # a new node takes minutes to pull the image
+auth_mode: token # `ray up` brings this machine's token, and makes one if there is none
 
 provider:
   type: aws
@@ -17,13 +18,8 @@ docker:
   container_name: convert-fleet
   run_options:
     - --ulimit nofile=65536:65536
-    - --env RAY_AUTH_MODE=token
+    - --env RAY_AUTH_MODE=token # for `ray exec` too
     - --env FLEET_BUCKET=ml-fleet
-  worker_run_options:
-    - --env NVIDIA_VISIBLE_DEVICES=all
-
-file_mounts:
-  ~/.ray/auth_token: ~/.ray/auth_token # ray get-auth-token --generate
 
 head_node_type: head
 available_node_types:
@@ -31,7 +27,9 @@ available_node_types:
     resources: {CPU: 0} # only the driver runs here
     node_config:
       InstanceType: m6i.large
-      IamInstanceProfile: {Name: convert-fleet-head} # bucket-policy.json, and leave to start workers
+      # Has Docker and a driver for CUDA 13. Ray's own choice is an Ubuntu 18.04 with one for CUDA 11.
+      ImageId: &ami resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      IamInstanceProfile: {Name: convert-fleet-head} # bucket-policy.json and head-policy.json
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 256, VolumeType: gp3, Encrypted: true}}
   cpu:
@@ -40,6 +38,7 @@ available_node_types:
     resources: {}
     node_config: &worker
       InstanceType: m6i.2xlarge
+      ImageId: *ami
       IamInstanceProfile: {Name: convert-fleet} # bucket-policy.json
       BlockDeviceMappings: *disk
   l4:
@@ -47,12 +46,14 @@ available_node_types:
     max_workers: 2
     resources: {CPU: 0, GPU: 1} # so that no export holds a GPU node
     labels: {ray.io/accelerator-type: L4, convert-fleet/compute-capability: sm89}
+    docker: &gpu {worker_run_options: [--env NVIDIA_VISIBLE_DEVICES=all]}
     node_config: {<<: *worker, InstanceType: g6.2xlarge}
   a10g:
     min_workers: 0
     max_workers: 2
     resources: {CPU: 0, GPU: 1}
     labels: {ray.io/accelerator-type: A10G, convert-fleet/compute-capability: sm86}
+    docker: *gpu
     node_config: {<<: *worker, InstanceType: g5.2xlarge}
 
 # The image has everything; Ray's defaults would install another Ray.

@@ -14,6 +14,10 @@ spec:
       backoffLimit: 0
       activeDeadlineSeconds: 22500 # a little over the RayJob's own
       template:
+        metadata:
+          annotations: # moving this pod would fail the job
+            cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+            karpenter.sh/do-not-disrupt: "true"
         spec:
           serviceAccountName: convert-fleet-nightly
           restartPolicy: Never

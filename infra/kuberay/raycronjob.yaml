@@ -14,19 +14,25 @@ spec:
       rayVersion: "2.61.0"
       authOptions: {mode: token} # KubeRay makes the token and keeps it in a Secret
       enableInTreeAutoscaling: true
-      autoscalerOptions: {version: v2, idleTimeoutSeconds: 60}
+      autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
       headGroupSpec:
         rayStartParams: {num-cpus: "0"} # only the driver runs here
         template:
+          metadata:
+            annotations: # the run ends with the head, so no node autoscaler may move it
+              cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+              karpenter.sh/do-not-disrupt: "true"
           spec:
+            serviceAccountName: convert-fleet
             restartPolicy: Never
             containers:
               - name: ray
                 image: &image example.com/convert-fleet:0.2.0
+                imagePullPolicy: Always # the zoo is in the image
                 envFrom: &secrets
                   - secretRef: {name: convert-fleet}
                 resources:
-                  requests: {cpu: "2", memory: 8Gi}
+                  requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 20Gi}
                   limits: {cpu: "2", memory: 8Gi}
       workerGroupSpecs:
         - groupName: cpu
@@ -36,14 +42,16 @@ spec:
           rayStartParams: {}
           template:
             spec:
+              serviceAccountName: convert-fleet
               restartPolicy: Never
               containers:
                 - name: ray
                   image: *image
+                  imagePullPolicy: Always
                   envFrom: *secrets
-                  resources:
-                    requests: {cpu: "8", memory: 32Gi, ephemeral-storage: 80Gi}
-                    limits: {cpu: "8", memory: 32Gi}
+                  resources: # what a node of 8 CPUs and 32 GiB has left for a pod
+                    requests: {cpu: "7", memory: 26Gi, ephemeral-storage: 80Gi}
+                    limits: {cpu: "7", memory: 26Gi}
         - groupName: l4
           replicas: 0
           minReplicas: 0
@@ -53,6 +61,7 @@ spec:
           rayStartParams: &gpu-only {num-cpus: "0"} # so that no export holds a GPU node
           template:
             spec:
+              serviceAccountName: convert-fleet
               restartPolicy: Never
               nodeSelector: {node.kubernetes.io/instance-type: g6.2xlarge}
               tolerations: &gpu-tolerations
@@ -60,6 +69,7 @@ spec:
               containers: &gpu-containers
                 - name: ray
                   image: *image
+                  imagePullPolicy: Always
                   envFrom: *secrets
                   resources:
                     requests: {cpu: "6", memory: 24Gi, ephemeral-storage: 80Gi, nvidia.com/gpu: "1"}
@@ -72,6 +82,7 @@ spec:
           rayStartParams: *gpu-only
           template:
             spec:
+              serviceAccountName: convert-fleet
               restartPolicy: Never
               nodeSelector: {node.kubernetes.io/instance-type: g5.2xlarge}
               tolerations: *gpu-tolerations
