@@ -7,6 +7,7 @@ from pipeline.convert.engine.dialects import pass_names
 from pipeline.core.errors import StoreError, UsageError
 from pipeline.fleet.plan import Plan, make_plan
 from pipeline.fleet.run import run_zoo
+from pipeline.fleet.telling import telling_of_failure
 from pipeline.reports.rows import RunReport
 from pipeline.store import open_store
 from pipeline.zoo.reader import read_zoo
@@ -40,7 +41,10 @@ def run(
     A model's failure is a row of the report. `UsageError` means that nothing was started.
     `accept_breaking` publishes a model whose inputs or outputs would break its current release's callers.
     """
-    return run_zoo(_resolved(zoo, output), address, _globs(only), force, accept_breaking)
+    with telling_of_failure(zoo):
+        zoo = zoo if isinstance(zoo, Zoo) else load_zoo(zoo)
+    with telling_of_failure(zoo):
+        return run_zoo(_resolved(zoo, output), address, _globs(only), force, accept_breaking)
 
 
 def _resolved(zoo: Zoo | Location, output: Location | None) -> Zoo:

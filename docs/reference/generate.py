@@ -59,7 +59,16 @@ For completion in an editor, run `convert-fleet schema > zoo.schema.json` and st
 
 
 def commands_page() -> str:
-    command = [sys.executable, "-m", "typer", "pipeline.cli", "utils", "docs", "--name", "convert-fleet"]
+    command = [
+        sys.executable,
+        "-m",
+        "typer",
+        "pipeline.cli.commands",
+        "utils",
+        "docs",
+        "--name",
+        "convert-fleet",
+    ]
     body = subprocess.check_output(command, text=True).partition("\n")[2]
     body = re.sub(r"(\*\*Options\*\*:\n\n)?\* `--help`.*\n", "", body)  # every command has it
     body = re.sub(r"(?m)^\* `(\w+)`:", r"* [`\1`](#convert-fleet-\1):", body)

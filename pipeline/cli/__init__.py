@@ -1,58 +1,55 @@
-"""The `convert-fleet` command. Each subcommand imports what it needs when it runs."""
+"""The entry point of `convert-fleet`. It imports next to nothing before it has taken charge of Ctrl-C."""
 
+import signal
 import sys
 from collections.abc import Sequence
-from typing import Annotated
 
-import typer
-
-from pipeline.cli import convert, releases, reports, upkeep, zoo
-from pipeline.core.errors import FleetError, out_of_memory
-
-app = typer.Typer(
-    name="convert-fleet",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # rich would take longer to import than the rest of --help
-    context_settings={"help_option_names": ["--help", "-h"]},
-)
-for command in (
-    *(zoo.init, zoo.check, zoo.schema, convert.plan, convert.run, reports.report, reports.diff),
-    *(releases.verify, releases.triton, releases.rollback, releases.reinstate, upkeep.doctor, upkeep.gc),
-):
-    app.command()(command)
+_CANNOT_GO_ON = 2
+_INTERRUPTED = 128 + signal.SIGINT
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        from pipeline.core.installed import exact_version
+class _CtrlC:
+    """Remembers a press: in an import, KeyboardInterrupt may be turned into another error, or swallowed."""
 
-        print("convert-fleet", exact_version("convert-fleet") or "(a checkout that is not installed)")
-        raise typer.Exit
+    was_pressed = False
 
+    def __init__(self) -> None:
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, self._press)
+            sys.unraisablehook = self._swallowed
 
-@app.callback()
-def _overview(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Convert PyTorch models to ONNX graphs and engines, check them against PyTorch, and publish them.
+    def _press(self, *_: object) -> None:
+        self.was_pressed = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # the next one does not wait for the cleaning up
+        raise KeyboardInterrupt
 
-    A zoo is the YAML file that lists your models. Its output is the folder or bucket that gets the results.
-    To begin, type `convert-fleet init my-zoo`. Every command has a `--help` of its own.
-
-    Every command exits with 2 if it cannot start, for example because of a mistake in the zoo or in a flag.
-    """
+    def _swallowed(self, lost: "sys.UnraisableHookArgs") -> None:
+        if lost.exc_type is KeyboardInterrupt:
+            signal.raise_signal(signal.SIGINT)
+        sys.__unraisablehook__(lost)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    ctrl_c = _CtrlC()
     try:
+        from pipeline.cli.commands import app
+
         app(arguments, prog_name="convert-fleet")
-    except FleetError as error:
+    except (KeyboardInterrupt, Exception) as error:
+        if ctrl_c.was_pressed or isinstance(error, KeyboardInterrupt):
+            sys.exit(_INTERRUPTED)
+        _explain(error)
+        sys.exit(_CANNOT_GO_ON)  # Python's own 1 would read as a verdict on the models
+
+
+def _explain(error: BaseException) -> None:
+    import traceback
+
+    from pipeline.core.errors import FleetError, out_of_memory
+
+    if isinstance(error, FleetError):
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except MemoryError as error:
+    elif isinstance(error, MemoryError):
         print(f"error: {out_of_memory(error)}", file=sys.stderr)
-        sys.exit(2)
+    else:
+        traceback.print_exception(error)

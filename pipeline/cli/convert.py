@@ -57,17 +57,18 @@ def run(
     that is cached does not run again. Example: `convert-fleet run zoo.yaml --only 'ranker-*'`
 
     Exits with 0 if every variant passed, with 1 if some did not or the run was interrupted (the others are
-    still published), and with 2 if nothing was started.
+    still published), and with 2 if the run could not start or go on.
     """
     from pipeline import api
+    from pipeline.fleet.telling import telling_of_failure
     from pipeline.reports.views.summary import print_summary
 
-    loaded = api.load_zoo(zoo)
+    with telling_of_failure(zoo):
+        loaded = api.load_zoo(zoo)
     report = api.run(
         loaded, address=address, output=output, only=only or (), force=force, accept_breaking=accept_breaking
     )
     print_summary(report, output or loaded.output)
     if report.interrupted:  # a normal exit would wait for threads that are still retrying a request
-        sys.stdout.flush()
         os._exit(report.exit_code)
     raise typer.Exit(report.exit_code)

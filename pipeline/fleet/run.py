@@ -1,11 +1,9 @@
 """One run of a zoo, from the check of its output to its report."""
 
 import asyncio
-import signal
 import sys
-import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from pipeline.convert.release.steps import ThisRun
@@ -13,9 +11,10 @@ from pipeline.core.errors import StoreError
 from pipeline.core.variants import Variant
 from pipeline.fleet.conversion import convert_all, variants_of, window_for
 from pipeline.fleet.expansion import list_models
+from pipeline.fleet.interruption import Interruption
 from pipeline.fleet.recorder import Recorder
+from pipeline.fleet.telling import Summary
 from pipeline.fleet.vanished import vanished_matches
-from pipeline.reports.notify import notify
 from pipeline.reports.record import record_run
 from pipeline.reports.rows import RunReport, VariantRow
 from pipeline.reports.running import (
@@ -25,6 +24,7 @@ from pipeline.reports.running import (
     overlaps_an_earlier_run,
 )
 from pipeline.reports.views.progress import Progress
+from pipeline.reports.views.terminal import line, show
 from pipeline.runtime.run_ids import new_run_id
 from pipeline.scheduler.cache import Cache
 from pipeline.scheduler.driver import drive
@@ -40,6 +40,18 @@ _UNFINISHED = "The run was interrupted before this variant finished. Run again: 
 def run_zoo(
     zoo: Zoo, address: str | None, only: tuple[str, ...], force: bool, accept_breaking: bool
 ) -> RunReport:
+    with Interruption() as interruption:
+        return _run(zoo, address, only, force, accept_breaking, interruption)
+
+
+def _run(
+    zoo: Zoo,
+    address: str | None,
+    only: tuple[str, ...],
+    force: bool,
+    accept_breaking: bool,
+    interruption: Interruption,
+) -> RunReport:
     cache = Cache(zoo.output, zoo.buckets)
     with first_use_of_the_output():
         run_id = new_run_id(cache.store)
@@ -47,6 +59,7 @@ def run_zoo(
     store, executor = cache.store, RayExecutor(cache, address, marker_path(run_id))
     resolver = Resolver(cache, Listings(zoo.buckets, Path(zoo.path).parent), executor, force=force)
     variants: list[Variant] = []
+    summary = Summary(report, zoo)
 
     def window() -> int:
         return window_for(executor.processors)
@@ -66,40 +79,30 @@ def run_zoo(
     async def convert_and_record() -> None:
         async with marked_as_running(store, run_id):
             with closing(executor):  # after the report is saved: there may be only 3 s
-                report.interrupted = await _is_interrupted(asyncio.create_task(convert()))
+                report.interrupted = await interruption.cuts_short(asyncio.create_task(convert()))
                 report.gpu_seconds_held = executor.gpu_seconds_held
-                _record(store, report, variants)
+                _complete(report, variants)
+                if report.interrupted:
+                    summary.send_soon()
+                _record(store, report)
 
     drive(convert_and_record())
-    notify(report, zoo.notify, zoo.buckets)
+    summary.send()
     return report
 
 
-async def _is_interrupted(work: asyncio.Task[None]) -> bool:
-    """Wait for the work, which a signal cancels. A second signal goes to the program's own handler."""
-    loop, is_main = asyncio.get_running_loop(), threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-    for number in handlers:
-        loop.add_signal_handler(number, work.cancel)
-    try:
-        with suppress(asyncio.CancelledError):
-            await work
-    finally:
-        for number, handler in handlers.items():
-            loop.remove_signal_handler(number)  # which sets Python's default
-            signal.signal(number, handler or signal.SIG_DFL)
-    return work.cancelled()
-
-
-def _record(store: Store, report: RunReport, variants: list[Variant]) -> None:
+def _complete(report: RunReport, variants: list[Variant]) -> None:
     rows = {row.variant: row for row in report.variants}
     report.variants = [
         rows.get(variant) or VariantRow(**variant._asdict(), status="failed", error=_UNFINISHED)
         for variant in variants
     ]
     report.finished_at = time.time()
+
+
+def _record(store: Store, report: RunReport) -> None:
     try:
         record_run(store, report)
     except StoreError as error:  # releases were published, so the summary and notifications still matter
-        print(f"error: the run's report was not saved: {error}", file=sys.stderr)
+        show([line(f"error: the run's report was not saved: {error}")], sys.stderr)
         report.interrupted = True

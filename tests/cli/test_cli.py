@@ -47,7 +47,7 @@ def test_the_light_commands_load_no_heavy_library(fleet, in_process):
     ]
     script = f"""
 import sys
-from pipeline.cli import app
+from pipeline.cli.commands import app
 for arguments in {commands!r}:
     app(arguments, standalone_mode=False)
 print(sorted({HEAVY} & set(sys.modules)))

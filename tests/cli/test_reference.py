@@ -5,7 +5,7 @@ import pytest
 
 import pipeline
 from docs.reference.generate import PAGES
-from pipeline.cli import app
+from pipeline.cli.commands import app
 
 REFERENCE = Path(__file__).parents[2] / "docs/reference"
 

@@ -1,6 +1,4 @@
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -8,31 +6,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from pipeline.reports.notify import notify
 from pipeline.zoo.schema import Notify
 from tests.support.reports import fleet, run, variant
-
-
-class Receiver(BaseHTTPRequestHandler):
-    def do_POST(self):
-        self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        status = self.server.answers.pop(0)
-        if status:  # else hang up
-            self.send_response(status)
-            self.send_header("Location", "/elsewhere")
-            self.end_headers()
-
-    def log_message(self, *_):
-        pass
+from tests.support.webhook import listening
 
 
 @pytest.fixture
 def webhook(monkeypatch):
     monkeypatch.setattr("pipeline.reports.notify.RETRY_PAUSES_S", (0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), Receiver) as server:
-        server.bodies, server.answers = [], []
-        server.zoo = Notify(webhook=f"http://127.0.0.1:{server.server_port}/hooks/s3cret")
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with listening() as server:
+        server.zoo = Notify(webhook=server.url)
         yield server
-        server.shutdown()
 
 
 def test_the_webhook_gets_a_bounded_summary_after_passing_faults(webhook, capsys):

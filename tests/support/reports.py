@@ -2,7 +2,7 @@
 
 from typer.testing import CliRunner
 
-from pipeline.cli import app
+from pipeline.cli.commands import app
 from pipeline.reports.rows import RunReport, StageRow, VariantRow
 
 STARTED_AT = 1_800_000_000.0

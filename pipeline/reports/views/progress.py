@@ -13,7 +13,7 @@ from rich.text import Text
 
 from pipeline.core import wording
 from pipeline.reports.rows import OUTCOMES, StageRow, VariantRow
-from pipeline.reports.views.terminal import STYLES, line, show
+from pipeline.reports.views.terminal import STYLES, line, show, unless_gone
 
 MAX_RUNNING_SHOWN = 8
 
@@ -35,7 +35,8 @@ class Progress:
 
     def __exit__(self, *exception: object) -> None:
         if self._live:
-            self._live.stop()
+            with unless_gone(self._live.console.file):
+                self._live.stop()
 
     def stage_started(self, label: str) -> None:
         self._running[label] = time.monotonic()
@@ -63,7 +64,8 @@ class Progress:
 
     def _print(self, text: Text) -> None:
         if self._live:
-            self._live.console.print(text)
+            with unless_gone(self._live.console.file):
+                self._live.console.print(text)
         else:
             show([Text.assemble(time.strftime("%H:%M:%S "), text)], sys.stderr)
 

@@ -1,9 +1,11 @@
 """Lines and tables for a terminal or a log. No text is read as markup, wrapped or cut to fit."""
 
+import errno
+import os
 import sys
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
-from typing import TextIO
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -40,6 +42,20 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Collection
     return lines
 
 
+@contextmanager
+def unless_gone(stream: IO[str]) -> Iterator[None]:
+    """A reader that went away, as `| head` or a closed terminal does, must not end a run."""
+    try:
+        yield
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())  # what is buffered would fail again at exit
+
+
 def show(lines: Iterable[Text], stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     console = Console(file=stream, soft_wrap=True)
@@ -49,7 +65,6 @@ def show(lines: Iterable[Text], stream: TextIO | None = None) -> None:
         text = captured.get()
     else:
         text = "".join(f"{each.plain}\n" for each in lines)
-    # A reader that went away, as `| head` does, must not end a run.
-    with suppress(BrokenPipeError):
+    with unless_gone(stream):
         stream.write(text.encode(console.encoding, "backslashreplace").decode(console.encoding))
         stream.flush()

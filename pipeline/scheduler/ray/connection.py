@@ -1,10 +1,14 @@
 """Joining a Ray cluster, or starting a private one. Ray is imported only then."""
 
+import ctypes
+import faulthandler
 import logging
 import os
+import signal
 import socket
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,8 @@ from pipeline.scheduler.ray.private_ray import PrivateRay, driver_settings
 
 _REMEDY = "Give the head's HOST:PORT (as in 10.0.0.5:6379) and its RAY_AUTH_TOKEN, or use `ray job submit`."
 _ANSWER_S = 60
+# Read when Ray is imported. Its native handler aborts the process three seconds after SIGTERM.
+_NO_NATIVE_HANDLER = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
 
 
 class Connection:
@@ -35,6 +41,7 @@ class Connection:
         if self.is_private:
             self._open_private()
         elif not self._is_callers:
+            self._set_environment(_NO_NATIVE_HANDLER)
             self._join()
         return live_nodes()
 
@@ -51,7 +58,7 @@ class Connection:
             )
         head = PrivateRay()
         self._undo.callback(head.stop)
-        self._set_environment(driver_settings())
+        self._set_environment(driver_settings() | _NO_NATIVE_HANDLER)
         import ray  # while the head starts
 
         if ray.util.get_node_ip_address() != "127.0.0.1":  # Ray would look for the head at that address
@@ -82,8 +89,11 @@ class Connection:
     def _init(self, address: str, **options: Any) -> None:
         import ray
 
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-        self._undo.callback(ray.shutdown)
+        if not faulthandler.is_enabled():  # Ray enables it
+            self._undo.callback(faulthandler.disable)
+        with _keeping_sigterm():
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        self._undo.callback(_keeping_sigterm()(ray.shutdown))
 
     def _set_environment(self, settings: dict[str, str]) -> None:
         for name, value in settings.items():
@@ -92,6 +102,19 @@ class Connection:
             else:
                 self._undo.callback(os.environ.pop, name, None)
             os.environ[name] = value
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """For a program that imported Ray before the setting was made. `signal` works only on the main thread."""
+    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    put = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
+    known, native = signal.getsignal(signal.SIGTERM), get(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) == known:  # or else the run is over, and has given it back
+            put(signal.SIGTERM, native)
 
 
 def live_nodes() -> list[Node]:
