@@ -11,6 +11,7 @@ from pipeline.convert.engine.probe_stage import Probe
 from pipeline.convert.precision.lower_stage import Lower
 from pipeline.convert.precision.lowered import Lowered
 from pipeline.core.backends import TRAITS
+from pipeline.core.errors import FleetError
 from pipeline.scheduler.execution import Failure
 from pipeline.scheduler.jobs import Pin
 from pipeline.scheduler.results import Eventual, Result
@@ -91,7 +92,13 @@ async def build(
         return Result(Artifact(), Built({}))
     target, plugins = order.target, Artifact()
     for position, uri in enumerate(target.builder.plugins):
-        plugins |= (await steps.fetch(uri, f"plugin {order.variant.target} {position + 1}")).artifact
+        library = (await steps.fetch(uri, f"plugin {order.variant.target} {position + 1}")).artifact
+        if clash := [name for name in library.files if name in plugins.files]:
+            raise FleetError(
+                f"`builder.plugins` has two libraries named {clash[0]}, and a release can hold one",
+                f"Rename {uri}, or leave one of them out.",
+            )
+        plugins |= library
     probe = Probe(target.backend, target.gpu, target.labels, target.version, order.traits.installed_version())
     builder = (await hardware.run_here_or_elsewhere(probe)).artifact
     own = order.compute_capability

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.fleet import ran
+from tests.support.fleet import ran, rtx
 
 
 @pytest.mark.parametrize(
@@ -29,3 +29,13 @@ def test_other_promises_stand(fleet, precision, level):
     }
     fleet.onnx_model("net", precisions=[precision])
     assert not fleet.plan().problems
+
+
+def test_one_plugin_library_does_not_replace_another_of_its_name(fleet, in_process):
+    paths = [fleet.folder / team / "libplugins.so" for team in ("vision", "speech")]
+    for path in paths:
+        path.parent.mkdir()
+        path.write_text(path.parent.name)
+    fleet.zoo["targets"] = {"t": rtx("sm89", builder={"plugins": list(map(str, paths))})}
+    fleet.onnx_model("net")
+    assert "two libraries named libplugins.so" in fleet.run().variants[0].error
