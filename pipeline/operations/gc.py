@@ -1,6 +1,7 @@
 """Removing old releases, old runs and the cache that nothing refers to."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from pipeline.runtime.sealed import DamagedError
 from pipeline.scheduler.cache import BLOBS, Cache
 from pipeline.scheduler.history import paths_in_use
 from pipeline.store import Entry
+
+_TIMINGS_KEPT_S = 90 * 24 * 3600  # each build writes them anew, so older ones are out of use
 
 
 @dataclass
@@ -69,6 +72,8 @@ class _Collection:
         # A run that needs a blob which this removes makes it again, so a race here costs only time.
         referenced = set(paths_in_use(self.cache))
         unused = [entry for entry in idle if own_files.is_cache_entry(entry) and entry.path not in referenced]
+        cutoff = time.time() - _TIMINGS_KEPT_S
+        unused += [entry for entry in idle if own_files.is_timing_cache(entry) and entry.modified < cutoff]
         garbage.cache = sorted(unused, key=lambda entry: entry.path.startswith(BLOBS))  # after their records
         garbage.unfinished_writes = list(filter(own_files.is_unfinished_write, idle))
         self._delete(garbage.cache + garbage.unfinished_writes)

@@ -28,6 +28,11 @@ _WRITTEN_IN = re.compile(
     rf"|({BLOBS}|{RESULTS})/[0-9a-f]{{2}}|{HISTORIES}|cache/shared(/.+)?"
 )
 _LOG = re.compile(r"logs/[^/]+/[\w.-]*\.log")
+_TIMINGS = re.compile(r"cache/shared/timing-[0-9a-f]{64}")
+
+
+def is_timing_cache(entry: Entry) -> bool:
+    return bool(_TIMINGS.fullmatch(entry.path))
 
 
 def is_unfinished_write(entry: Entry) -> bool:

@@ -222,3 +222,15 @@ def test_what_was_withdrawn_is_still_known_afterwards(fleet, is_recorded):
         assert left(fleet.out)[0] == {good}
     fleet.onnx_model("net", seed=2)
     assert fleet.run().variants[0].release not in (None, good)
+
+
+def test_timings_go_once_no_build_uses_them(fleet):
+    nights(fleet, 1)
+    (shared := fleet.out / "cache/shared").mkdir(exist_ok=True)
+    old, recent, strangers = (shared / f"timing-{name}" for name in ("a" * 64, "b" * 64, "notes"))
+    for file in (old, recent, strangers):
+        file.write_text("timings")
+    for file in (old, strangers):
+        os.utime(file, (0, 0))
+    collect(str(fleet.out), 1)
+    assert set(shared.iterdir()) == {recent, strangers}
