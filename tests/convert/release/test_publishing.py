@@ -215,8 +215,8 @@ def test_a_report_that_cannot_be_saved_is_exit_1_with_a_summary(fleet, monkeypat
 
 
 def test_the_largest_models_start_first_and_few_at_a_time(fleet, in_process, monkeypatch):
-    monkeypatch.setattr("pipeline.fleet.run._MIN_WINDOW", 1)
-    monkeypatch.setattr("pipeline.fleet.run._MODELS_PER_CPU", 1)
+    monkeypatch.setattr("pipeline.fleet.conversion._MIN_WINDOW", 1)
+    monkeypatch.setattr("pipeline.fleet.conversion._MODELS_PER_PROCESSOR", 1)
     for seed, name in enumerate(["small", "large"]):
         fleet.onnx_model(name, seed)
     model = onnx.load(fleet.folder / "large.onnx")
