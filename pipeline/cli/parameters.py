@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from pipeline.core.errors import UsageError
+from pipeline.store import Buckets
 
 
 def argument(name: str, meaning: str, **settings: Any) -> Any:
@@ -30,6 +31,17 @@ def no_file(location: str) -> str:
     return location
 
 
+def buckets_of(zoo: str | None) -> Buckets:
+    if zoo is None:
+        return {}
+    from pipeline.api import load_zoo
+
+    return load_zoo(zoo).buckets
+
+
+BucketsFrom = Annotated[
+    str | None, option("FILE", "Reach buckets with the profiles and endpoints in this zoo's `buckets`.")
+]
 ZooFile = Annotated[str, argument("ZOO", "The zoo's YAML file.")]
 Output = Annotated[str, argument("OUTPUT", "The zoo's output: a folder or s3:// prefix.", callback=no_file)]
 Address = Annotated[

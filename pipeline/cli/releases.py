@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.parameters import Output, argument, no_file, option
+from pipeline.cli.parameters import BucketsFrom, Output, argument, buckets_of, no_file, option
 from pipeline.core.variants import Precision, Variant
 from pipeline.core.wording import tally
 from pipeline.store import open_store
@@ -22,6 +22,7 @@ def verify(
     strict: Annotated[
         bool, typer.Option(help="With --no-strict, a release that this machine cannot prove is no failure.")
     ] = True,
+    zoo: BucketsFrom = None,
 ) -> None:
     """Prove that releases work on this machine.
 
@@ -34,7 +35,7 @@ def verify(
     from pipeline.runtime import verify as verifying
 
     counts: Counter[str] = Counter()
-    for finding in verifying.verify(open_store(path)):
+    for finding in verifying.verify(open_store(path, buckets_of(zoo))):
         counts[finding.kind] += finding.kind != "note"
         _say(finding.kind, finding.subject, finding.text)
     unproven = counts["graph only"] + counts["inconclusive"]
@@ -51,6 +52,7 @@ def triton(
     take_over: Annotated[
         list[str] | None, option("MODEL", "Write this model even if the repository has it from elsewhere.")
     ] = None,
+    zoo: BucketsFrom = None,
 ) -> None:
     """Write releases to a Triton model repository.
 
@@ -62,7 +64,9 @@ def triton(
     from pipeline.operations.triton.repository import write_repository
 
     counts: Counter[str] = Counter()
-    for export in write_repository(open_store(output), target, precision, open_store(to), take_over or ()):
+    buckets = buckets_of(zoo)
+    store, repository = open_store(output, buckets), open_store(to, buckets)
+    for export in write_repository(store, target, precision, repository, take_over or ()):
         counts[export.outcome] += 1
         _say(export.outcome, export.model, export.text)
     _finish(counts, failed=bool(counts["failed"]))
@@ -76,6 +80,7 @@ def rollback(
     release: Annotated[
         str | None, option("ID", "The id, or its start, of the release to go to. By default, the one before.")
     ] = None,
+    zoo: BucketsFrom = None,
 ) -> None:
     """Make an earlier release the current one.
 
@@ -86,7 +91,7 @@ def rollback(
     """
     from pipeline.operations.rollback import kept_its_checkpoint, roll_back, still_serving
 
-    variant, store = Variant(model, target, precision), open_store(output)
+    variant, store = Variant(model, target, precision), open_store(output, buckets_of(zoo))
     before, after = roll_back(store, variant, release)
     if after == before:
         _say("unchanged", variant, f"Release {after.release[:12]} is current already.")
@@ -106,6 +111,7 @@ def reinstate(
     release: Annotated[
         str | None, option("ID", "The id, or its start, of one withdrawn release. By default, all of them.")
     ] = None,
+    zoo: BucketsFrom = None,
 ) -> None:
     """Let runs publish what a rollback withdrew.
 
@@ -115,7 +121,7 @@ def reinstate(
     """
     from pipeline.operations import rollback
 
-    lifted = rollback.reinstate(open_store(output), model, release)
+    lifted = rollback.reinstate(open_store(output, buckets_of(zoo)), model, release)
     for variant, name in dict.fromkeys((Variant(model, e.target, e.precision), e.release) for e in lifted):
         _say("reinstated", variant, f"Runs may publish the checkpoint of {name[:12]} again.")
     if not lifted:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from pipeline.cli.parameters import Output, argument, flag, option
+from pipeline.cli.parameters import BucketsFrom, Output, argument, buckets_of, flag, option
 from pipeline.core.errors import UsageError
 from pipeline.reports.thresholds import Thresholds
 from pipeline.store import open_store
@@ -26,6 +26,7 @@ def report(
         Literal["variants", "stages", "layers"], typer.Option(help="The table that --format prints.")
     ] = "variants",
     history: Annotated[bool, flag("--history", "Make --format print the rows of every run.")] = False,
+    zoo: BucketsFrom = None,
 ) -> None:
     """Print a run's summary, or one of its tables.
 
@@ -43,7 +44,8 @@ def report(
         raise UsageError("--history takes every run, and --run names one", "Give only one of the two.")
     if export == "parquet" and sys.stdout.isatty():
         raise UsageError("Parquet is binary, and stdout is a terminal", "Add `> report.parquet`.")
-    store = open_store(output)
+    buckets = buckets_of(zoo)
+    store = open_store(output, buckets)
     run = run or latest_run_id(store)
     if html:
         from pipeline.reports.record import page_of
@@ -53,7 +55,10 @@ def report(
             html.write_bytes(page)
         typer.echo(f"Wrote {html}", err=True)
     if export:
-        rows = read_history(output, table=table) if history else read_report(output, run, table=table)
+        if history:
+            rows = read_history(output, table=table, buckets=buckets)
+        else:
+            rows = read_report(output, run, table=table, buckets=buckets)
         typer.echo(EXPORTERS[export](rows), nl=False)
     else:
         print_summary(read_run(store, run, tables=["variants", "stages"]), output, everything=everything)
@@ -73,6 +78,7 @@ def diff(
     latency: Annotated[float, _growth("latency")] = Thresholds.latency,
     cosine: Annotated[float, option("DROP", "How far the cosine may fall.", min=0)] = Thresholds.cosine,
     top1: Annotated[float, option("DROP", "How far top-1 agreement may fall.", min=0)] = Thresholds.top1,
+    zoo: BucketsFrom = None,
 ) -> None:
     """Compare two runs, and name what got worse.
 
@@ -85,7 +91,7 @@ def diff(
     from pipeline.reports.run_files import read_run
     from pipeline.reports.views.terminal import show
 
-    store = open_store(output)
+    store = open_store(output, buckets_of(zoo))
     later = read_run(store, run_b, tables=["variants"])
     earlier = [read_run(store, run_a, tables=["variants"])] if run_a else baseline_runs(store, later.run_id)
     if not earlier:

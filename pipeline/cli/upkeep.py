@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.parameters import Address, Output, argument, flag, option
+from pipeline.cli.parameters import Address, BucketsFrom, Output, argument, buckets_of, flag, option
 from pipeline.core.wording import plural, printable
 
 
@@ -33,6 +33,7 @@ def gc(
     output: Output,
     keep: Annotated[int, option("N", "How many releases of each variant, and how many runs, to keep.")],
     dry_run: Annotated[bool, flag("--dry-run", "List what would be removed, and remove nothing.")] = False,
+    zoo: BucketsFrom = None,
 ) -> None:
     """Remove old releases, runs and unused cache.
 
@@ -43,7 +44,7 @@ def gc(
     """
     from pipeline.operations.gc import collect
 
-    garbage = collect(output, keep, dry_run=dry_run)
+    garbage = collect(output, keep, dry_run=dry_run, buckets=buckets_of(zoo))
     verb = "would remove" if dry_run else "removed"
     for line in [*(f"{verb} {entry.path}" for entry in garbage.entries), *garbage.notes]:
         print(printable(line))

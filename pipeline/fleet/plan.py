@@ -9,7 +9,7 @@ from pipeline.convert.release.steps import ThisRun
 from pipeline.fleet.conversion import convert_all
 from pipeline.fleet.expansion import list_models
 from pipeline.reports.rows import SHARED_WITH, LayerRow, StageRow, VariantRow
-from pipeline.scheduler.cache import Cache
+from pipeline.scheduler.cache import Cache, ReadOnlyNotes
 from pipeline.scheduler.driver import drive
 from pipeline.scheduler.inputs.listing import Listings
 from pipeline.scheduler.resolver import Resolver
@@ -93,7 +93,8 @@ def make_plan(zoo: Zoo, only: Sequence[str]) -> Plan:
     collector = _PlanCollector()
 
     async def look() -> None:
-        cache, listings = Cache(zoo.output, zoo.buckets), Listings(zoo.buckets, Path(zoo.path).parent)
+        cache = Cache(zoo.output, zoo.buckets)
+        listings = Listings(zoo.buckets, Path(zoo.path).parent, ReadOnlyNotes(cache))
         models, resolver = await list_models(zoo, listings, only), Resolver(cache, listings, executor=None)
         await convert_all(zoo, models, resolver, collector, ThisRun("", cache.store), lambda: _WINDOW)
 

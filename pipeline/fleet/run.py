@@ -11,6 +11,7 @@ from pipeline.core.errors import StoreError
 from pipeline.core.variants import Variant
 from pipeline.fleet.conversion import convert_all, variants_of, window_for
 from pipeline.fleet.expansion import list_models
+from pipeline.fleet.giving_up import while_reachable
 from pipeline.fleet.interruption import Interruption
 from pipeline.fleet.recorder import Recorder
 from pipeline.fleet.telling import Summary
@@ -57,7 +58,7 @@ def _run(
         run_id = new_run_id(cache.store)
     report = RunReport(run_id, time.time(), time.time(), only=only, zoo=zoo.path)
     store, executor = cache.store, RayExecutor(cache, address, marker_path(run_id))
-    resolver = Resolver(cache, Listings(zoo.buckets, Path(zoo.path).parent), executor, force=force)
+    resolver = Resolver(cache, Listings(zoo.buckets, Path(zoo.path).parent, cache), executor, force=force)
     variants: list[Variant] = []
     summary = Summary(report, zoo)
 
@@ -74,7 +75,8 @@ def _run(
             for warning in (*zoo.warnings, *report.warnings):
                 progress.note(f"warning: {warning}")
             this_run = ThisRun(run_id, store, force, accept_breaking, overlaps)
-            await convert_all(zoo, models, resolver, Recorder(report, store, progress), this_run, window)
+            work = convert_all(zoo, models, resolver, Recorder(report, store, progress), this_run, window)
+            await while_reachable(store, work, report, variants)
 
     async def convert_and_record() -> None:
         async with marked_as_running(store, run_id):

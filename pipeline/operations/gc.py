@@ -20,7 +20,7 @@ from pipeline.runtime.run_ids import run_ids
 from pipeline.runtime.sealed import DamagedError
 from pipeline.scheduler.cache import BLOBS, Cache
 from pipeline.scheduler.history import paths_in_use
-from pipeline.store import Entry
+from pipeline.store import Buckets, Entry
 
 _TIMINGS_KEPT_S = 90 * 24 * 3600  # each build writes them anew, so older ones are out of use
 
@@ -39,11 +39,11 @@ class Garbage:
         return [entry for entries in groups for entry in entries]
 
 
-def collect(output: str, keep: int, *, dry_run: bool = False) -> Garbage:
+def collect(output: str, keep: int, *, dry_run: bool = False, buckets: Buckets | None = None) -> Garbage:
     """Keeps each variant's current release among its newest `keep`, and the newest `keep` runs."""
     if keep < 1:
         raise UsageError(f"--keep {keep} would keep nothing", "Give 1 or more: 1 keeps only what is current.")
-    return _Collection(Cache(output), keep, dry_run).carry_out()
+    return _Collection(Cache(output, buckets), keep, dry_run).carry_out()
 
 
 class _Collection:

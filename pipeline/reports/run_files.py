@@ -14,7 +14,7 @@ import pyarrow as pa
 from pipeline.core.errors import NotFoundError, UsageError
 from pipeline.reports.arrow_form import FORMAT_VERSION, SCHEMAS, VERSION_KEY, TableName, to_rows, to_table
 from pipeline.reports.rows import RunReport
-from pipeline.store import Store, open_store
+from pipeline.store import Buckets, Store, open_store
 
 LATEST = "runs/latest.json"
 _DAMAGE = (pa.ArrowException, msgspec.MsgspecError, OSError, ValueError, KeyError, TypeError, RecursionError)
@@ -109,16 +109,22 @@ def read_table(store: Store, run_id: str, name: TableName) -> pa.Table:
 
 
 def read_report(
-    output: str | os.PathLike[str], run_id: str | None = None, *, table: TableName = "variants"
+    output: str | os.PathLike[str],
+    run_id: str | None = None,
+    *,
+    table: TableName = "variants",
+    buckets: Buckets | None = None,
 ) -> pa.Table:
     """A table of the latest run in an output, or of the run named: a row per variant, stage or layer."""
-    store = open_store(os.fspath(output))
+    store = open_store(os.fspath(output), buckets)
     return read_table(store, run_id or latest_run_id(store), table)
 
 
-def read_history(output: str | os.PathLike[str], *, table: TableName = "variants") -> pa.Table:
+def read_history(
+    output: str | os.PathLike[str], *, table: TableName = "variants", buckets: Buckets | None = None
+) -> pa.Table:
     """A table of every run in an output, as one, oldest first."""
-    store = open_store(os.fspath(output))
+    store = open_store(os.fspath(output), buckets)
     run_ids = sorted(recorded_runs(store)) or [latest_run_id(store)]
     with ThreadPoolExecutor(8) as pool:
         tables = list(pool.map(lambda run_id: read_table(store, run_id, table), run_ids))

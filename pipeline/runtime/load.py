@@ -20,7 +20,7 @@ from pipeline.runtime.checkout import check_out
 from pipeline.runtime.current import CURRENT_FILE, Current
 from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.runners.protocol import Runner
-from pipeline.store import open_store
+from pipeline.store import Buckets, open_store
 
 
 class LoadedRelease:
@@ -60,13 +60,17 @@ class LoadedRelease:
 
 
 def load(
-    release: str | os.PathLike[str], *, strict: bool = False, threads: int | None = None
+    release: str | os.PathLike[str],
+    *,
+    strict: bool = False,
+    threads: int | None = None,
+    buckets: Buckets | None = None,
 ) -> LoadedRelease:
     """Check a release's digests and load it. `release` is its folder, or the one that has `current.json`.
 
     Where this machine cannot load the artifact, its graph runs on the CPU with a warning, unless `strict`.
     """
-    store = open_store(os.fspath(release))
+    store = open_store(os.fspath(release), buckets)
     if store.stat(CURRENT_FILE):
         folder = Current.from_bytes(store.read(CURRENT_FILE), store.uri(CURRENT_FILE)).release
     elif store.stat(MANIFEST_FILE):

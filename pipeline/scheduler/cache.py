@@ -103,3 +103,13 @@ class Cache:
 
     def write_shared(self, name: str, data: bytes) -> None:
         self.write_record(f"{_SHARED}/{name}", data)
+
+
+class ReadOnlyNotes:
+    """The cache's shared data for a plan, which writes nothing."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.read_shared = cache.read_shared
+
+    def write_shared(self, name: str, data: bytes) -> None:
+        return

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from pipeline.core.errors import StoreError
 from pipeline.store.base import Entry, Readable, Store
 from pipeline.store.folder import FolderStore
+
+if TYPE_CHECKING:
+    from pipeline.store.hub_trees import Notes
 
 __all__ = ["Buckets", "Entry", "Readable", "Store", "is_local", "open_source", "open_store"]
 
@@ -19,7 +22,7 @@ class BucketSettings(Protocol):
     def endpoint(self) -> str | None: ...
 
 
-Buckets = Mapping[str, BucketSettings]
+Buckets = Mapping[str, BucketSettings | Mapping[str, str]]
 
 
 def is_local(uri: str) -> bool:
@@ -37,14 +40,18 @@ def open_store(uri: str | Path, buckets: Buckets | None = None) -> Store:
         )
     from pipeline.store.s3 import S3Store
 
-    settings = (buckets or {}).get(bucket)
-    return S3Store(bucket, root, settings.profile, settings.endpoint) if settings else S3Store(bucket, root)
+    settings = (buckets or {}).get(bucket, {})
+    if not isinstance(settings, Mapping):
+        return S3Store(bucket, root, settings.profile, settings.endpoint)
+    if unknown := sorted(settings.keys() - {"profile", "endpoint"}):
+        raise StoreError(f"The bucket {bucket} has no setting {unknown[0]!r}", "Give profile or endpoint.")
+    return S3Store(bucket, root, **settings)
 
 
-def open_source(uri: str, buckets: Buckets | None = None) -> Readable:
+def open_source(uri: str, buckets: Buckets | None = None, notes: "Notes | None" = None) -> Readable:
     """A file or folder to read from, which may also be on the hub."""
     if uri.startswith("hf://"):
         from pipeline.store.hub import HubRepository
 
-        return HubRepository(uri)
+        return HubRepository(uri, notes)
     return open_store(uri, buckets)

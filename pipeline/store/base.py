@@ -46,6 +46,11 @@ class Readable(ABC):
 class Store(Readable):
     has_atomic_folders = False  # whether the files of `add_folder` appear all at once
 
+    @property
+    def gone(self) -> StoreError | None:
+        """Why this process has given up waiting for the store, if it has."""
+        return None
+
     @abstractmethod
     def folders(self, prefix: str = "") -> Sequence[str]:
         """The sorted names of the folders directly under `prefix`."""

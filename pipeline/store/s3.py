@@ -1,50 +1,34 @@
 """A store in an S3 bucket."""
 
 import base64
-import logging
 import os
 import random
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from email.utils import parsedate_to_datetime
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import boto3
 from boto3.exceptions import S3UploadFailedError
-from botocore import exceptions
-from botocore.config import Config
+from boto3.s3.transfer import TransferConfig
 
 from pipeline.core.errors import NotFoundError, StoreError
+from pipeline.store import s3_client
 from pipeline.store.base import ChangedError, Entry, Store, copy_and_hash
 from pipeline.store.folder import explained
+from pipeline.store.outage import Outage, outage_of
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
-PATIENCE_S = 90.0  # how long S3 may be away before an operation fails
 _SINGLE_PUT_BYTES = 64 << 20
 # Only of an object sent in one request does S3 keep the SHA-256, without which it cannot be copied unread.
 _DIGESTED_PUT_BYTES = 1 << 30
 _PAGE = 1000
-_PASSING_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
-_PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "IncompleteBody", "XAmzContentChecksumMismatch"}
-_client_lock = threading.Lock()
-
-
-@cache
-def _client(profile: str | None, endpoint: str | None) -> Any:
-    # Retries are ours, because boto3's do not cover a body that breaks off.
-    config = Config(retries={"total_max_attempts": 1}, connect_timeout=10, max_pool_connections=32)
-    session = boto3.Session(profile_name=profile)
-    try:
-        return session.client("s3", endpoint_url=endpoint, config=config)
-    except ValueError:  # its text would show the URL, which may hold a password
-        remedy = "Write AWS_ENDPOINT_URL, or the bucket's endpoint, as http://host:port or https://host."
-        raise StoreError("The S3 endpoint is not a URL", remedy) from None
+_ATTEMPTS = 8  # at what fails after S3 has answered 200, which botocore does not retry
+# Metadata by which a writer knows its own object, when the answer to its write was lost.
+_WRITE_ID = "write-id"
 
 
 class S3Store(Store):
@@ -54,6 +38,14 @@ class S3Store(Store):
         self.bucket = bucket
         self.root = root.strip("/")
         self._settings = (profile, endpoint)
+
+    @property
+    def gone(self) -> StoreError | None:
+        return self._outage.verdict
+
+    @property
+    def _outage(self) -> Outage:
+        return outage_of(f"s3://{self.bucket}", self._settings[1])
 
     def uri(self, path: str = "") -> str:
         return f"s3://{self.bucket}/{self._key(path)}"
@@ -118,15 +110,20 @@ class S3Store(Store):
         with explained(file):
             return self._get(path, lambda body: copy_and_hash(body, file), **condition)[0]
 
-    def _get(self, path: str, take: Callable[[BinaryIO], T], **condition: str) -> tuple[T, str]:
-        """With its version. One request for the whole file, started over if it breaks, so none can mix."""
+    def _get(self, path: str, take: Callable[[BinaryIO], T], **condition: str) -> tuple[T, dict]:
+        """With the response. One request for the whole file, started over if it breaks, so none can mix."""
 
-        def get(client: Any) -> tuple[T, str]:
-            response = client.get_object(Bucket=self.bucket, Key=self._key(path), **condition)
-            with closing(response["Body"]) as body:
-                return take(body), response["ETag"]
+        def get(client: Any) -> tuple[T, dict]:
+            for attempt in range(_ATTEMPTS):
+                try:
+                    response = client.get_object(Bucket=self.bucket, Key=self._key(path), **condition)
+                    with closing(response["Body"]) as body:
+                        return take(body), response
+                except s3_client.BROKEN_BODY:
+                    _back_off(attempt)
+            raise StoreError(f"{self.uri(path)} broke off in {_ATTEMPTS} downloads", "Check the network.")
 
-        return self._patiently(path, get)
+        return self._call(path, get)
 
     def write(self, path: str, data: bytes) -> None:
         self._request("put_object", path, Body=data)
@@ -139,12 +136,27 @@ class S3Store(Store):
             if is_checked and sha256 and file.stat().st_size <= _DIGESTED_PUT_BYTES:
                 checksum, limit = {"ChecksumSHA256": _in_base64(sha256)}, _DIGESTED_PUT_BYTES
             if file.stat().st_size > limit:
-                client.upload_file(str(file), self.bucket, self._key(path), ExtraArgs=checksum)
+                self._upload_in_parts(client, file, path, checksum)
                 return
             with file.open("rb") as body:
                 client.put_object(Bucket=self.bucket, Key=self._key(path), Body=body, **checksum)
 
-        self._patiently(path, put)
+        self._call(path, put)
+
+    def _upload_in_parts(self, client: Any, file: Path, path: str, checksum: dict[str, str]) -> None:
+        mark = {_WRITE_ID: uuid.uuid4().hex}
+        # On some instances boto3 would pick its native client, which has none of this one's retries.
+        config = TransferConfig(preferred_transfer_client="classic")
+        try:
+            client.upload_file(
+                str(file), self.bucket, self._key(path), {**checksum, "Metadata": mark}, Config=config
+            )
+        except S3UploadFailedError as failed:
+            error = failed.__context__ or failed
+            if s3_client.status_and_code(error)[1] != "NoSuchUpload":
+                raise error from None
+            if not (self.stat(path) and _has(self._request("head_object", path), mark)):
+                raise StoreError(f"The upload of {self.uri(path)} was aborted", "Run again.") from None
 
     def copy(self, source: str, path: str, sha256: str) -> bool:
         try:
@@ -158,95 +170,68 @@ class S3Store(Store):
         return True
 
     def update(self, path: str, change: Callable[[bytes | None], bytes | None]) -> None:
+        mark = {_WRITE_ID: uuid.uuid4().hex}
         for _ in range(100):
             try:
-                content, version = self._get(path, lambda body: body.read())
-                changed, condition = change(content), {"IfMatch": version}
+                content, response = self._get(path, lambda body: body.read())
+                if _has(response, mark):  # the write was refused only when it was sent again
+                    return
+                changed, condition = change(content), {"IfMatch": response["ETag"]}
             except NotFoundError:
                 changed, condition = change(None), {"IfNoneMatch": "*"}
             if changed is None:
                 return
             try:
-                self._request("put_object", path, Body=changed, **condition)
+                self._request("put_object", path, Body=changed, Metadata=mark, **condition)
                 return
             except (ChangedError, NotFoundError):
                 time.sleep(random.uniform(0, 0.1))
         raise StoreError(f"{self.uri(path)} keeps being changed by another writer", "Run again.")
 
     def delete(self, paths: Iterable[str]) -> None:
-        keys = [{"Key": self._key(path)} for path in paths]
+        keys = [self._key(path) for path in paths]
         for start in range(0, len(keys), _PAGE):
-            response = self._request("delete_objects", None, Delete={"Objects": keys[start : start + _PAGE]})
-            for error in response.get("Errors", ()):
-                cause = f"Cannot delete s3://{self.bucket}/{error['Key']}: {error['Code']}"
-                raise StoreError(cause, "Grant s3:DeleteObject on the output.")
+            self._delete_page(keys[start : start + _PAGE])
+
+    def _delete_page(self, keys: Sequence[str]) -> None:
+        for attempt in range(_ATTEMPTS):
+            response = self._request("delete_objects", None, Delete={"Objects": [{"Key": k} for k in keys]})
+            left = {e["Key"]: e["Code"] for e in response.get("Errors", ()) if e["Code"] != "NoSuchKey"}
+            if not left:
+                return
+            for key, code in left.items():
+                if code not in s3_client.PASSING_CODES:
+                    cause = f"Cannot delete s3://{self.bucket}/{key}: {code}"
+                    raise StoreError(cause, "Grant s3:DeleteObject on the output.")
+            keys = [*left]
+            _back_off(attempt)
+        raise StoreError(f"Cannot delete s3://{self.bucket}/{keys[0]}: {left[keys[0]]}", "Try again.")
 
     def _request(self, operation: str, path: str | None, **arguments: Any) -> Any:
         if path is not None:
             arguments["Key"] = self._key(path)
-        return self._patiently(
+        return self._call(
             path or "", lambda client: getattr(client, operation)(Bucket=self.bucket, **arguments)
         )
 
-    def _patiently(self, path: str, operation: Callable[[Any], T]) -> T:
-        """Retry with back-off what may pass next time, and explain everything else at once."""
-        give_up_at, delay = None, 0.1
-        while True:
-            try:
-                with _client_lock:
-                    client = _client(*self._settings)
-                return operation(client)
-            except (exceptions.BotoCoreError, exceptions.ClientError, S3UploadFailedError) as raised:
-                error = raised.__context__ or raised if isinstance(raised, S3UploadFailedError) else raised
-                if not _may_pass(error):
-                    raise self._explain(path, error) from None
-                if give_up_at is None:
-                    give_up_at = time.monotonic() + PATIENCE_S
-                    log.warning("%s: %s; trying again for %.0f s", self.uri(path), _brief(error), PATIENCE_S)
-                if time.monotonic() > give_up_at:
-                    cause = f"{self.uri(path)} could not be reached for {PATIENCE_S:.0f} s ({_brief(error)})"
-                    raise StoreError(cause, "Check the endpoint and the network.") from None
-            time.sleep(delay * random.uniform(0.5, 1))
-            delay = min(delay * 2, 5)
+    def _call(self, path: str, operation: Callable[[Any], T], *, may_renew: bool = True) -> T:
+        self._outage.refuse_if_just_given_up()
+        try:
+            return operation(s3_client.client_for(*self._settings, self._outage))
+        except s3_client.ERRORS as error:
+            if not (may_renew and s3_client.wants_new_credentials(error)):
+                raise s3_client.explain(self.uri(path), error) from None
+        s3_client.forget_credentials()
+        return self._call(path, operation, may_renew=False)
 
-    def _explain(self, path: str, error: BaseException) -> StoreError:
-        uri, (status, code) = self.uri(path), _status_and_code(error)
-        if code == "NoSuchBucket":
-            return StoreError(f"{uri}: the bucket does not exist", "Create it, or correct its name.")
-        if status == 404:
-            return NotFoundError(f"{uri} does not exist", "Check the path.")
-        if status == 412 or code == "ConditionalRequestConflict":
-            return ChangedError(f"{uri} changed while it was being read")
-        if status in (401, 403):
-            return StoreError(
-                f"{uri}: access is denied ({code})", "Check the credentials and the bucket's policy."
-            )
-        if isinstance(error, exceptions.NoCredentialsError | exceptions.ProfileNotFound):
-            remedy = "Provide AWS credentials through the environment, a profile or the node's role."
-            return StoreError(f"{uri}: {error}", remedy)
-        return StoreError(f"{uri}: {_brief(error)}", "Check the path and the S3 settings.")
+
+def _has(response: dict, mark: dict[str, str]) -> bool:
+    return mark.items() <= {name.lower(): value for name, value in response["Metadata"].items()}.items()
+
+
+def _back_off(attempt: int) -> None:
+    time.sleep(0.1 * 2**attempt * random.random())
 
 
 def _in_base64(sha256: str) -> str:
     return base64.b64encode(bytes.fromhex(sha256)).decode()
-
-
-def _status_and_code(error: BaseException) -> tuple[int, str]:
-    if not isinstance(error, exceptions.ClientError):
-        return 0, ""
-    response = error.response
-    return response["ResponseMetadata"].get("HTTPStatusCode", 0), response["Error"].get("Code", "")
-
-
-def _may_pass(error: BaseException) -> bool:
-    status, code = _status_and_code(error)
-    if isinstance(error, exceptions.SSLError):
-        return False
-    if status:
-        return status in (429, 500, 502, 503, 504) or code in _PASSING_CODES
-    return isinstance(error, (*_PASSING_ERRORS, exceptions.FlexibleChecksumError))
-
-
-def _brief(error: BaseException) -> str:
-    # A network error's text holds the endpoint's URL, which may hold a password.
-    return type(error).__name__ if isinstance(error, _PASSING_ERRORS) else str(error)

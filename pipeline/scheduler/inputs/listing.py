@@ -10,6 +10,7 @@ from pipeline.scheduler.inputs.code_files import CodeFiles, find_code
 from pipeline.scheduler.inputs.fetch_stage import Fetch
 from pipeline.scheduler.stage import Stage
 from pipeline.store import Buckets, Entry, Readable, open_source
+from pipeline.store.hub_trees import Notes
 
 MAX_FILES = 1_000_000
 
@@ -17,7 +18,8 @@ MAX_FILES = 1_000_000
 class Listings:
     """Each location and each piece of code is listed once in a run, however many models name it."""
 
-    def __init__(self, buckets: Buckets, zoo_folder: Path) -> None:
+    def __init__(self, buckets: Buckets, zoo_folder: Path, notes: Notes | None = None) -> None:
+        self._notes = notes
         self._buckets = buckets
         self._zoo_folder = zoo_folder
         self._files: dict[str, asyncio.Future[Fetch]] = {}
@@ -25,7 +27,8 @@ class Listings:
 
     def files(self, uri: str) -> "asyncio.Future[Fetch]":
         if uri not in self._files:
-            self._files[uri] = asyncio.ensure_future(asyncio.to_thread(list_source, uri, self._buckets))
+            listing = asyncio.to_thread(list_source, uri, self._buckets, self._notes)
+            self._files[uri] = asyncio.ensure_future(listing)
         return self._files[uri]
 
     async def matches(self, pattern: str) -> dict[str, Fetch]:
@@ -50,8 +53,8 @@ class Listings:
                     del self._files[uri]
 
 
-def list_source(uri: str, buckets: Buckets) -> Fetch:
-    source = open_source(uri, buckets)
+def list_source(uri: str, buckets: Buckets, notes: Notes | None = None) -> Fetch:
+    source = open_source(uri, buckets, notes)
     files = _visible(source, uri)
     if not files:
         raise NotFoundError(f"{uri} does not exist, or is an empty folder", "Check the path in the zoo.")
