@@ -44,7 +44,7 @@ class Outage:
         """The seconds to wait before a request is sent again. Raises when it has been long enough."""
         now = time.monotonic()
         with self._lock:
-            if self._began is None or (self._cause and now - self._last_failure > PATIENCE_S):
+            if self._began is None or failing_since - self._last_failure > PATIENCE_S:
                 self._began, self._cause = now, None
             elif self._last_failure - self._began < 1 <= now - self._began:
                 log.warning("%s: %s; trying again for %.0f s", self._name, fault, PATIENCE_S)

@@ -32,7 +32,10 @@ _NO_CREDENTIALS = (
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
 _WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 _MEANINGS = {
-    "NoSuchBucket": ("the bucket does not exist", "Create it, or correct its name."),
+    "NoSuchBucket": (
+        "the bucket does not exist",
+        "Check its name, and any `buckets` that --zoo should give.",
+    ),
     "RequestTimeTooSkewed": ("this machine's clock is too far from the server's", "Set the clock."),
     "InvalidObjectState": ("it is archived", "Restore it to a storage class that can be read."),
     **dict.fromkeys(
@@ -66,7 +69,7 @@ def _session(profile: str | None) -> boto3.Session:
 def _client(profile: str | None, endpoint: str | None, outage: Outage) -> Any:
     config = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=32)
     try:
-        client = _session(profile).client("s3", endpoint_url=endpoint, config=config)
+        client: Any = _session(profile).client("s3", endpoint_url=endpoint, config=config)
     except ValueError:  # its text would show the URL, which may hold a password
         remedy = "Write AWS_ENDPOINT_URL, or the bucket's endpoint, as http://host:port or https://host."
         raise StoreError("The S3 endpoint is not a URL", remedy) from None

@@ -86,6 +86,16 @@ def test_half_a_minute_away_is_outlasted_and_an_outage_is_waited_for_once(proxy,
     assert proxy.store.read("file") == b"kept" and not proxy.store.gone
 
 
+def test_a_later_outage_gets_a_wait_of_its_own(proxy, naps):
+    proxy.faults = ["reset"] * 1000
+    with pytest.raises(StoreError):
+        proxy.store.write("file", b"")
+    naps.append(3600)
+    proxy.faults = ["reset"] * 10
+    proxy.store.write("file", b"kept")
+    assert proxy.store.read("file") == b"kept"
+
+
 @pytest.mark.parametrize(("fault", "request_part"), [("503", "partNumber=2"), ("lost", "?uploadId")])
 def test_a_fault_in_a_large_upload_repeats_no_other_part(
     proxy, naps, tmp_path, monkeypatch, fault, request_part
