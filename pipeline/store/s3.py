@@ -93,7 +93,7 @@ class S3Store(Store):
         return Entry(path, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
 
     def now(self) -> float:
-        answer = next(self._pages(f"{self.root}/".lstrip("/"), Delimiter="/"))
+        answer = self._request("list_objects_v2", None, Prefix=f"{self.root}/".lstrip("/"), MaxKeys=1)
         return parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp()
 
     def sha256(self, path: str) -> str:

@@ -200,7 +200,9 @@ def test_an_unchanged_model_costs_three_requests(proxy, fleet, in_process, minio
         "output": f"s3://{proxy.bucket}/out",
         "buckets": {proxy.bucket: {"endpoint": proxy.endpoint}},
     }
-    assert len(requests_when_unchanged(["a", "b"])) == 6
+    requests = requests_when_unchanged(["a", "b"])
+    clock_readings = sum("max-keys=1&" in request for request in requests)  # of the run, not of a model
+    assert (len(requests) - clock_readings, clock_readings) == (6, 3)
 
 
 def test_no_large_file_is_sent_twice(proxy, fleet, in_process):
