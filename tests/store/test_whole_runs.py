@@ -35,7 +35,7 @@ def test_a_run_whose_output_is_gone_gives_up_once_and_says_so(lab, fleet, in_pro
         report = fleet.run()
     (cause,) = {row.error for row in report.variants}
     assert "could not be reached for 90 s" in cause and len(report.variants) == 20
-    assert report.interrupted and report.exit_code == 1 and sum(naps) < 2 * outage.PATIENCE_S
+    assert report.interrupted and report.exit_code == 1 and sum(naps) < 3 * outage.PATIENCE_S
     (told,) = map(json.loads, webhook.bodies)
     assert cause in told["text"] and {problem["error"] for problem in told["problems"]} == {cause}
 

@@ -13,6 +13,8 @@ class FlakyProxy(ThreadingHTTPServer):
     comes after the server has acted: "lost" (no answer), "cut" (half of it) and "garbled" (half, then noise).
     """
 
+    request_queue_size = 128  # a connection beyond it would wait a second
+
     def __init__(self, upstream_port, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream_port = upstream_port
