@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from pipeline.core.errors import ModelError
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.runtime.graph import wire
+from pipeline.runtime.graph.ir_version import lowest_ir_version
 
 DATA_FILE = "model.onnx.data"
 
@@ -61,6 +62,7 @@ def save_graph(model: ir.Model, folder: Path, elsewhere: Mapping[str, FileOffset
     folder.mkdir(parents=True, exist_ok=True)
     with _without_weights(model.graph) as weights:
         proto = ir.serde.serialize_model(model)
+    proto.ir_version = lowest_ir_version(proto, {tensor.dtype.value for tensor in weights.values()})
     for name, place in (elsewhere or {}).items():
         proto.graph.initializer.append(_external(name, weights.pop(name), place))
     for file in (GRAPH_FILE, DATA_FILE):  # not overwritten, since the graph may be mapped from them
