@@ -57,11 +57,12 @@ def triton(
     """Write releases to a Triton model repository.
 
     It takes each model's current release for one target and precision. Use it after each `run` or `rollback`.
+    It says which TensorRT and server flags the plans need, and warns if no one server can load them all.
     Example: `convert-fleet triton out --target l4 --precision fp16 --to /srv/models`
 
     Exits with 0, with 1 if a model could not be written (the others are), or with 2 if nothing was started.
     """
-    from pipeline.operations.triton.repository import write_repository
+    from pipeline.operations.triton.repository import advise, write_repository
 
     counts: Counter[str] = Counter()
     buckets = buckets_of(zoo)
@@ -69,6 +70,10 @@ def triton(
     for export in write_repository(store, target, precision, repository, take_over or ()):
         counts[export.outcome] += 1
         _say(export.outcome, export.model, export.text)
+        for warning in export.warnings:
+            _say("warning", export.model, warning)
+    for advice in advise(repository):
+        _say(advice.kind, repository.uri(), advice.text)
     _finish(counts, failed=bool(counts["failed"]))
 
 

@@ -84,8 +84,11 @@ class Publisher:
         promote(self.store, variant, Current(release, manifest.status, f"inputs of {run_id}", run_id))
         return folder
 
-    def _make(self, model, backend, work, profiles=ONE_PROFILE, truth=None, measured=None):
-        """`truth` gives the golden outputs and `measured` the manifest's metrics: by default, the graph."""
+    def _make(self, model, backend, work, profiles=ONE_PROFILE, truth=None, measured=None, says=()):
+        """`truth` gives the golden outputs and `measured` the manifest's metrics: by default, the graph.
+
+        `says` holds pairs that replace what the builder put in `built_for`.
+        """
         stages, signature = self.stages, signature_of(model, profiles)
         for part in ("graph", "measured", "signature"):
             (work / part).mkdir(parents=True)
@@ -113,7 +116,7 @@ class Publisher:
             probe = stages.call(Probe("tensorrt-rtx")).artifact
             result = stages.call(Build("tensorrt-rtx", lowered, described, probe, self.compute_capability))
             built, built_for = result.artifact, result.info.built_for
-        record = GraphRecord(signature=signature, metrics=metrics, built_for=built_for)
+        record = GraphRecord(signature=signature, metrics=metrics, built_for=built_for | dict(says))
         return lowered | built | golden.under("golden"), record
 
 

@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 
 import msgspec
 
@@ -13,6 +14,7 @@ from pipeline.core.errors import FleetError, NotFoundError
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.operations.own_files import own_manifest
 from pipeline.operations.triton.config import config_of
+from pipeline.operations.triton.needs import Needs, needs_of
 from pipeline.operations.triton.pin import names_its_versions, pinned, unpinned, version_being_written
 from pipeline.operations.triton.shipment import Shipment
 from pipeline.runtime.current import RELEASE_ID
@@ -35,6 +37,7 @@ class _Origin:
     content: str  # a digest of the files that Triton loads, the graph and its inputs
     config: str = ""  # a digest of the config as it was generated
     output: str | None = None  # older records name none
+    needs: Needs | None = None  # of a plan; older records have none
 
 
 class TritonModel:
@@ -59,7 +62,26 @@ class TritonModel:
             shipment.folder,
             digest_of(msgspec.to_builtins(content)),
             output=os.path.realpath(output) if is_local(output) else output,
+            needs=needs_of(manifest, graph),
         )
+
+    @property
+    def needs(self) -> Needs | None:
+        return self._origin.needs
+
+    @property
+    def needed_before(self) -> Needs | None:
+        """By the version that was served when the folder was last looked at."""
+        return self._record.needs if self._record else None
+
+    @cached_property
+    def _generated(self) -> str:
+        return config_of(self._shipment.checkout, self.graph, self.name)
+
+    def require_loadable(self) -> None:
+        """Raises if Triton could not load what `update` would write."""
+        if not self.has_the_release() or self.needed_before != self.needs:
+            _ = self._generated
 
     def follows_this_output(self) -> bool:
         self._look()
@@ -104,29 +126,37 @@ class TritonModel:
             self._sha256(f"{self.name}/{highest}/{name}") == file.sha256
             for name, file in self._served.items()
         )
-        if is_whole and record and record.release != origin.release and record.output != origin.output:
-            # Only its release ties it to this output, and `gc` will remove that.
-            self.repository.write(f"{self.name}/{highest}/{RECORD_FILE}", self._sealed_origin(record.config))
-        if is_whole and found:
+        # The record of a plan that has no needs is from before today's rules for a config.
+        is_outdated = record is not None and record.needs != origin.needs
+        if is_whole and found and not is_outdated:
+            if record and record.release != origin.release and record.output != origin.output:
+                # Only its release ties it to this output, and `gc` will remove that.
+                self._write_record(highest, record.config)
             return False, [f"version {highest}"]
 
         version = highest + (not is_whole)
         notes = [f"version {version}"]
         if is_same and not is_whole:
             notes.append(f"the files of version {highest} are not those that were written")
-        config = generated = config_of(self._shipment.checkout, self.graph, self.name)
+        config = generated = self._generated
         if found and record and record.config == _digest(generated):
             config = found  # with the user's edits
         elif found and found != generated and _digest(found) != (self._record and self._record.config):
-            self.repository.write(f"{self._config_path}.before-{version}", _encoded(found))
-            notes.append(f"its edited config was replaced, and is kept as {CONFIG_FILE}.before-{version}")
+            kept = f"{CONFIG_FILE}.before-{'upgrade' if is_whole else version}"
+            self.repository.write(f"{self.name}/{kept}", _encoded(found))
+            notes.append(f"its edited config was replaced, and is kept as {kept}")
         if is_whole:
-            self.repository.write(self._config_path, _encoded(config))
+            if config != found:
+                self.repository.write(self._config_path, _encoded(config))
+            self._write_record(version, _digest(generated))
         else:
             self._add_version(version, self._files(generated), config)
         if names_its_versions(config):
             notes.append(f"Triton serves only the versions that `version_policy` names in {CONFIG_FILE}")
-        return True, notes
+        return not is_whole or config != found, notes
+
+    def _write_record(self, version: int, config_digest: str) -> None:
+        self.repository.write(f"{self.name}/{version}/{RECORD_FILE}", self._sealed_origin(config_digest))
 
     def _has_our_content(self, record: _Origin | None) -> bool:
         return record is not None and record.content == self._origin.content
@@ -184,7 +214,7 @@ class TritonModel:
         known = {CONFIG_FILE, *map(str, self._versions)}
         if any(entry.path.split("/")[1] not in known for entry in self.repository.list(f"{self.name}/")):
             return "has files that convert-fleet did not write"
-        if self._config and self._config != config_of(self._shipment.checkout, self.graph, self.name):
+        if self._config and self._config != self._generated:
             return "has a config that convert-fleet did not write"
         return None
 
@@ -223,6 +253,13 @@ class TritonModel:
         with suppress(NotFoundError):
             return self.repository.sha256(path)
         return None
+
+
+def plans_in(repository: Store) -> dict[str, Needs]:
+    """What the highest version of each model needs, whichever output it came from."""
+    highest = {name: max(_versions_of(repository, name), default=0) for name in repository.folders()}
+    records = {name: _read_record(repository, name, version) for name, version in highest.items() if version}
+    return {name: record.needs for name, record in sorted(records.items()) if record and record.needs}
 
 
 def _versions_of(repository: Store, name: str) -> list[int]:

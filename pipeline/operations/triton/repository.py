@@ -11,7 +11,8 @@ from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError, NotFoundError, UsageError
 from pipeline.core.tasks import folder_of
 from pipeline.core.variants import Precision, Variant
-from pipeline.operations.triton.model_folder import TritonModel
+from pipeline.operations.triton.model_folder import TritonModel, plans_in
+from pipeline.operations.triton.needs import conflicts, newer_onnx_runtime, one_server
 from pipeline.operations.triton.shipment import Shipment
 from pipeline.reports.past_runs import PastRuns
 from pipeline.runtime.current import read_current
@@ -26,6 +27,30 @@ class Shipped:
     model: str  # its name in the repository
     outcome: Literal["written", "unchanged", "skipped", "failed"]
     text: str
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Advice:
+    """On the repository as a whole."""
+
+    kind: Literal["note", "warning"]
+    text: str
+
+
+def advise(repository: Store) -> Iterator[Advice]:
+    try:
+        plans = plans_in(repository)
+    except FleetError as error:
+        yield Advice("warning", f"what its plans need could not be read: {error}")
+        return
+    if server := one_server(plans):
+        yield Advice("note", f"its plans need a Triton with {server}")
+    if causes := list(conflicts(plans)):
+        remedy = "Build them alike and run this command again, or give each kind a repository of its own."
+        yield Advice(
+            "warning", "\n".join(["NO ONE TRITON CAN LOAD ALL OF ITS PLANS. They need:", *causes, remedy])
+        )
 
 
 def write_repository(
@@ -99,6 +124,8 @@ class _Shipper:
                     f"Use another repository, or replace it with --take-over {shlex.quote(variant.model)}.",
                 )
             for model in models:
+                model.require_loadable()
+            for model in models:
                 try:
                     is_new, notes = model.update(is_ours=model.name not in owners)
                 except FleetError as error:
@@ -106,8 +133,10 @@ class _Shipper:
                         cause = f"{model.name} was not written, and does not match the new {written}"
                         raise FleetError(f"{cause}: {error}", "Run this command again.") from error
                     raise
-                notes += [*self._notes(shipment, model, is_new=is_new), *alarms]
-                results.append(Shipped(model.name, "written" if is_new else "unchanged", "; ".join(notes)))
+                notes += [*self._notes(shipment, model), *alarms]
+                warnings = tuple(_new_demands(shipment, model, is_new=is_new))
+                outcome: Literal["written", "unchanged"] = "written" if is_new else "unchanged"
+                results.append(Shipped(model.name, outcome, "; ".join(notes), warnings))
         return results
 
     def _require_names_of_its_own(self, shipment: Shipment, models: Sequence[TritonModel]) -> None:
@@ -121,10 +150,12 @@ class _Shipper:
                     "Rename one of them in the zoo.",
                 )
 
-    def _notes(self, shipment: Shipment, model: TritonModel, *, is_new: bool) -> Iterator[str]:
+    def _notes(self, shipment: Shipment, model: TritonModel) -> Iterator[str]:
         uri, plugins = self._repository.uri, folder_of(model.graph) + PLUGINS_FOLDER
-        if is_new and any(name.startswith(f"{plugins}/") for name in shipment.manifest.files):
-            yield f"Triton must preload the libraries in {shipment.output.uri(shipment.folder)}/{plugins}"
+        if model.needs:
+            yield f"needs {model.needs}"
+            if model.needs.plugins:
+                yield f"PLUGINS is your copy of {shipment.output.uri(shipment.folder)}/{plugins}"
         if shipment.variant in self._left:
             yield f"it has left the zoo: delete {uri(model.name)} to stop serving it"
         for name in self._unclaimed:
@@ -133,6 +164,16 @@ class _Shipper:
             )
             if may_be_its and model.wrote(name):
                 yield f"the model once had other graphs: delete {uri(name)} to stop serving that old release"
+
+
+def _new_demands(shipment: Shipment, model: TritonModel, *, is_new: bool) -> Iterator[str]:
+    """Why the server that loaded the last version may refuse the one that was just written."""
+    before, now = model.needed_before, model.needs
+    if now is None and is_new:
+        yield from filter(None, [newer_onnx_runtime(shipment.checkout.folder(model.graph))])
+    elif before and now and before != now:
+        what = f"needed {before}" if str(before) != str(now) else "had other plugins or another platform"
+        yield f"The version before {what}. Change the server to match, or roll the model back."
 
 
 def _require_a_platform(shipment: Shipment) -> None:

@@ -66,6 +66,7 @@ class Session:
             raise ModelError(f"ONNX Runtime cannot load the graph: {error}") from error
         self.input_names = [value.name for value in self._session.get_inputs()]
         self.output_names = [value.name for value in self._session.get_outputs()]
+        self.output_shapes = {value.name: value.shape for value in self._session.get_outputs()}
 
     def __call__(self, inputs: Arrays) -> Arrays:
         """The outputs in graph order. Inputs that the graph does not take are ignored."""
