@@ -108,3 +108,4 @@ def _record(store: Store, report: RunReport) -> None:
     except StoreError as error:  # releases were published, so the summary and notifications still matter
         show([line(f"error: the run's report was not saved: {error}")], sys.stderr)
         report.interrupted = True
+        report.warnings.append(f"The run's report was not saved: {error}")

@@ -38,15 +38,17 @@ class Summary:
     def __init__(self, report: RunReport, zoo: Zoo) -> None:
         self._report, self._zoo = report, zoo
         self._sending, self._is_sent = threading.Lock(), False
+        self._may_linger = True
 
     def send(self) -> None:
         with self._sending:
             if not self._is_sent:
                 self._is_sent = True
-                notify(self._report, self._zoo.notify, self._zoo.buckets)
+                notify(self._report, self._zoo.notify, self._zoo.buckets, may_linger=self._may_linger)
 
     def send_soon(self) -> None:
         """Even if the report is still being saved by then."""
+        self._may_linger = False
         timer = threading.Timer(_WAIT_FOR_THE_REPORT_S, self.send)
         timer.daemon = True
         timer.start()

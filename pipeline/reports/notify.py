@@ -24,9 +24,17 @@ MAX_ERROR_CHARACTERS = 2000
 
 
 def notify(
-    report: RunReport, notify: Notify, buckets: Mapping[str, Bucket], error: str | None = None
+    report: RunReport,
+    notify: Notify,
+    buckets: Mapping[str, Bucket],
+    error: str | None = None,
+    *,
+    may_linger: bool = False,
 ) -> None:
-    """`error` is why the run could not start or go on. Its report is then empty."""
+    """`error` is why the run could not start or go on. Its report is then empty.
+
+    An interrupted run tries the webhook only once, unless it `may_linger`.
+    """
 
     def write_metrics(location: str) -> None:
         folder, _, name = location.rpartition("/")
@@ -41,7 +49,8 @@ def notify(
         writing.start()
     if notify.webhook:
         payload = _failure_payload(report, error) if error else webhook_payload(report)
-        if failure := _deliver(notify.webhook, payload, () if report.interrupted else RETRY_PAUSES_S):
+        pauses = RETRY_PAUSES_S if may_linger or not report.interrupted else ()
+        if failure := _deliver(notify.webhook, payload, pauses):
             _warn(f"the webhook was not delivered: {failure}. Check notify.webhook in the zoo.")
     if notify.prometheus:
         writing.join()

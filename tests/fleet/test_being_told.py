@@ -97,6 +97,18 @@ def test_a_run_that_cannot_go_on_says_so_and_quotes_no_stranger(
     assert said in body["error"] and "hunter2" not in str(body)
 
 
+def test_a_report_that_is_lost_is_told_of_with_its_cause_and_patiently(fleet, in_process, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("pipeline.reports.notify.RETRY_PAUSES_S", (0, 0))
+    monkeypatch.setattr(fleet_run, "record_run", raising(StoreError("The disk is full")))
+    fleet.onnx_model("net")
+    with listening() as server:
+        server.answers.append(503)
+        fleet.zoo["notify"] = {"webhook": server.url}
+        assert not fleet.run().ok
+    assert ["The disk is full" in body["text"] for body in server.bodies] == [True, True]
+
+
 def test_an_unexpected_exception_is_exit_2_with_its_traceback():
     script = "import pipeline.cli as c, pipeline.cli.commands as m; m.app = lambda *_, **__: 1 / 0; c.main()"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
