@@ -2,3 +2,4 @@
 
 GRAPH_FILE = "model.onnx"
 MANIFEST_FILE = "manifest.json"
+SCALARS_FILE = "scalars.json"  # beside a plan: the scalar inputs and outputs, which it has in the shape [1]

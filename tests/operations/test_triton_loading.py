@@ -133,17 +133,28 @@ def test_a_plan_with_no_dynamic_input_names_no_profile(publish, out, repository)
 @pytest.mark.parametrize(
     ("text", "scalar"),
     [
-        ("g (float[batch, 3] x, float s) => (float[batch, 3] y) { y = Mul(x, s) }", "input s"),
-        ("g (float[batch, 3] x) => (float y) { y = ReduceSum<keepdims = 0>(x) }", "output y"),
+        ("g (float[batch, 3] x, float s) => (float[batch, 3] y) { y = Mul(x, s) }", "s"),
+        ("g (float[batch, 3] x) => (float y) { y = ReduceSum<keepdims = 0>(x) }", "y"),
     ],
 )
-def test_a_scalar_is_refused_in_a_plan_and_served_in_a_graph(publish, out, repository, text, scalar):
-    publish({"text": graph(TOKENS.replace("tokens", "3")), "image": graph(text)}, backend="tensorrt")
+def test_a_scalar_is_served_with_one_axis(publish, out, repository, text, scalar):
+    publish(graph(text), backend="tensorrt")
     publish(graph(text), name="plain")
-    result = ship(out, repository)
-    assert result.exit_code == 1 and f"the {scalar} is one" in result.stdout and "shape [1]" in result.stdout
-    assert [folder.name for folder in repository.iterdir()] == ["plain"]
+    assert ship(out, repository).exit_code == 0
     assert_onnx_runtime_backend_loads(repository / "plain")
+    config = config_of(repository / "net")
+    [tensor] = [each for each in (*config.input, *config.output) if each.name == scalar]
+    assert (config.max_batch_size, tensor.dims, tensor.HasField("reshape")) == (0, [1], False)
+
+
+def test_an_earlier_plan_with_a_true_scalar_is_refused(publish, out, repository, monkeypatch):
+    for module in ("build", "parsing"):
+        monkeypatch.setattr(f"pipeline.convert.engine.tensorrt.{module}.scalars_of", lambda graph: [])
+    scaled = graph("g (float[batch, 3] x, float s) => (float[batch, 3] y) { y = Mul(x, s) }")
+    publish({"text": graph(TOKENS.replace("tokens", "3")), "image": scaled}, backend="tensorrt")
+    result = ship(out, repository)
+    assert result.exit_code == 1 and "the input s is one" in result.stdout and "again" in result.stdout
+    assert not list(repository.glob("net*"))
 
 
 def test_a_config_from_before_these_rules_is_replaced_once(publish, out, repository):

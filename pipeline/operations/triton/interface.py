@@ -1,5 +1,6 @@
 """A graph's inputs and outputs as Triton's backend finds them, which is what a config must say."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ import onnx
 
 from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError
-from pipeline.core.filenames import GRAPH_FILE
+from pipeline.core.filenames import GRAPH_FILE, SCALARS_FILE
 from pipeline.core.signature import Axis, TensorSpec
 from pipeline.runtime.checkout import Checkout
 from pipeline.runtime.golden_cases import GoldenCase
@@ -36,7 +37,12 @@ def interface_of(release: Checkout, graph: str, cases: Sequence[GoldenCase]) -> 
     outputs = [_spec(value) for value in declared.output]
     del declared  # it holds the weights
     if is_plan:
-        outputs = [_with_rank(spec, cases) for spec in outputs]
+        listed = file.with_name(SCALARS_FILE)
+        scalars = json.loads(listed.read_text()) if SCALARS_FILE in release.manifest.files_of(graph) else ()
+        inputs, outputs = (
+            [replace(spec, shape=(1,)) if spec.name in scalars else spec for spec in specs]
+            for specs in (inputs, [_with_rank(spec, cases) for spec in outputs])
+        )
     else:
         # The backend wants exactly the optimized session's shapes, which may know more than the graph says.
         shapes = Session(file).output_shapes
@@ -75,7 +81,7 @@ def _require_loadable(what: str, spec: TensorSpec, *, is_plan: bool) -> None:
         # The backend compares ranks, and the server allows neither empty dims nor an empty reshape here.
         raise FleetError(
             f"Triton's TensorRT backend cannot load a plan with a scalar, and {what} is one",
-            "Give it the shape [1] in the model, or serve the model from an onnxruntime target.",
+            "Run the zoo again, which builds it with the shape [1], or give it that shape in the model.",
         )
     if not is_plan and spec.dtype == "bfloat16":
         raise FleetError(

@@ -1,9 +1,13 @@
+import json
+
+import numpy as np
 import onnx
 import pytest
 import tensorrt_rtx as trt
 
 from pipeline.convert.engine import builders
 from pipeline.convert.engine.tensorrt.parsing import parse
+from pipeline.runtime.runners.onnxruntime import Session
 from pipeline.runtime.runners.tensorrt.library import get_logger
 from tests.support.backend_graphs import graph, normal, request_for
 
@@ -48,3 +52,29 @@ def test_a_volume_is_built_in_the_mode_that_it_asks_for(tmp_path):
         return (tmp_path / "model.plan").read_bytes()
 
     assert plan('<mode="linear">') == plan("") != plan('<mode="nearest">')
+
+
+def test_scalars_get_an_axis_and_keep_their_meaning(tmp_path):
+    class Parser:
+        def parse(self, model, path):
+            self.run = Session(model)
+
+    model = graph("""g (float[2, 3] x, int64 row, bool flip) => (float[3] y, float total) {
+        picked = Gather(x, row)
+        total = ReduceSum<keepdims = 0>(picked)
+        y = If(flip) <then_branch = t () => (float[3] a) { a = Sub(total, picked) },
+                      else_branch = e () => (float[3] b) { b = Gather(x, row) }>
+    }""")
+    builders.build("tensorrt-rtx", request := request_for(model, tmp_path, ({},), compute_capability=89))
+    assert json.loads((tmp_path / "scalars.json").read_text()) == ["row", "flip", "total"]
+
+    builder = trt.Builder(get_logger(trt))
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    assert parse(parser := trt.OnnxParser(network, get_logger(trt)), request.graph), parser.get_error(0)
+    tensors = [*map(network.get_input, range(3)), *map(network.get_output, range(2))]
+    assert [tuple(tensor.shape) for tensor in tensors] == [(2, 3), (1,), (1,), (3,), (1,)]
+
+    parse(parser := Parser(), request.graph)
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    outputs = parser.run({"x": x, "row": np.array([1]), "flip": np.array([True])})
+    assert (outputs["y"].tolist(), outputs["total"].tolist()) == ([9, 8, 7], [12])

@@ -164,3 +164,24 @@ def test_a_plan_that_does_not_load_is_an_error_with_the_runtimes_words(trt, tmp_
     (tmp_path / "model.plan").write_bytes(b"not an engine" * 100)
     with pytest.raises(FleetError, match=r"model\.plan does not load in this test: .*Error Code"):
         load_engine(trt, tmp_path / "model.plan", "this test")
+
+
+def test_a_scalar_has_its_axis_only_inside_the_engine(trt, device):
+    from pipeline.runtime.runners.tensorrt.cuda import CudaStream
+
+    class OfOneValue(Doubler):
+        num_io_tensors = 2
+
+        def get_tensor_shape(self, name):
+            return trt.Dims((1,))
+
+        def set_input_shape(self, name, shape):
+            return shape == (1,)
+
+        def execute_async_v3(self, stream):
+            device.drain()
+            device.array(self.addresses["twice"], 1)[:] = 2 * device.array(self.addresses["x"], 1)
+            return True
+
+    engine = Engine(trt, None, OfOneValue(trt, device), CudaStream(), "a simulation", ["x", "twice"])
+    np.testing.assert_array_equal(engine({"x": np.float32(3)})["twice"], np.float32(6), strict=True)

@@ -12,10 +12,11 @@ import onnx
 
 from pipeline.convert.engine.request import BuilderOptions, BuildRequest
 from pipeline.convert.engine.tensorrt.failures import builder_failure, parser_failure
-from pipeline.convert.engine.tensorrt.parsing import parse
+from pipeline.convert.engine.tensorrt.parsing import parse, scalars_of
 from pipeline.convert.engine.tensorrt.timing_cache import TimingCache
 from pipeline.core.backends import Traits
 from pipeline.core.errors import FleetError, ModelError
+from pipeline.core.filenames import SCALARS_FILE
 from pipeline.core.signature import POINTS, Signature
 from pipeline.core.variants import BuiltFor
 from pipeline.runtime.runners.protocol import PLUGINS_FOLDER
@@ -48,7 +49,7 @@ def _build_plan(trt: ModuleType, request: BuildRequest, plan: Path, timing_cache
     if hasattr(trt, "ComputeCapability"):
         _configure_rtx(trt, config, request)
 
-    declared = _declared_dtypes(request.graph)
+    declared, scalars = _interface(request.graph)
     parser = trt.OnnxParser(network, get_logger(trt))  # it owns the weights until the build is over
     if not parse(parser, request.graph):
         raise parser_failure(parser, take_errors(trt), request.module_paths())
@@ -63,6 +64,8 @@ def _build_plan(trt: ModuleType, request: BuildRequest, plan: Path, timing_cache
     if serialized is None:
         raise builder_failure(take_errors(trt), request.module_paths())
     plan.write_bytes(serialized)
+    if scalars:
+        plan.with_name(SCALARS_FILE).write_text(json.dumps(scalars))
     if timings is not None:
         timings.save()
 
@@ -118,10 +121,12 @@ def _configure_rtx(trt: ModuleType, config: Any, request: BuildRequest) -> None:
             raise FleetError(f"TensorRT-RTX refuses {name}: {take_errors(trt)}")
 
 
-def _declared_dtypes(graph_file: Path) -> dict[str, np.dtype]:
+def _interface(graph_file: Path) -> tuple[dict[str, np.dtype], list[str]]:
+    """The type of each input and output, and the names of the scalars."""
     graph = onnx.load(graph_file, load_external_data=False).graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-    return {name: onnx.helper.tensor_dtype_to_np_dtype(code) for name, code in types.items() if code}
+    dtypes = {name: onnx.helper.tensor_dtype_to_np_dtype(code) for name, code in types.items() if code}
+    return dtypes, scalars_of(graph)
 
 
 def _check_dtypes(trt: ModuleType, network: Any, declared: dict[str, np.dtype]) -> None:

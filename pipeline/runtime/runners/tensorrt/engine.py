@@ -1,6 +1,8 @@
 """Running an engine: the only code of this backend, with the device probe, that needs a physical GPU."""
 
+import json
 import threading
+from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.errors import FleetError, ModelError, import_extra
+from pipeline.core.filenames import SCALARS_FILE
 from pipeline.runtime.runners.protocol import Arrays
 from pipeline.runtime.runners.tensorrt.library import get_logger, take_errors
 
@@ -28,7 +31,9 @@ def load_engine(trt: ModuleType, plan: Path, runs_on: str) -> "Engine":
             f"{plan.name} does not load in {runs_on}: {take_errors(trt)}",
             "Run it with the TensorRT version and on the GPU model that it was built for.",
         )
-    return Engine(trt, runtime, engine, cuda.CudaStream(), runs_on)
+    listed = plan.with_name(SCALARS_FILE)
+    scalars = json.loads(listed.read_text()) if listed.exists() else ()
+    return Engine(trt, runtime, engine, cuda.CudaStream(), runs_on, scalars)
 
 
 def choose_profile(profiles: list[Bounds], shapes: dict[str, Shape]) -> int:
@@ -51,8 +56,17 @@ def _within(shape: Shape, low: Shape, high: Shape) -> bool:
 class Engine:
     """A deserialized engine with one execution context. Calls from several threads take turns."""
 
-    def __init__(self, trt: ModuleType, runtime: Any, engine: Any, stream: Any, runs_on: str) -> None:
+    def __init__(
+        self,
+        trt: ModuleType,
+        runtime: Any,
+        engine: Any,
+        stream: Any,
+        runs_on: str,
+        scalars: Collection[str] = (),
+    ) -> None:
         self.runs_on = runs_on
+        self._scalars = scalars  # of shape [1] in the engine, and [] to its caller
         self._trt = trt
         self._lock = threading.Lock()
         self._runtime = runtime  # must outlive the engine, as the engine must the context
@@ -91,7 +105,7 @@ class Engine:
         outputs = {}
         for name, shape in shapes.items():
             size = self._allocator.shapes.pop(name) if shape is None else shape
-            outputs[name] = np.empty(size, self._dtypes[name])
+            outputs[name] = np.empty(() if name in self._scalars else size, self._dtypes[name])
             self._stream.download(name, outputs[name])
         self._stream.synchronize()
         return outputs
@@ -107,7 +121,7 @@ class Engine:
         array = np.asarray(inputs[name], order="C")
         if array.dtype != self._dtypes[name]:
             raise ModelError(f"The input '{name}' is {array.dtype}", f"Pass it as {self._dtypes[name]}.")
-        return array
+        return array.reshape(1) if name in self._scalars else array
 
     def _bind_output(self, name: str) -> Shape | None:
         """Give the output its memory. None if its shape depends on the data, and so is known only later."""
