@@ -78,3 +78,9 @@ def test_scalars_get_an_axis_and_keep_their_meaning(tmp_path):
     x = np.arange(6, dtype=np.float32).reshape(2, 3)
     outputs = parser.run({"x": x, "row": np.array([1]), "flip": np.array([True])})
     assert (outputs["y"].tolist(), outputs["total"].tolist()) == ([9, 8, 7], [12])
+
+
+def test_a_scalar_output_that_is_a_constant_is_built(tmp_path):
+    model = graph("g (float[2] x) => (float[2] y, float scale) { y = Relu(x) }", scale=np.float32(2))
+    builders.build("tensorrt-rtx", request_for(model, tmp_path, ({},), compute_capability=89))
+    assert json.loads((tmp_path / "scalars.json").read_text()) == ["scale"]

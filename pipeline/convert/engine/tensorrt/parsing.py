@@ -46,7 +46,7 @@ def _give_an_axis(graph: onnx.GraphProto, name: str) -> None:
     for node in _with_nested(graph.node):
         for names in (node.input, node.output):
             names[:] = [inner if each == name else each for each in names]
-    for value in graph.value_info:
+    for value in (*graph.value_info, *graph.initializer):  # an output may have been folded to a constant
         value.name = inner if value.name == name else value.name
     is_input = any(value.name == name for value in graph.input)
     graph.initializer.append(onnx.numpy_helper.from_array(np.ones(0 if is_input else 1, np.int64), shape))
