@@ -171,7 +171,8 @@ def test_a_config_from_before_these_rules_is_replaced_once(publish, out, reposit
 
 
 def test_a_source_from_the_newest_onnx_is_published_for_older_runtimes(tmp_path, repository, in_process):
-    for name, body in {"plain": "y = Relu(x)", "new": "y = Swish(x)"}.items():
+    for name, operator in {"plain": "Relu", "new": "Swish"}.items():
+        body = f"turned = Transpose(x) active = {operator}(turned) y = Transpose(active)"
         model = graph(f"g (float[batch, 3] x) => (float[batch, 3] y) {{ {body} }}", opset=25)
         model.ir_version = onnx.IR_VERSION
         onnx.save(model, tmp_path / f"{name}.onnx")

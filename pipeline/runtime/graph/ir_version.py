@@ -37,7 +37,7 @@ _BY_FIELD = {
     "device_configurations": 11,
 }
 # Attributes that name an element type, which no tensor of the graph may declare.
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 def lowest_ir_version(model: onnx.ModelProto, more_types: set[int]) -> int:
@@ -54,7 +54,7 @@ def _needs(message: Message) -> Iterator[int]:
         is_too_new = message.domain in ("", "ai.onnx") and message.version > onnx.defs.onnx_opset_version()
         yield onnx.IR_VERSION if is_too_new else onnx.helper.find_min_ir_version_for([message], True)
     elif isinstance(message, onnx.NodeProto) and not message.domain:
-        yield from (_of_type(each.i) for each in message.attribute if each.name in _TYPE_ATTRIBUTES)
+        yield from (_of_type(each.i) for each in message.attribute if each.name in TYPE_ATTRIBUTES)
     elif isinstance(message, onnx.FunctionProto) and message.value_info:
         yield 10
     for field, value in message.ListFields():

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
 
 from pipeline.convert.checkpoint.description import BATCH, SEQUENCE, Description, Overrides
+from pipeline.convert.checkpoint.formats.onnx_opset import lower_opset
 from pipeline.convert.checkpoint.locating import (
     UPLOAD_AGAIN,
     find_checkpoint,
@@ -20,8 +20,6 @@ from pipeline.convert.checkpoint.source import Source
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Axis, Signature, TensorSpec, dims_in, is_sum, sum_of, terms_of
 from pipeline.runtime.graph.storage import load_graph
-
-_WIDELY_READ_OPSET = 22  # the last of IR version 10
 
 
 def describe(source: Source, overrides: Overrides) -> Description:
@@ -84,19 +82,8 @@ def load(source: Source, signature: Signature, outputs: Sequence[str | int]) -> 
         model.graph.outputs.clear()
         model.graph.outputs.extend(kept.values())
         RemoveUnusedNodesPass()(model)
-    _lower_opset(model)
+    lower_opset(model)
     return model
-
-
-def _lower_opset(model: ir.Model) -> None:
-    """Tools write the newest opset, which servers refuse. Go back while every operator stays the same one."""
-    opset = model.opset_imports[""]
-    operators = {node.op_type for node in model.graph.all_nodes() if node.domain == ""}
-    if model.functions or not _WIDELY_READ_OPSET < opset <= onnx.defs.onnx_opset_version():
-        return
-    if all(onnx.defs.has(operator, opset, "") for operator in operators):
-        defined = (onnx.defs.get_schema(operator, opset).since_version for operator in operators)
-        model.opset_imports[""] = max([_WIDELY_READ_OPSET, *defined])
 
 
 def unused_weights(model: ir.Model) -> dict[str, int]:
