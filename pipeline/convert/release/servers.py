@@ -17,8 +17,10 @@ def new_needs(order: Order, published: Manifest, attempt: Attempt, *, unasked: b
         if name not in published.graphs or not (made.built and made.built.info):
             continue
         old, new, pin = published.graphs[name].built_for, made.built.info.built_for, order.target.version
-        if not (unasked and pin and not f"{old['version']}.".startswith(f"{pin}.")):
-            needs += software_changes(published.backend, old, new)
+        is_asked = unasked and pin and not f"{old['version']}.".startswith(f"{pin}.")
+        # A new `version` does not ask for another platform.
+        before = new | {"platform": old["platform"]} if is_asked else old
+        needs += software_changes(published.backend, before, new)
         if not (unasked and published.hardware.gpu != order.target.gpu):
             needs += gpu_changes(old, new)
     return list(dict.fromkeys(needs))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import time
 
 import pytest
@@ -65,6 +66,14 @@ def test_a_version_that_the_target_asks_for_is_published(fleet, cluster, monkeyp
     fleet.zoo["targets"]["t"]["version"] = "1.99"
     (row,) = fleet.run().variants
     assert row.ok and CHANGE in row.warnings[-1]
+
+
+def test_a_new_version_does_not_ask_for_another_platform(fleet, cluster, monkeypatch):
+    monkeypatch.setattr(tensorrt_rtx, "__version__", "1.99.0")
+    monkeypatch.setattr(platform, "machine", lambda: "riscv64")
+    fleet.zoo["targets"]["t"]["version"] = "1.99"
+    (row,) = fleet.run().variants
+    assert row.status == "rejected" and "needs linux-riscv64" in row.error and CHANGE not in row.error
 
 
 def test_a_shared_engine_is_released_anew_for_the_targets_new_gpu(fleet, in_process):
