@@ -11,8 +11,8 @@ from pipeline.core.wording import some_of
 from pipeline.runtime.graph.storage import load_graph
 from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.runners.protocol import PLUGINS_FOLDER
+from pipeline.runtime.runners.tensorrt.backend import AMPERE, version_fits
 
-_AMPERE = 80
 _USUAL_IR_VERSION = 10  # that of a graph from PyTorch
 
 
@@ -30,7 +30,7 @@ class Needs:
 
     @property
     def tensorrt(self) -> str:
-        later = f" or a later {self.release[0]}.x" if self.version_compatible else ""
+        later = f" or a later {self.version.partition('.')[0]}.x" if self.version_compatible else ""
         return f"TensorRT {self.version}{later}"
 
     @property
@@ -39,15 +39,10 @@ class Needs:
             return self.gpu or "any GPU"
         return f"sm{self.compute_capability}{' or newer' if self.or_newer_gpu else ''}"
 
-    @property
-    def release(self) -> list[int]:
-        """Without a packaging suffix such as `.post1`."""
-        return [int(part) for part in self.version.split(".") if part.isdigit()]
-
     def loads_in_tensorrt_of(self, other: "Needs") -> bool:
-        if self.version_compatible:
-            return other.release[0] == self.release[0] and other.release >= self.release
-        return other.release == self.release
+        return version_fits(
+            {"version": self.version, "version_compatible": self.version_compatible}, other.version
+        )
 
     def loads_on_card_of(self, other: "Needs") -> bool:
         if self.gpu:
@@ -71,7 +66,7 @@ def needs_of(manifest: Manifest, graph: str) -> Needs | None:
         platform=built_for["platform"],
         version_compatible=bool(built_for.get("version_compatible")),
         gpu=None if level else built_for.get("gpu"),
-        compute_capability=_AMPERE if level == "ampere_plus" else built_for.get("compute_capability"),
+        compute_capability=AMPERE if level == "ampere_plus" else built_for.get("compute_capability"),
         or_newer_gpu=level == "ampere_plus",
         plugins={
             path.removeprefix(prefix): file.sha256
