@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import get_args
 
-from pipeline.core.errors import NotFoundError, StoreError
+from pipeline.core.errors import NotFoundError
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.tasks import folder_of
 from pipeline.core.variants import Precision
@@ -63,7 +63,10 @@ class Checkout:
 
 @contextmanager
 def check_out(store: Store, folder: str) -> Iterator[Checkout]:
-    """Raises DamagedError, naming each wrong file. A release in a bucket is downloaded for the block."""
+    """A release in a bucket is downloaded for the block.
+
+    Raises DamagedError, naming each wrong file. One that cannot be read may be whole: that is a StoreError.
+    """
     prefix = f"{folder}/" if folder else ""
     manifest = checked_manifest(store, prefix)
     with ExitStack() as stack:
@@ -78,8 +81,6 @@ def check_out(store: Store, folder: str) -> Iterator[Checkout]:
                     )
             except NotFoundError:
                 problems.append(f"{store.uri(prefix + name)} is missing")
-            except StoreError as error:
-                problems.append(error.cause)
             else:
                 if found != expected.sha256:
                     problems.append(f"{store.uri(prefix + name)} does not match its digest in the manifest")

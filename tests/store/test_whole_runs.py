@@ -7,6 +7,7 @@ import pytest
 
 import pipeline
 from pipeline.cli import main
+from pipeline.core.errors import StoreError
 from pipeline.store import open_store, outage
 from tests.support.flaky_proxy import FlakyProxy
 
@@ -27,17 +28,29 @@ def test_a_run_whose_output_is_gone_gives_up_once_and_says_so(lab, fleet, in_pro
 
     monkeypatch.setattr(in_process, "execute", lose_the_store)
     monkeypatch.setattr("pipeline.reports.running.REFRESH_S", 0.05)
+    monkeypatch.setattr("pipeline.reports.notify.RETRY_PAUSES_S", (0, 0))
     for seed in range(20):
         fleet.onnx_model(f"net{seed}", seed)
     with FlakyProxy(None) as webhook:
-        webhook.faults = ["200"]
+        webhook.faults = ["503", "200"]
         fleet.zoo["notify"] = {"webhook": webhook.endpoint}
         report = fleet.run()
     (cause,) = {row.error for row in report.variants}
     assert "could not be reached for 90 s" in cause and len(report.variants) == 20
     assert report.interrupted and report.exit_code == 1 and sum(naps) < 3 * outage.PATIENCE_S
-    (told,) = map(json.loads, webhook.bodies)
+    refused, told = map(json.loads, webhook.bodies)
+    assert refused == told
     assert cause in told["text"] and {problem["error"] for problem in told["problems"]} == {cause}
+
+
+def test_a_download_that_fails_is_no_damage_to_the_release(lab, fleet, naps):
+    fleet.onnx_model("net")
+    (row,) = fleet.run().variants
+    lab.spoils = lambda request: request.endswith("/model.onnx")
+    for fault, said in (("403 AccessDenied", "denied.*Check the credentials"), ("cut", "Check the network")):
+        lab.faults = [fault] * 100
+        with pytest.raises(StoreError, match=said):
+            pipeline.load(f"{lab.output}/{row.variant.folder}", buckets=lab.buckets)
 
 
 def test_what_takes_no_zoo_can_be_given_its_buckets(lab, fleet, monkeypatch):
