@@ -112,7 +112,9 @@ class HubRepository(Readable):
         if refusal := tls_refusal(error):
             remedy = "Check HF_ENDPOINT. For a private authority, set SSL_CERT_FILE to its certificate."
             return StoreError(f"{self._shown}: the hub cannot be used, since {refusal}", remedy)
-        return StoreError(f"Cannot read {self._shown}: {error}", "Check the name and the network.")
+        # The text of an HTTP error holds the URL, which may be signed or hold a password.
+        fault = f"HTTP {status}" if status else error
+        return StoreError(f"Cannot read {self._shown}: {fault}", "Check the name and the network.")
 
 
 def _response(error: Exception) -> Any:

@@ -88,6 +88,8 @@ def _message(error: ErrorDetails, keys: Keys) -> str:
                 f"{name} is {error['input']}, which is out of range. Give a value {words} {context[bound]}."
             )
     expected, remedy = _EXPECTED.get(kind.partition("_")[0], (f"valid ({error['msg']})", "Correct it."))
+    if "args" in keys:  # They may hold a secret, and this text goes to the webhook.
+        return f"{name} must be {expected}. {remedy}"
     return f"{name} must be {expected}, and is {_shown(error['input'])}. {remedy}"
 
 

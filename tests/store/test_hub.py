@@ -84,6 +84,13 @@ def test_a_refusal_or_a_bad_certificate_is_an_error_at_once(hub, fetch, naps, tm
     assert not naps
 
 
+def test_an_error_does_not_quote_the_url(hub, fetch):
+    hub.faults = {"/api/models": [410]}
+    with pytest.raises(StoreError, match="410") as raised:
+        fetch("hf://org/net")
+    assert hub.endpoint not in str(raised.value)
+
+
 @pytest.mark.parametrize("uri", ["hf://org/net", f"hf://org/net@{COMMIT}"])
 @pytest.mark.parametrize("warmed_by", ["a run", "hf download"])
 def test_offline_needs_only_a_warm_cache(hub, fetch, monkeypatch, uri, warmed_by):

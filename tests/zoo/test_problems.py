@@ -126,6 +126,7 @@ def test_a_name_cannot_lead_outside_the_output(tmp_path, name):
         "notify: {webhook: hooks.example.com/hunter2}",
         "notify: https://hooks.example.com/hunter2",
         "notify: {webhook: 'https://hooks.example.com/hunter2' x}",
+        "defaults: {architecture: {factory: 'nets:make', args: token=hunter2}}",
     ],
 )
 def test_a_problem_never_quotes_a_secret(tmp_path, line):
