@@ -29,11 +29,11 @@ def notify(
     buckets: Mapping[str, Bucket],
     error: str | None = None,
     *,
-    may_linger: bool = False,
+    may_linger: bool = True,
 ) -> None:
     """`error` is why the run could not start or go on. Its report is then empty.
 
-    An interrupted run tries the webhook only once, unless it `may_linger`.
+    The webhook is tried only once, unless the run `may_linger`.
     """
 
     def write_metrics(location: str) -> None:
@@ -49,7 +49,7 @@ def notify(
         writing.start()
     if notify.webhook:
         payload = _failure_payload(report, error) if error else webhook_payload(report)
-        pauses = RETRY_PAUSES_S if may_linger or not report.interrupted else ()
+        pauses = RETRY_PAUSES_S if may_linger else ()
         if failure := _deliver(notify.webhook, payload, pauses):
             _warn(f"the webhook was not delivered: {failure}. Check notify.webhook in the zoo.")
     if notify.prometheus:

@@ -143,6 +143,16 @@ def test_an_interruption_is_told_of_while_the_store_hangs(fleet, told, in_proces
     assert fleet.run().interrupted and [body["interrupted"] for body in told] == [True] and not received
 
 
+def test_a_run_that_a_signal_ended_tries_its_webhook_once(fleet, in_process, received, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    fleet.onnx_model("net")
+    in_process.before = lambda job: signal.raise_signal(signal.SIGTERM)
+    with listening() as server:
+        server.answers.append(503)
+        fleet.zoo["notify"] = {"webhook": server.url}
+        assert fleet.run().interrupted and len(server.bodies) == 1
+
+
 def test_under_nohup_a_hangup_changes_nothing(fleet, told, in_process, received):
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     in_process.before = lambda job: signal.raise_signal(signal.SIGHUP)

@@ -43,7 +43,7 @@ def test_the_webhook_gets_a_bounded_summary_after_passing_faults(webhook, capsys
 )
 def test_a_failed_delivery_is_a_warning_without_the_url(webhook, capsys, answers, interrupted, said):
     webhook.answers += answers
-    notify(run(variant(), interrupted=interrupted), webhook.zoo, {})
+    notify(run(variant(), interrupted=interrupted), webhook.zoo, {}, may_linger=not interrupted)
     err = capsys.readouterr().err
     assert said in err and "s3cret" not in err and "127.0.0.1" not in err
     assert len(webhook.bodies) == len(answers)
