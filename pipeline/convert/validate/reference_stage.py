@@ -65,11 +65,17 @@ class Reference(ModelStage[Referenced]):
         with self.open_source(workspace) as source:
             kind = kind_of(source)
             if kind is Kind.ONNX:
-                from pipeline.convert.checkpoint.formats import onnx_file
+                from pipeline.convert.checkpoint.formats import onnx_file, onnx_opset
                 from pipeline.runtime.runners.emulation import session_as_written
 
                 model = onnx_file.load(source, signature, self.outputs)
-                yield session_as_written(model, workspace.scratch, workspace.threads), False
+                try:
+                    session = session_as_written(model, workspace.scratch, workspace.threads)
+                except ModelError:  # onnx writes an opset before ONNX Runtime reads it
+                    model = onnx_file.load(source, signature, self.outputs)
+                    onnx_opset.lower_opset(model)
+                    session = session_as_written(model, workspace.scratch, workspace.threads)
+                yield session, False
             else:
                 from pipeline.convert.checkpoint.loading import load_network, torch_threads
 

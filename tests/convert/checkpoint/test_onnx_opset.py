@@ -5,7 +5,9 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from pipeline.convert.checkpoint.formats.onnx_opset import lower_opset
+from pipeline.core.batches import read_batches
 from tests.support.backend_graphs import graph, normal
+from tests.support.models import zoo_model
 
 TYPES = onnx.TensorProto
 RESHAPES = "size = Shape(x) flat = Flatten<axis = 0>(x) y = Reshape(flat, size)"
@@ -42,3 +44,21 @@ def test_a_weight_of_a_new_type_keeps_the_opset():
     model = ir.from_proto(graph("g () => (float[2, 2] y) { y = Cast<to = 1>(w) }", 24, w=weight))
     lower_opset(model)
     assert model.opset_imports[""] == 24
+
+
+@pytest.mark.parametrize("opset", [25, onnx.defs.onnx_opset_version()])
+def test_the_truth_comes_from_the_source_in_its_own_opset_if_that_runs(stages, tmp_path, monkeypatch, opset):
+    def wrongly(model):
+        lower_opset(model)
+        model.graph[0].op_type = "Neg"
+
+    if opset == 25:
+        monkeypatch.setattr("pipeline.convert.checkpoint.formats.onnx_opset.lower_opset", wrongly)
+    onnx.save(graph("g (float[N, 3] x) => (float[N, 3] y) { y = Abs(x) }", opset), tmp_path / "net.onnx")
+    prepared = stages.prepare(zoo_model(tmp_path / "net.onnx"))
+    given, truth = (
+        next(read_batches(stages.folder(each) / "validation")).arrays
+        for each in (prepared.samples, prepared.reference)
+    )
+    np.testing.assert_array_equal(truth["y"], np.abs(given["x"]))
+    assert onnx.load(stages.folder(prepared.exported) / "model.onnx").opset_import[0].version == 22

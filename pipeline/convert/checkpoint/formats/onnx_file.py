@@ -8,7 +8,6 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
 
 from pipeline.convert.checkpoint.description import BATCH, SEQUENCE, Description, Overrides
-from pipeline.convert.checkpoint.formats.onnx_opset import lower_opset
 from pipeline.convert.checkpoint.locating import (
     UPLOAD_AGAIN,
     find_checkpoint,
@@ -82,7 +81,6 @@ def load(source: Source, signature: Signature, outputs: Sequence[str | int]) -> 
         model.graph.outputs.clear()
         model.graph.outputs.extend(kept.values())
         RemoveUnusedNodesPass()(model)
-    lower_opset(model)
     return model
 
 

@@ -67,11 +67,12 @@ class Export(_GraphStage):
     name: ClassVar[str] = "export"
 
     def write(self, source: Source, signature: Signature, workspace: Workspace) -> Exported:
-        from pipeline.convert.checkpoint.formats import onnx_file
+        from pipeline.convert.checkpoint.formats import onnx_file, onnx_opset
         from pipeline.convert.checkpoint.kinds import Kind, kind_of
 
         if kind_of(source) is Kind.ONNX:
             model = onnx_file.load(source, signature, self.outputs)
+            onnx_opset.lower_opset(model)
             return self.save(model, onnx_file.unused_weights(model), source, workspace)
 
         from pipeline.convert.checkpoint.loading import load_network, torch_threads
