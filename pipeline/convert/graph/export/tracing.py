@@ -1,7 +1,6 @@
 """From a module to an ONNX graph that holds for every input and every size in the signature."""
 
 import ast
-import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from pipeline.convert.checkpoint.formats import torchscript
 from pipeline.convert.checkpoint.module import private_api, quantized
 from pipeline.convert.checkpoint.module.factory import same
 from pipeline.convert.checkpoint.module.network import Network, without_fast_path
-from pipeline.convert.checkpoint.module.user_errors import located, root_cause, where
 from pipeline.convert.graph.export import recurrent
 from pipeline.convert.graph.export.dynamic_dims import (
     rename_dims,
@@ -23,10 +21,11 @@ from pipeline.convert.graph.export.dynamic_dims import (
     traced_axes,
     tracing_sizes,
 )
+from pipeline.convert.graph.export.failures import explain
 from pipeline.convert.graph.export.size_assumptions import Doubt, doubts, settle, watching_sizes
 from pipeline.convert.graph.passes.attention.empty_rows import zero_fully_masked_rows
 from pipeline.convert.graph.passes.convolutions import drop_stand_in_biases
-from pipeline.core.errors import FleetError, ModelError
+from pipeline.core.errors import ModelError
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import Signature
 from pipeline.core.wording import some_of
@@ -120,34 +119,13 @@ def _export(network: Network, signature: Signature) -> Any:
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
-        raise _explain(error) from error
+        raise explain(error) from error
     if private_api.is_draft(program):
         raise ModelError(
             "The exporter fell back to a draft, which follows one branch of the model's control flow",
             "Unset TORCH_ONNX_ENABLE_DRAFT_EXPORT.",
         )
     return program
-
-
-def _explain(error: Exception) -> FleetError:
-    cause = root_cause(error)
-    if isinstance(cause, FleetError):
-        return type(cause)(cause.cause, cause.remedy)
-    if type(cause).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException"):
-        return ModelError(
-            f"The model's control flow depends on its data, at {where(cause) or 'a place unknown'}",
-            "A graph cannot follow a Python branch on a tensor's value: use torch.where or torch.cond.",
-        )
-    if type(cause).__name__ == "DispatchError":
-        return ModelError(
-            f"The model uses an operator that has no ONNX form: {str(cause).partition('. ')[0]}",
-            "Express it with other operators.",
-        )
-    traceback.print_exception(cause)
-    return ModelError(
-        f"The model cannot be exported: {located(cause)}",
-        "Check `inputs` against its forward(). The stage's log has the whole traceback.",
-    )
 
 
 def _use_users_names(model: ir.Model, network: Network, outputs: list[str]) -> None:
