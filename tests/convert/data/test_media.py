@@ -115,6 +115,39 @@ def test_a_transformers_model_uses_its_own_image_processor(tmp_path):
     np.testing.assert_array_equal(rows, processor(PICTURE, return_tensors="np")["pixel_values"])
 
 
+@pytest.mark.parametrize("kind", ["image", "processor"])
+def test_images_keep_their_size_within_a_range_and_their_proportions_beyond_it(tmp_path, kind):
+    from transformers import ViTImageProcessor
+
+    (tmp_path / "d").mkdir()
+    for name, size in enumerate([(21, 34), (400, 100), (2, 2), (10, 1000)]):
+        PICTURE.resize(size[::-1]).save(tmp_path / f"d/{name}.png")
+    ranged = signature(("x", "float32", ("batch", 3, "h", "w")), h=(8, 16, 40), w=(8, 16, 40))
+    processor = ViTImageProcessor(size={"height": 16, "width": 16}, do_normalize=False)
+    settings = {"kind": kind, **({"any_size": True} if kind == "image" else {})}
+    rows = Sampled(tmp_path, ranged, tmp_path / "d", settings, processor).rows("x")
+    assert [row.shape[1:] for row in rows] == [(21, 34), (32, 8), (16, 16), (8, 40)]
+    np.testing.assert_allclose(rows[0][0], GREY / 255, atol=1e-6)
+
+
+def test_a_processor_that_keeps_proportions_decides_the_size_and_padding_is_masked(tmp_path):
+    from transformers import DetrImageProcessor
+
+    (tmp_path / "d").mkdir()
+    PICTURE.save(tmp_path / "d/a.png")
+    PICTURE.resize((20, 100)).save(tmp_path / "d/b.png")
+    inputs = ("pixel_values", "float32", ("batch", 3, "h", "w")), ("pixel_mask", "int64", ("batch", "h", "w"))
+    ranged = signature(*inputs, h=(8, 16, 40), w=(8, 16, 40))
+    processor = DetrImageProcessor(size={"shortest_edge": 16, "longest_edge": 100})
+    sampled = Sampled(tmp_path, ranged, tmp_path / "d", {"kind": "processor"}, processor)
+    own, scaled = sampled.rows("pixel_values")
+    np.testing.assert_array_equal(own, processor(PICTURE, return_tensors="np")["pixel_values"][0])
+    assert scaled.shape == (3, 40, 8)
+    largest = sampled.batches("shapes")[-1].arrays
+    assert largest["pixel_mask"][0].all() and not largest["pixel_mask"].all()
+    np.testing.assert_array_equal(largest["pixel_values"].any(1), largest["pixel_mask"])
+
+
 def test_a_broken_image_is_named(tmp_path):
     (tmp_path / "d").mkdir()
     PICTURE.save(whole := io.BytesIO(), "JPEG")

@@ -24,7 +24,7 @@ def corner_batches(
         if not samples:
             arrays = stand_ins.batch(sizes, seed)
             for padded, value in padding.values.items() if last == "short" else ():
-                arrays[padded][-1, _short(arrays[padded].shape[1]) :] = value
+                arrays[padded][-1, ..., _short(arrays[padded].shape[-1]) :] = value
         elif samples[0].load().stackable:
             roles = [*["full", *["own"] * size][: size - 1], last]
             chosen = [samples[position] for position in spread(len(samples), size, seed)]

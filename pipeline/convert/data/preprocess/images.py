@@ -14,11 +14,13 @@ import numpy as np
 from pipeline.convert.data.batches.batching import Padding
 from pipeline.convert.data.conforming import as_array, for_inputs
 from pipeline.convert.data.layout import Layout, shown_inputs, shown_shape
+from pipeline.convert.data.preprocess.image_sizes import clamped, size_within
 from pipeline.convert.data.preprocess.settings import ImageSettings
 from pipeline.convert.data.readers.reading import unreadable
 from pipeline.convert.data.records import RawKind, SampleError, is_media
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import import_extra
+from pipeline.core.signature import DimRange
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -44,7 +46,12 @@ class _TakesImages:
         return is_media(value)
 
     def padding(self) -> Padding:
-        return Padding()
+        """Only a mask tells a model where an image ends."""
+        is_masked = any(spec.name == "pixel_mask" for spec in self.layout.signature.inputs)
+        return Padding({self._spec.name: 0, "pixel_mask": 0} if is_masked else {})
+
+    def _ranges(self, axes: tuple[int, int]) -> list[DimRange]:
+        return [self.layout.axis_range(self._spec, axis) for axis in axes]
 
 
 @dataclass
@@ -56,7 +63,7 @@ class ImagePreprocessor(_TakesImages):
     def encode(self, value: Any) -> Arrays:
         channels, axes = self._form()
         image = decoded(value, _MODES.get(channels, "RGB"))
-        return self._inputs(np.atleast_3d(self._resized(image, *self._size(axes))), self.layout)
+        return self._inputs(np.atleast_3d(self._resized(image, *self._size(image, axes))), self.layout)
 
     def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
         channels, axes = self._form()
@@ -81,12 +88,11 @@ class ImagePreprocessor(_TakesImages):
         channels_last = self._form()[1] == (1, 2)
         return for_inputs({"pixels": (pixels if channels_last else pixels.transpose(2, 0, 1))[None]}, layout)
 
-    def _size(self, axes: tuple[int, int]) -> list[int]:
-        ranges = [self.layout.axis_range(self._spec, axis) for axis in axes]
-        wanted = self.settings.size or [allowed.opt for allowed in ranges]
-        return [
-            min(max(size, allowed.min), allowed.max) for size, allowed in zip(wanted, ranges, strict=True)
-        ]
+    def _size(self, image: Any, axes: tuple[int, int]) -> list[int]:
+        ranges = self._ranges(axes)
+        if self.settings.any_size:
+            return size_within((image.height, image.width), ranges)
+        return clamped(self.settings.size or [allowed.opt for allowed in ranges], ranges)
 
     def _resized(self, image: Any, height: int, width: int) -> np.ndarray:
         method = _pillow().Resampling[(self.settings.interpolation or "bilinear").upper()]
@@ -144,12 +150,42 @@ class ImageProcessor(_TakesImages):
 
     def encode(self, value: Any) -> Arrays:
         image = decoded(value, "L" if self._spec.shape[1:2] == (1,) else "RGB")
-        return for_inputs(self._processor(images=image, return_tensors="pt"), self.layout)
+        return for_inputs(self._products(image), self.layout)
 
     def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
-        picture = _picture(_MADE_UP_SIDE, _MADE_UP_SIDE, 1 if self._spec.shape[1:2] == (1,) else 3, generator)
-        products = self._processor(images=_from_pixels(picture), return_tensors="pt")
+        height, width = self._spec.shape_with(sizes)[2:] if self._has_range else [_MADE_UP_SIDE] * 2
+        image = _from_pixels(_picture(height, width, 1 if self._spec.shape[1:2] == (1,) else 3, generator))
+        products = self._at_size(image, height, width) if self._has_range else self._products(image)
         return for_inputs(products, self.layout.of_inputs(products))
+
+    @property
+    def _has_range(self) -> bool:
+        return len(self._spec.shape) == 4 and any(isinstance(axis, str) for axis in self._spec.shape[2:])
+
+    @cached_property
+    def _keeps_proportions(self) -> bool:
+        images = (_pillow().new("RGB", size) for size in ((64, 96), (96, 64)))
+        return len({self._size_of(self._processor(images=each, return_tensors="pt")) for each in images}) > 1
+
+    def _products(self, image: Any) -> Any:
+        """A processor that gives every image one size would leave the rest of the range untried."""
+        if not self._has_range:
+            return self._processor(images=image, return_tensors="pt")
+        ranges = self._ranges((2, 3))
+        if not self._keeps_proportions:
+            return self._at_size(image, *size_within((image.height, image.width), ranges))
+        products = self._processor(images=image, return_tensors="pt")
+        own = self._size_of(products)
+        return products if tuple(size := size_within(own, ranges)) == own else self._at_size(image, *size)
+
+    def _at_size(self, image: Any, height: int, width: int) -> Any:
+        method = getattr(self._processor, "resample", None)
+        resized = image.resize((width, height), method if isinstance(method, int) else None)
+        return self._processor(images=resized, do_resize=False, do_center_crop=False, return_tensors="pt")
+
+    @staticmethod
+    def _size_of(products: Any) -> tuple[int, ...]:
+        return tuple(products["pixel_values"].shape[-2:])
 
 
 def _picture(height: int, width: int, channels: int, generator: np.random.Generator) -> np.ndarray:

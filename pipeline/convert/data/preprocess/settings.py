@@ -34,6 +34,7 @@ class ImageSettings(_Settings, frozen=True, kw_only=True, tag="image"):
     interpolation: str | None = None
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
+    any_size: bool = False  # `size` is only the usual one, and any within the signature's range will do
 
 
 class AudioSettings(_Settings, frozen=True, tag="audio"):
