@@ -77,7 +77,9 @@ def diff(
     size: Annotated[float, _growth("the size of what is deployed")] = Thresholds.size,
     latency: Annotated[float, _growth("latency")] = Thresholds.latency,
     cosine: Annotated[float, option("DROP", "How far the cosine may fall.", min=0)] = Thresholds.cosine,
-    top1: Annotated[float, option("DROP", "How far top-1 agreement may fall.", min=0)] = Thresholds.top1,
+    top1: Annotated[
+        float, option("DROP", "How far top-1 agreement, or the matched share, may fall.", min=0)
+    ] = Thresholds.top1,
     zoo: BucketsFrom = None,
 ) -> None:
     """Compare two runs, and name what got worse.

@@ -20,6 +20,7 @@ class Limits:
     max_signal_error: float | None = None  # None only for a release from before the signal was measured
     min_decisive_agreement: float
     min_top1_agreement: float | None = None
+    min_matched_share: float | None = None  # None only for a release from before boxes were matched
     search: bool = True
     min_quantized_share: float = 0.5
     metric: MetricBounds | None = None

@@ -91,6 +91,7 @@ def _show_errors(row: VariantRow, metrics: Iterable[Metrics | None]) -> None:
         worst = headline(*known)
         row.cosine, row.top1_agreement = worst.cosine, worst.top1_agreement
         row.relative_error, row.signal_error = worst.relative_error, worst.signal_error
+        row.matched_share = worst.matched_share
 
 
 def _over(combine: Callable[[list[T]], T], figures: Iterable[T | None]) -> T | None:

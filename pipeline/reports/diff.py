@@ -154,6 +154,8 @@ def _worse_figures(old: VariantRow, new: VariantRow, limits: Thresholds) -> Iter
         yield f"cosine {old.cosine:.5f} -> {new.cosine:.5f}"
     if _fell(old.top1_agreement, new.top1_agreement, limits.top1):
         yield f"top-1 agreement {old.top1_agreement:.1%} -> {new.top1_agreement:.1%}"
+    if _fell(old.matched_share, new.matched_share, limits.top1):
+        yield f"matched detections {old.matched_share:.1%} -> {new.matched_share:.1%}"
     if _grew(old.artifact_bytes, new.artifact_bytes, limits.size, 0):
         yield f"size {wording.size(old.artifact_bytes)} -> {wording.size(new.artifact_bytes)}"
     is_timed_again = (old.release, old.validated_on) == (new.release, new.validated_on)

@@ -37,6 +37,7 @@ class VariantRow:
     inputs: dict[str, str] = field(default_factory=dict)
     deployed_error: str | None = None  # why the release that stays current no longer passes
     speedup: float | None = None  # over the same model's fp32 on the same target
+    matched_share: float | None = None  # of a detector's detections
 
     @property
     def variant(self) -> Variant:

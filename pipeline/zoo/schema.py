@@ -188,6 +188,9 @@ class Tolerance(Section):
     min_top1_agreement: v.Share | None = None
     """For logits, the lowest share of all samples whose top class is the original's. By default this has
     no limit."""
+    min_matched_share: v.Share
+    """For a detector, the lowest share of detections that have a match in the original, and the other way
+    round. Confident detections count most."""
     search: bool = True
     """Whether layers and nodes are left in a wider type until the limits are met. fp32 has no search."""
     min_quantized_share: v.Share = 0.5
@@ -204,7 +207,10 @@ class Tolerance(Section):
 def _default_limits(precision: Numerics) -> dict[str, Any]:
     keys = ("min_cosine", "max_relative_error", "max_signal_error", "min_decisive_agreement")
     narrow = (0.99, 0.15, 0.4, 0.98) if precision.is_quantized else (0.999, 0.05, 0.15, 0.995)
-    return dict(zip(keys, (0.9999, 0.01, 0.03, 0.995) if precision.is_exact else narrow, strict=True))
+    limits = dict(zip(keys, (0.9999, 0.01, 0.03, 0.995) if precision.is_exact else narrow, strict=True))
+    return limits | {
+        "min_matched_share": 0.99 if precision.is_exact else 0.95 if precision.is_quantized else 0.98
+    }
 
 
 DEFAULT_TOLERANCES = {name: _default_limits(precision) for name, precision in PRECISIONS.items()}

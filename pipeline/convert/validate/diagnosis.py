@@ -17,6 +17,7 @@ from pipeline.core.errors import ModelError
 from pipeline.core.precisions import EXACT
 from pipeline.core.tolerance import Limits
 from pipeline.runtime.graph.storage import load_graph, save_graph
+from pipeline.runtime.judging.figures import Figures
 from pipeline.runtime.judging.verdict import judge_outputs
 from pipeline.runtime.runners.emulation import faithful_session
 from pipeline.zoo.schema import DEFAULT_TOLERANCES
@@ -24,6 +25,14 @@ from pipeline.zoo.schema import DEFAULT_TOLERANCES
 _FLOAT_LIMITS = replace(Limits(**DEFAULT_TOLERANCES[EXACT.name]), min_decisive_agreement=0)
 _LAYERS_NAMED = 3
 _INPUT_VALUES_FOR_EACH_SKIPPED = 1 << 14  # the larger the batch, the fewer of a tensor's values are compared
+
+
+def _misses(outputs: dict[str, Figures], limits: Limits) -> bool:
+    """One batch may rightly have no detections."""
+    telling = {
+        name: f for name, f in outputs.items() if f.detections != 0 or f.matched_share not in (None, 1)
+    }
+    return bool(telling and judge_outputs(telling, limits))
 
 
 @dataclass
@@ -64,9 +73,9 @@ class Diagnosis:
         worst: tuple[float, Arrays, Batch] | None = None
         for batch, reference in pairs:
             outputs = summarize([(session(batch.arrays), reference)]).outputs
-            if judge_outputs(outputs, self.limits):
+            if _misses(outputs, self.limits):
                 by_norms = replace(self.limits, max_signal_error=None)
-                self._only_the_signal_is_lost = not judge_outputs(outputs, by_norms)
+                self._only_the_signal_is_lost = not _misses(outputs, by_norms)
                 return batch.arrays, reference
             error = max(figures.relative_error or 0 for figures in outputs.values())
             if worst is None or error > worst[0]:
@@ -80,7 +89,7 @@ class Diagnosis:
         except ModelError:
             return True
         figures = summarize([(outputs, reference)]).outputs
-        return bool(judge_outputs(figures, _FLOAT_LIMITS) or judge_outputs(figures, self.limits))
+        return _misses(figures, _FLOAT_LIMITS) or _misses(figures, self.limits)
 
     def _layers(self, good: Path, bad: Path, inputs: Arrays) -> str:
         """Where the error grows most, from a node's inputs to its output, in the order the layers run."""

@@ -52,7 +52,7 @@ def summarize(
     is_scored = metric and samples and not any(figures.problem for figures in outputs.values())
     shapes = {}
     for actual, expected in cases:
-        case = Comparison(logits, comparison.yardsticks())
+        case = Comparison(logits, comparison.yardsticks(), outputs)
         case.add(actual, expected)
         shapes[expected.name] = case.result()
     score = metric_sum / samples if is_scored and math.isfinite(metric_sum) else None

@@ -88,6 +88,7 @@ def _variant(row: VariantRow, layers: list[LayerRow]) -> dict[str, object]:
         "Signal error": wording.number(row.signal_error, ".2g"),
         "Cosine": wording.number(row.cosine, ".5f"),
         "Top-1 agreement": wording.number(row.top1_agreement, ".1%"),
+        "Matched detections": wording.number(row.matched_share, ".1%"),
         "Quantized share": wording.number(row.quantized_share or None, ".0%"),
         "Size": wording.size(row.artifact_bytes),
         "Latency": wording.latency(row.latency_ms),

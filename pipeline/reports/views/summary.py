@@ -27,6 +27,7 @@ _COLUMNS: dict[str, Callable[[VariantRow], str]] = {
     "rel. error": lambda row: wording.number(row.relative_error, ".3g"),
     "signal error": lambda row: wording.number(row.signal_error, ".3g"),
     "top-1": lambda row: wording.number(row.top1_agreement, ".1%"),
+    "matched": lambda row: wording.number(row.matched_share, ".1%"),
     "quantized": lambda row: wording.number(row.quantized_share or None, ".0%"),
     "size": lambda row: wording.size(row.artifact_bytes),
     "latency": lambda row: wording.latency(row.latency_ms),

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from pipeline.core.batches import Arrays, Batch
 from pipeline.runtime.judging.figures import MIN_COSINE_VALUES, Figures, OutputPart
+from pipeline.runtime.judging.matched_share import MatchedShare
+from pipeline.runtime.judging.matching import Matching, detectors, matchings
 from pipeline.runtime.judging.signal import Signal, Worst, Yardstick
 
 DECISIVE_MARGIN = 1.0
@@ -18,23 +20,37 @@ class Comparison:
     """Every output of a model, over any number of batches.
 
     An output's parts are measured against its yardstick if it has one, and else against their own spread.
+    `usual` are the figures on a larger set of samples.
     """
 
     def __init__(
-        self, logits: Collection[str] = (), yardsticks: Mapping[str, Yardstick] | None = None
+        self,
+        logits: Collection[str] = (),
+        yardsticks: Mapping[str, Yardstick] | None = None,
+        usual: Mapping[str, Figures] | None = None,
     ) -> None:
         self._logits = logits
         self._yardsticks = yardsticks or {}
         self._outputs: dict[str, _Output] = {}
+        self._usual = usual or {}
+        self._shares: dict[str, MatchedShare] = {}  # by the name of the boxes
 
     def add(self, actual: Arrays, reference: Batch) -> None:
+        matched = matchings(actual, reference)
         for name in {**reference.arrays, **actual}:
             if name not in self._outputs:
                 self._outputs[name] = _Output(name in self._logits, self._yardsticks.get(name))
-            self._outputs[name].add(actual.get(name), reference.arrays.get(name), reference)
+            self._outputs[name].add(
+                actual.get(name), reference.arrays.get(name), reference, matched.get(name)
+            )
+        for boxes in (each.boxes for each in detectors(reference) if each.boxes in matched):
+            known = self._usual.get(boxes, Figures()).score_range
+            self._shares.setdefault(boxes, MatchedShare(known)).add(matched[boxes])
 
     def result(self) -> dict[str, Figures]:
-        return {name: output.result() for name, output in self._outputs.items()}
+        figures = {name: output.result() for name, output in self._outputs.items()}
+        shares = {name: share for name, share in self._shares.items() if not figures[name].problem}
+        return figures | {name: share.added_to(figures[name]) for name, share in shares.items()}
 
     @property
     def has_problem(self) -> bool:
@@ -78,16 +94,30 @@ class _Output:
         self.totals = np.zeros(4)  # as `_sums` gives them
         self.unequal: int | None = None  # for integers and booleans
         self.classes = _Classes()
+        self.detections: int | None = None  # with them, each matched one is taken as a sample
+        self.images = 0
 
-    def add(self, actual: np.ndarray | None, expected: np.ndarray | None, batch: Batch) -> None:
+    def add(
+        self, actual: np.ndarray | None, expected: np.ndarray | None, batch: Batch, matching: Matching | None
+    ) -> None:
         self.problem = self.problem or _problem(actual, expected)
         if self.problem or actual is None or expected is None or not expected.size:
             return
+        if matching:
+            self.images += batch.count
+            self.detections = (self.detections or 0) + sum(len(side.scores) for side, _ in matching.sides)
+            actual, expected = matching.of(actual, expected)
+            if expected.size:
+                self._add_signal(actual, expected)
+                self._add_samples(actual, expected)
+            return
         self._add_signal(by_sample(np.asarray(actual), batch), by_sample(expected, batch))
         if _has_batch_axis(expected, batch):
-            actual, expected = actual[: batch.count], expected[: batch.count]
+            self._add_samples(actual[: batch.count], expected[: batch.count])
         else:
-            actual, expected = np.asarray(actual)[np.newaxis], expected[np.newaxis]
+            self._add_samples(np.asarray(actual)[np.newaxis], expected[np.newaxis])
+
+    def _add_samples(self, actual: np.ndarray, expected: np.ndarray) -> None:
         sums = _sums(actual.reshape(len(actual), -1), expected.reshape(len(expected), -1))
         self.samples += len(expected)
         self.values += expected.size
@@ -98,7 +128,7 @@ class _Output:
         self.error_moments += errors.sum(), errors @ errors
         if expected.dtype.kind in "biu":
             self.unequal = (self.unequal or 0) + int(np.count_nonzero(actual != expected))
-        elif self.is_logits or (expected.ndim == 2 and expected.shape[1] > 1):
+        elif self.is_logits or (expected.ndim == 2 and expected.shape[1] > 1 and not self.images):
             self.classes.add(actual, expected)
 
     def _add_signal(self, actual: np.ndarray, expected: np.ndarray) -> None:
@@ -116,7 +146,12 @@ class _Output:
     def result(self) -> Figures:
         if self.problem:
             return Figures(problem=self.problem)
-        counts = Figures(samples=self.samples, values=self.values, logits=self.is_logits)
+        counts = Figures(
+            samples=self.images or self.samples,
+            values=self.values,
+            logits=self.is_logits,
+            detections=self.detections,
+        )
         if not self.values:
             return counts
         energy, error_energy = self.totals[2:]

@@ -1,7 +1,7 @@
 """Judging golden cases. A tolerance is a mean over a validation set, which a sound case may miss."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from pipeline.core.batches import Arrays
 from pipeline.core.tolerance import Limits
@@ -15,16 +15,21 @@ from pipeline.runtime.judging.figures import (
     finite,
     output_called,
 )
+from pipeline.runtime.judging.verdict import least_matched_share
 
 FEWEST_SAMPLES = 8  # that show how an output varies
+MOST_UNMATCHED = 0.25  # a case that lost more of its detections would let a broken engine pass
 _LABELS_SIGNAL_LIMIT = 0.9  # labels are counted case by case; this only catches a constant
 
 
 def figures_on(
-    cases: Sequence[GoldenCase], answers: Sequence[Arrays], logits: Collection[str] = ()
+    cases: Sequence[GoldenCase],
+    answers: Sequence[Arrays],
+    logits: Collection[str] = (),
+    usual: Mapping[str, Figures] | None = None,
 ) -> dict[str, Figures]:
     """The figures of each output over the cases, as validation computes them."""
-    comparison = Comparison(logits)
+    comparison = Comparison(logits, usual=usual)
     for case, answer in zip(cases, answers, strict=True):
         comparison.add(answer, case.expected)
     return comparison.result()
@@ -44,21 +49,25 @@ def signal_misses(cases: Sequence[GoldenCase], answers: Sequence[Arrays], limits
 def replay(case: GoldenCase, answer: Arrays, metrics: Metrics, limits: Limits) -> list[str]:
     """What the answer to one case missed, in words. `metrics` are those of the release's manifest."""
     recorded = case.measured or metrics.shapes.get(case.name, {})
-    figures = figures_on([case], [answer], [name for name, output in recorded.items() if output.logits])
-    if not any(output.values or output.problem for output in figures.values()):
+    logits = [name for name, output in recorded.items() if output.logits]
+    figures = figures_on([case], [answer], logits, metrics.outputs)
+    if not any(each.values or each.problem or each.detections is not None for each in figures.values()):
         return ["has no output to compare"]
     missed = []
     for name, now in figures.items():
         misses = [now.problem] if now.problem else []
+        before, usual = recorded.get(name, Figures()), metrics.outputs.get(name, Figures())
+        misses += _matches(now, before, limits)
         if now.values:
-            before, usual = recorded.get(name, Figures()), metrics.outputs.get(name, Figures())
             misses += [*_distances(now, before, usual, limits), *_decisions(now, before, limits)]
         missed += [f"{output_called(name)} {miss}" for miss in misses]
     return missed
 
 
 def proves_nothing(case: GoldenCase, metrics: Metrics, limits: Limits) -> bool:
-    """No output varies, or in an older release the error on record would let a broken engine pass."""
+    """Nothing is detected, no output varies, or an older release's error would let a broken engine pass."""
+    if case.measured and all(each.detections == 0 for each in case.measured.values()):
+        return True
     if case.signal_errors is not None:
         return not case.signal_errors
     return any(
@@ -102,6 +111,13 @@ def _decisions(now: Figures, recorded: Figures, limits: Limits) -> Iterator[str]
         return
     if wrong > known + math.ceil(total * (1 - limits.min_decisive_agreement)):
         yield f"differs in {wrong} of {total} {counted}"
+
+
+def _matches(now: Figures, recorded: Figures, limits: Limits) -> Iterator[str]:
+    known = 0 if recorded.matched_share is None else min(1 - recorded.matched_share, MOST_UNMATCHED)
+    least = 1 - _limit(1 - least_matched_share(limits, of_one_batch=True), known)
+    if now.matched_share is not None and now.matched_share < least:
+        yield f"has matched share {now.matched_share:.3g}, below {least:.3g}"
 
 
 def _limit(tolerated: float, recorded: float) -> float:

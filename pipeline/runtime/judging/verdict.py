@@ -27,6 +27,7 @@ class Headline:
     relative_error: float | None = None
     signal_error: float | None = None
     top1_agreement: float | None = None
+    matched_share: float | None = None
 
 
 def headline(*metrics: Metrics) -> Headline:
@@ -45,6 +46,7 @@ def headline(*metrics: Metrics) -> Headline:
         worst(max, (each.relative_error for each in outputs)),
         worst(max, (each.signal_error for each in outputs)),
         worst(min, (each.top1_agreement for each in logits or rows)),
+        worst(min, (each.matched_share for each in outputs if each.matched_share is not None)),
     )
 
 
@@ -79,8 +81,9 @@ def judge_outputs(outputs: Mapping[str, Figures], limits: Limits) -> list[str]:
 
 def _judge_set(figures: Figures, limits: Limits) -> Iterator[str]:
     if not figures.values:
-        yield figures.problem or "is empty for every sample, so nothing was compared"
+        yield from _nothing_compared(figures)
         return
+    yield from _judge_matches(figures, least_matched_share(limits))
     yield from _judge_distance(figures, limits)
     yield from _judge_signal(figures, limits.max_signal_error)
     limit = "min_decisive_agreement", limits.min_decisive_agreement
@@ -94,10 +97,35 @@ def _judge_set(figures: Figures, limits: Limits) -> Iterator[str]:
             yield f"{miss} (the reference is decisive on no sample, so all of them count)"
 
 
+def _nothing_compared(figures: Figures) -> Iterator[str]:
+    """A detector's boxes speak for its other outputs."""
+    if figures.detections is None:
+        yield figures.problem or "is empty for every sample, so nothing was compared"
+    elif figures.matched_share is not None and figures.detections:
+        yield f"matches none of the reference's {figures.detections} detections"
+    elif figures.matched_share is not None:
+        yield (
+            "has no detection on any sample in the reference itself, so nothing was proved. "
+            "Give the model validation images in which it finds something"
+        )
+
+
+def least_matched_share(limits: Limits, *, of_one_batch: bool = False) -> float:
+    least = limits.min_decisive_agreement if limits.min_matched_share is None else limits.min_matched_share
+    return 2 * least - 1 if of_one_batch else least
+
+
+def _judge_matches(figures: Figures, least: float) -> Iterator[str]:
+    if figures.matched_share is not None:
+        for miss in _held("matched share", figures.matched_share, "min_matched_share", least):
+            yield f"{miss} (detections are missing, extra, moved or of another label)"
+
+
 def _judge_case(figures: Figures, validation: Figures, limits: Limits) -> Iterator[str]:
     """One batch is too few samples for a rate of agreement, so it is held to the distances."""
     if figures.problem:
         yield figures.problem
+    yield from _judge_matches(figures, least_matched_share(limits, of_one_batch=True))
     if not (values := figures.values):
         return
     limits = _for_few_samples(limits, validation, figures.samples or 0)

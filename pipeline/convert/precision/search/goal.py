@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,10 +14,12 @@ from pipeline.core.batches import Arrays, Batch
 from pipeline.core.tolerance import Limits
 from pipeline.runtime.judging.comparison import DECISIVE_MARGIN, by_sample, class_scores, real_samples
 from pipeline.runtime.judging.figures import Figures, Metrics
+from pipeline.runtime.judging.matching import matchings
 from pipeline.runtime.judging.signal import Yardstick
-from pipeline.runtime.judging.verdict import headline, judge_measured
+from pipeline.runtime.judging.verdict import headline, judge_measured, least_matched_share
 
 _BROKEN = 1e9  # the error of an output that cannot be compared
+_FEWEST_UNMATCHED = 1e-3  # stands in for a tolerance that allows none
 
 
 @dataclass(frozen=True)
@@ -68,14 +70,16 @@ class Deviation:
         errors = (None if each.problem else each.relative_error for each in outputs.values())
         total = sum(_BROKEN if error is None else (error or 0) ** 2 for error in errors)
         tolerance = self._goal.tolerance
+        unmatched = sum(1 - each.matched_share for each in outputs.values() if each.matched_share is not None)
+        allowed = max(1 - least_matched_share(tolerance), _FEWEST_UNMATCHED)
+        total += unmatched / allowed * tolerance.max_relative_error**2  # each layer loses its own detections
         if total >= _BROKEN or not tolerance.max_signal_error:
             return total
         signal = sum(
-            yardstick.mean_square(by_sample(actual[name], batch), by_sample(batch.arrays[name], batch))
-            * batch.count
-            for name, yardstick in self._yardsticks.items()
+            self._yardsticks[name].mean_square(ours, theirs) * batch.count
             for actual, batch in pairs
-            if batch.arrays[name].size
+            for name, ours, theirs in _side_by_side(actual, batch, self._yardsticks)
+            if theirs.size
         )
         weight = (tolerance.max_relative_error / tolerance.max_signal_error) ** 2  # each by its own limit
         return total + weight * signal / sum(batch.count for _, batch in pairs)
@@ -90,10 +94,18 @@ class Deviation:
         """On the samples, and at these corners or else at all."""
         if factor not in self._amplified:
             pairs, cases = (
-                ((_amplified(outputs, batch.arrays, factor), batch) for outputs, batch in some)
+                ((_amplified(outputs, batch, factor), batch) for outputs, batch in some)
                 for some in (self._pairs, self._corners)
             )
-            self._amplified[factor] = summarize(pairs, self._goal.logits, self._goal.metric, cases)
+            found = summarize(pairs, self._goal.logits, self._goal.metric, cases)
+            self._amplified[factor] = replace(
+                found,
+                outputs=_with_unmatched(found.outputs, self._metrics.outputs, factor),
+                shapes={
+                    name: _with_unmatched(outputs, self._metrics.shapes[name], factor)
+                    for name, outputs in found.shapes.items()
+                },
+            )
         metrics = self._amplified[factor]
         if corners is not None:
             metrics = replace(metrics, shapes={name: metrics.shapes[name] for name in corners})
@@ -159,11 +171,43 @@ def _flip_rate(gaps: np.ndarray, changes: np.ndarray) -> float:
     return float(larger.mean() / len(changes) / 2) if decisive.size else 0.0  # half go the harmless way
 
 
-def _amplified(outputs: Arrays, reference: Arrays, factor: float) -> Arrays:
+def _side_by_side(
+    outputs: Arrays, reference: Batch, names: Iterable[str]
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each output and its reference, by sample or by matched detection."""
+    matched = matchings(outputs, reference)
+    for name in names:
+        actual, expected = outputs[name], reference.arrays[name]
+        if name in matched:
+            yield name, *matched[name].of(actual, expected)
+        else:
+            yield name, by_sample(actual, reference), by_sample(expected, reference)
+
+
+def _with_unmatched(
+    amplified: dict[str, Figures], measured: Mapping[str, Figures], factor: float
+) -> dict[str, Figures]:
+    """Detections are lost in step with the error, which amplifying the matched ones does not show."""
+    return amplified | {
+        name: replace(amplified[name], matched_share=1 - factor * (1 - figures.matched_share))
+        for name, figures in measured.items()
+        if figures.matched_share is not None
+    }
+
+
+def _amplified(outputs: Arrays, reference: Batch, factor: float) -> Arrays:
     def amplified(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
         if actual.dtype.kind != "f" or actual.shape != expected.shape:
             return actual
         with np.errstate(invalid="ignore"):
             return np.where(np.isfinite(expected), expected + (actual - expected) * factor, actual)
 
-    return {name: amplified(array, reference[name]) for name, array in outputs.items()}
+    matched, result = matchings(outputs, reference), {}
+    for name, array in outputs.items():
+        if matching := matched.get(name):
+            result[name] = array.copy()
+            rows = amplified(*matching.of(array, reference.arrays[name]))
+            result[name][matching.images, matching.rows] = rows
+        else:
+            result[name] = amplified(array, reference.arrays[name])
+    return result

@@ -13,7 +13,8 @@ from pipeline.core.errors import ModelError
 from pipeline.runtime.golden_cases import GoldenCase
 from pipeline.runtime.judging.comparison import by_sample
 from pipeline.runtime.judging.figures import finite
-from pipeline.runtime.judging.replay import FEWEST_SAMPLES, figures_on
+from pipeline.runtime.judging.matching import detectors
+from pipeline.runtime.judging.replay import FEWEST_SAMPLES, MOST_UNMATCHED, figures_on
 
 MakeInputs = Callable[[Mapping[str, int], int], Arrays]  # from the dims' sizes and a seed
 
@@ -66,6 +67,9 @@ def made_up_cases(
         return []
     # A limit wide enough for a larger error would pass anything, so there the variant's graph is the truth.
     far_off = [name for name, error in best.errors.items() if error > _MOST_ERROR]
+    for detector in detectors(best.cases[0].expected):  # whose outputs must keep one order
+        if set(detector.names) & set(far_off):
+            far_off += detector.names
     errors = {name: min(error, _MOST_ERROR) for name, error in best.errors.items()}
     return [
         replace(case, outputs=case.outputs | {name: answer[name] for name in far_off}, signal_errors=errors)
@@ -104,7 +108,7 @@ def _drawn(make: MakeInputs, layout: Layout, exact: Run) -> tuple[list[GoldenCas
 
 def _measured(case: GoldenCase, answer: Arrays) -> GoldenCase:
     measured = figures_on([case], [answer])
-    is_empty = not any(figures.values for figures in measured.values())
+    is_empty = not any(figures.values or figures.detections is not None for figures in measured.values())
     if is_empty or any(figures.problem for figures in measured.values()):
         raise ModelError(f"{case.name} has no finite answer")
     return replace(case, measured=measured)
@@ -134,6 +138,9 @@ def _attempt(
         for name, figures in figures_on(cases, answers).items()
         if figures.values and name not in saturated
     }
+    for name, figures in (output for case in cases for output in case.measured.items()):
+        if figures.matched_share is not None and figures.matched_share < 1 - MOST_UNMATCHED:
+            errors[name] = np.inf
     return _Attempt(cases, answers, errors, (len(saturated), failed, len(dull)))
 
 
