@@ -18,6 +18,18 @@ def made_up_inputs(signature: Signature, sizes: Mapping[str, int], seed: int = 0
     return {spec.name: made_up_array(spec, spec.shape_with(sizes), seed) for spec in signature.inputs}
 
 
+def with_end_tokens(arrays: Arrays, end_token: int) -> Arrays:
+    """Unless all rows of `input_ids` have equally many end tokens, each gets one, where its text ends."""
+    ids = arrays["input_ids"]
+    counts = (ids == end_token).sum(-1)
+    if counts.min() == counts.max() > 0:
+        return arrays
+    ids = np.where(ids == end_token, abs(end_token - 1), ids)
+    ends = (arrays.get("attention_mask", np.ones_like(ids)) * np.arange(ids.shape[-1])).argmax(-1)
+    ids[np.arange(len(ids)), ends] = end_token
+    return {**arrays, "input_ids": ids}
+
+
 def is_known(spec: TensorSpec) -> bool:
     """Whether the made-up values span the real ones."""
     is_mask = spec.dtype == "bool" or (

@@ -41,8 +41,8 @@ class Encoder:
         self._preprocessor = (
             load_preprocessor(settings, preprocess, self.layout) if settings and preprocess else None
         )
-        end_token = settings.end_token_id if isinstance(settings, TextSettings) else None
-        self.stand_ins = StandIns(self.layout, self._preprocessor, end_token)
+        text = settings if isinstance(settings, TextSettings) else TextSettings()
+        self.stand_ins = StandIns(self.layout, self._preprocessor, text.end_token_id, text.counts_end_tokens)
         self._reading = TowerReading if is_tower else Reading
         self._columns = columns
         self._preprocessed = False

@@ -11,7 +11,7 @@ from pipeline.convert.data.layout import Layout
 from pipeline.convert.data.preprocess.preprocessing import Preprocessor
 from pipeline.convert.data.records import SampleError
 from pipeline.core.batches import Arrays
-from pipeline.core.made_up import is_known, made_up_inputs
+from pipeline.core.made_up import is_known, made_up_inputs, with_end_tokens
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class StandIns:
     layout: Layout
     preprocessor: Preprocessor | None
     end_token: int | None
+    counts_end_tokens: bool = False
 
     @cached_property
     def described(self) -> list[str]:
@@ -47,7 +48,13 @@ class StandIns:
                 arrays[name][position] = stretched(row[name][0], arrays[name].shape[1:])
         if self.end_token is not None:  # without it, CLIP would answer from the first token alone
             arrays["input_ids"][:, -1] = self.end_token
-        return arrays
+        return self.acceptable(arrays)
+
+    def acceptable(self, arrays: Arrays) -> Arrays:
+        """Making up, cutting or repeating a text changes the number of its end tokens."""
+        if self.end_token is None or not self.counts_end_tokens:
+            return arrays
+        return with_end_tokens(arrays, self.end_token)
 
     def _row(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
         try:

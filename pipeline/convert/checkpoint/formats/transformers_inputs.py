@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
@@ -25,9 +26,10 @@ from pipeline.convert.checkpoint.formats.transformers_folder import (
     submodule_path,
 )
 from pipeline.convert.checkpoint.locating import read_json, refuse_placeholder
+from pipeline.convert.checkpoint.module.end_tokens import end_token_read_by
 from pipeline.convert.checkpoint.module.network import find_submodule
 from pipeline.convert.checkpoint.source import Source
-from pipeline.convert.data.preprocess.settings import ProcessorSettings
+from pipeline.convert.data.preprocess.settings import ProcessorSettings, TextSettings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, TensorSpec
 
@@ -60,6 +62,8 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
         case "input_ids":
             is_heavy = any(part in cls.__name__ for part in _SCORES_THE_VOCABULARY)
             found = text(source, overrides, config, cls.forward, folder, is_heavy)
+            if not overrides.inputs or "input_ids" in overrides.inputs:
+                found = _with_end_token(found, end_token_read_by(cls, config))
         case "pixel_values":
             found = image(source, overrides, config, folder)
         case "input_values" | "input_features":
@@ -193,6 +197,13 @@ def _audio(source: Source, name: str, folder: Path) -> Description:
             TensorSpec(key, "int64" if is_mask else "float32", tuple(shape), (1, 1) if is_mask else None)
         )
     return Description(tuple(inputs), dims, preprocess=ProcessorSettings())
+
+
+def _with_end_token(found: Description, end_token: int | None) -> Description:
+    if end_token is None or not isinstance(found.preprocess, TextSettings):
+        return found
+    settings = msgspec.structs.replace(found.preprocess, end_token_id=end_token, counts_end_tokens=True)
+    return replace(found, preprocess=settings)
 
 
 def _labels(config: Any) -> list[str] | None:

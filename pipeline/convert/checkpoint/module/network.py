@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.convert.checkpoint.module.arguments import Call, call_by_name
+from pipeline.convert.checkpoint.module.end_tokens import end_token_read_by
 from pipeline.convert.checkpoint.module.outputs import UNNAMED, named_outputs
 from pipeline.convert.checkpoint.module.user_errors import located
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import ModelError
+from pipeline.core.made_up import made_up_inputs, with_end_tokens
+from pipeline.core.signature import Signature
 from pipeline.core.wording import some_of
 
 
@@ -74,6 +77,13 @@ class Network(nn.Module):
                 "Check `inputs`, `dims` and the data against what its forward() takes.",
             ) from error
         return {name: tensor.detach().numpy().copy() for name, tensor in outputs.items()}
+
+    def made_up_inputs(self, signature: Signature, sizes: Mapping[str, int]) -> Arrays:
+        inputs = made_up_inputs(signature, sizes)
+        end_token = end_token_read_by(type(self.model), getattr(self.model, "config", None))
+        return (
+            inputs if end_token is None or "input_ids" not in inputs else with_end_tokens(inputs, end_token)
+        )
 
     def users_path(self, path: str) -> str:
         """The name that the checkpoint's module has for one of this module's tensors or submodules."""

@@ -34,7 +34,7 @@ def corner_batches(
             )
         else:
             arrays, size = _whole_call(samples, sizes, layout) or stand_ins.batch(sizes, seed), 1
-        yield Batch(name, arrays, count=size, size=size)
+        yield Batch(name, stand_ins.acceptable(arrays), count=size, size=size)
 
 
 def _short(length: int) -> int:

@@ -22,6 +22,7 @@ class TextSettings(_Settings, frozen=True, kw_only=True, tag="text"):
     include_prompt: bool = True
     padding: Literal["max_length"] | None = None  # where the answer changes with the amount of padding
     end_token_id: int | None = None  # where the answer is read at this token, so that made-up texts need it
+    counts_end_tokens: bool = False  # the model refuses a batch unless each text has equally many
 
 
 class ImageSettings(_Settings, frozen=True, kw_only=True, tag="image"):

@@ -22,7 +22,6 @@ from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.checkpoint.module.user_errors import is_users, place
 from pipeline.core.errors import ModelError
-from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import DimRange, Signature, dims_in, size_of
 from pipeline.runtime.runners.emulation import session_as_written
 
@@ -93,7 +92,7 @@ def settle(
         return
     graph = session_as_written(model, scratch, torch.get_num_threads())
     for doubt in open_doubts:
-        inputs = made_up_inputs(signature, doubt.sizes)
+        inputs = network.made_up_inputs(signature, doubt.sizes)
         sizes = ", ".join(f"{name} = {size}" for name, size in doubt.sizes.items())
         try:
             expected = network.run(inputs)

@@ -23,6 +23,8 @@ from pipeline.convert.graph.export.dynamic_dims import (
 )
 from pipeline.convert.graph.export.failures import explain
 from pipeline.convert.graph.export.size_assumptions import Doubt, doubts, settle, watching_sizes
+from pipeline.convert.graph.export.stand_ins.end_tokens import last_end_tokens
+from pipeline.convert.graph.export.stand_ins.experts import dense_experts
 from pipeline.convert.graph.passes.attention.empty_rows import zero_fully_masked_rows
 from pipeline.convert.graph.passes.convolutions import drop_stand_in_biases
 from pipeline.core.errors import ModelError
@@ -56,6 +58,8 @@ def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doub
         recurrent.dynamic_lengths(),
         without_fast_path(),
         static_channels(network),
+        dense_experts(),
+        last_end_tokens(network),
     ):
         program = _export(network, signature)
     model, traced = program.model, program.exported_program

@@ -14,7 +14,6 @@ from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.checkpoint.module.reads import TensorReads
 from pipeline.convert.graph.export.tracing import tensors_of
 from pipeline.core.errors import ModelError
-from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import Signature
 from pipeline.core.wording import some_of
 
@@ -78,7 +77,7 @@ def _not_in_script(weights: dict[str, Tensor], network: Network) -> list[str]:
 
 
 def _run_once(network: Network, signature: Signature) -> None:
-    network.run(made_up_inputs(signature, signature.sizes("opt")))
+    network.run(network.made_up_inputs(signature, signature.sizes("opt")))
 
 
 def _refuse_skipped_cross_attention(
