@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-BENCHMARKS := attention fleet int8 large latency quantized scale shared_data vulkan
+BENCHMARKS := attention coverage fleet int8 large latency quantized scale shared_data vulkan
 
 .PHONY: demo test test-fast lint format docs $(BENCHMARKS:%=bench-%)
 
@@ -28,7 +28,7 @@ docs: .venv/dev-installed
 	$(BIN)/python docs/reference/generate.py
 
 $(BENCHMARKS:%=bench-%): bench-%: .venv/dev-installed
-	$(BIN)/python $(wildcard benchmarks/$*.py benchmarks/$*_model.py) $(ARGS)
+	$(BIN)/python $(wildcard benchmarks/$*.py benchmarks/$*_model.py benchmarks/$*_sweep.py) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
