@@ -11,6 +11,7 @@ class Obstacle:
     backend: BackendName | None = None  # None for every backend of the dialect
     compute_capability: int | None = None  # None for every GPU
     unless_plugins: bool = False
+    remedy: str = "change the model, the precision or the target"  # a clause
 
     def stops(self, backend: BackendName, compute_capability: int | None, has_plugins: bool) -> bool:
         return (

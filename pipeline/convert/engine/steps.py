@@ -80,9 +80,10 @@ def require_buildable(order: Order, lowered: Eventual[Lowered]) -> None:
 def builder_refusal(lint: list[Obstacle], target: Target, compute_capability: int | None) -> str | None:
     """Why the target's builder would not take the graph, as far as the lint knows."""
     has_plugins = bool(target.builder.plugins)
-    found = [each.text for each in lint if each.stops(target.backend, compute_capability, has_plugins)]
-    remedy = "Change the model, the precision or the target."
-    return f"{target.backend} cannot build this graph: {'; '.join(found)}. {remedy}" if found else None
+    found = [each for each in lint if each.stops(target.backend, compute_capability, has_plugins)]
+    remedies = dict.fromkeys(f"{each.remedy[0].upper()}{each.remedy[1:]}." for each in found)
+    causes = "; ".join(each.text for each in found)
+    return f"{target.backend} cannot build this graph: {causes}. {' '.join(remedies)}" if found else None
 
 
 async def build(

@@ -27,6 +27,7 @@ _MOST_WEIGHTS_KEPT_WIDE = 1 << 27
 
 def faithful_session(graph: Path, scratch: Path, threads: int = 1) -> Session:
     model = load_graph(graph)
+    threads = _safe_threads(model, threads)
     if not any(value.dtype in _NARROW for node in model.graph for value in node.outputs):
         is_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
         return Session(graph, threads, optimize=not is_quantized)
@@ -42,7 +43,15 @@ def faithful_session(graph: Path, scratch: Path, threads: int = 1) -> Session:
 
 def session_as_written(model: ir.Model, scratch: Path, threads: int) -> Session:
     save_graph(model, scratch / "graph")
-    return Session(scratch / "graph", threads, optimize=False)
+    return Session(scratch / "graph", _safe_threads(model, threads), optimize=False)
+
+
+def _safe_threads(model: ir.Model, threads: int) -> int:
+    """Several would race in a ScatterND that reduces, and lose updates to a repeated index."""
+    scatters = (node for node in model.graph.all_nodes() if node.op_type == "ScatterND")
+    return (
+        1 if any(node.attributes.get_string("reduction", "none") != "none" for node in scatters) else threads
+    )
 
 
 def _round_explicitly(model: ir.Model) -> None:

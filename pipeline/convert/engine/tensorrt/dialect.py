@@ -7,6 +7,16 @@ import onnx_ir as ir
 from pipeline.convert.engine.dialect import Dialect
 from pipeline.convert.engine.obstacles import Obstacle
 from pipeline.convert.engine.tensorrt.lint import lint
+from pipeline.convert.engine.tensorrt.rewrites.arithmetic import spell_out_arithmetic
+from pipeline.convert.engine.tensorrt.rewrites.fourier import transform_by_products
+from pipeline.convert.engine.tensorrt.rewrites.sampling import (
+    resize_by_products,
+    sample_deformed_convolutions,
+    spell_out_affine_grids,
+)
+from pipeline.convert.engine.tensorrt.rewrites.scatters import sort_scatters
+from pipeline.convert.engine.tensorrt.rewrites.types import hold_in_32_bits
+from pipeline.convert.engine.tensorrt.rewrites.windows import fold_by_convolution, pool_by_slices
 from pipeline.convert.engine.tensorrt.tied_tables import pad_tied_tables
 from pipeline.convert.graph.passes.convolutions import cancel_unit_axes, lower_conv1d, pin_kernel_shapes
 from pipeline.convert.graph.passes.framework import Pass
@@ -17,7 +27,20 @@ from pipeline.runtime.graph.storage import load_graph
 
 
 class TensorRtDialect(Dialect):
-    passes_after = (spread_dilated_kernels, share_tied_weights, pad_tied_tables)
+    passes_after = (
+        hold_in_32_bits,
+        spell_out_arithmetic,
+        sort_scatters,
+        resize_by_products,
+        sample_deformed_convolutions,
+        spell_out_affine_grids,
+        pool_by_slices,
+        fold_by_convolution,
+        transform_by_products,
+        spread_dilated_kernels,
+        share_tied_weights,
+        pad_tied_tables,
+    )
 
     def passes_before(self, numerics: Numerics) -> list[Pass]:
         return [*super().passes_before(numerics), pin_kernel_shapes, lower_conv1d, cancel_unit_axes]

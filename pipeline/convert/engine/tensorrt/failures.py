@@ -25,7 +25,8 @@ def parser_failure(parser: Any, logged: str, module_paths: Mapping[str, str]) ->
     lines = [f"{where}: {_shorten(cause)}" for where, cause in problems.items()]
     return ModelError(
         f"TensorRT cannot parse {some_of(lines, _MAX_NODES, '; ') or 'the graph: ' + _shorten(logged)}",
-        "Write that part of the model with operators that TensorRT has, or add to `builder.plugins`.",
+        "Use an `onnxruntime` target, end the graph before that node with `outputs:` or `submodule:`, "
+        "or add a plugin for it to `builder.plugins`.",
     )
 
 
@@ -36,7 +37,8 @@ def builder_failure(logged: str, module_paths: Mapping[str, str]) -> ModelError:
     where = some_of([_locate(name, module_paths) for _, name in named], _MAX_NODES, "; ")
     return ModelError(
         f"TensorRT cannot build the engine{' at ' + where if where else ''}: {_shorten(logged)}",
-        "Try another precision, smaller `dims`, or a larger `builder.workspace`. The stage's log has more.",
+        "Try another precision, smaller or fixed `dims`, a larger `builder.workspace`, or an `onnxruntime` "
+        "target. The stage's log has more.",
     )
 
 

@@ -8,21 +8,26 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.convert.engine.obstacles import Obstacle
+from pipeline.convert.engine.tensorrt.refusals import ALL, ELSEWHERE, RTX, refusals
+from pipeline.convert.engine.tensorrt.shape_values import decided_by_values
 from pipeline.convert.graph.names import module_path
 from pipeline.convert.graph.queries import constant, input_of, is_op, operand, producer
 from pipeline.convert.precision.layers import Layer
 from pipeline.runtime.graph.operators import CONVOLUTIONS, QUANTIZERS
 
-# Which builds a rule holds for.
-_ALL = Obstacle("")
-_RTX = Obstacle("", "tensorrt-rtx")
-_RTX_SM75 = Obstacle("", "tensorrt-rtx", 75)
-_NO_PLUGINS = Obstacle("", unless_plugins=True)
+_IN_FP16 = "use `precisions: fp16`, and keep that layer out of `keep_float`"
+_RTX_FP32 = replace(RTX, remedy=_IN_FP16)
+_RTX_SM75 = replace(RTX, compute_capability=75, remedy=f"{_IN_FP16}, or use `backend: tensorrt`")
+_FROM_FLOAT = replace(ALL, remedy="give the model from before it was quantized, or use `onnxruntime`")
+_OTHER_TYPE = replace(
+    ALL, remedy="cast it in a wrapper that you name as `architecture`, or use `onnxruntime`"
+)
+_BY_VALUES = replace(
+    RTX, remedy=f"make that size a constant in a wrapper that you name as `architecture`, or {ELSEWHERE}"
+)
 
 _OPSETS = range(9, 25)
 _EIGHT_BITS = (ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN)
-_INTEGER_OPERATORS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear")
-_NOT_IN_RTX = ("Det", "NonZero")
 _MOST_OF_A_KIND = 5
 
 
@@ -30,24 +35,29 @@ def lint(model: ir.Model) -> list[Obstacle]:
     """The first few obstacles to each kind of build. That there are none does not promise that it builds."""
     found: dict[Obstacle, list[str]] = defaultdict(list)
     if (opset := model.opset_imports[""]) not in _OPSETS:
-        found[_ALL].append(f"the graph has opset {opset}, and TensorRT reads opsets 9 to 24")
+        older = replace(ALL, remedy="export the model at opset 20")
+        found[older].append(f"the graph has opset {opset}, and TensorRT reads opsets 9 to 24")
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.dtype == ir.DataType.DOUBLE:
+            found[_OTHER_TYPE].append(f"'{value.name}' is float64, which an engine cannot take or return")
     for node in model.graph.all_nodes():
-        where = f" in module '{path}'" if (path := module_path(node)) else ""
-        for builds, text in (*_operator_rules(node), *((_ALL, text) for text in _quantization_rules(node))):
-            found[builds].append(f"{node.op_type} node '{node.name}'{where} {text}")
+        quantization = ((_FROM_FLOAT, text) for text in _quantization_rules(node))
+        for builds, text in (*refusals(node), *_precision_rules(node), *quantization):
+            found[builds].append(f"{_named(node)} {text}")
+    for node, name in decided_by_values(model):
+        found[_BY_VALUES].append(f"{_named(node)} has a shape that the values of '{name}' decide")
     return [replace(builds, text=text) for builds, texts in found.items() for text in texts[:_MOST_OF_A_KIND]]
 
 
-def _operator_rules(node: ir.Node) -> Iterator[tuple[Obstacle, str]]:
-    if node.domain and (node.op_type != "MultiHeadAttention" or input_of(node, 3) is not None):
-        yield _NO_PLUGINS, f"is an operator of {node.domain}, which takes a plugin"
-    if is_op(node, *_INTEGER_OPERATORS):
-        yield _ALL, "is an integer operator, and TensorRT takes only QuantizeLinear and DequantizeLinear"
-    if is_op(node, *_NOT_IN_RTX):
-        yield _RTX, "is an operator that TensorRT-RTX does not have"
+def _named(node: ir.Node) -> str:
+    where = f" in module '{path}'" if (path := module_path(node)) else ""
+    return f"{node.op_type} node '{node.name}'{where}"
+
+
+def _precision_rules(node: ir.Node) -> Iterator[tuple[Obstacle, str]]:
     is_fp32 = bool(node.outputs) and node.outputs[0].dtype == ir.DataType.FLOAT
     if is_op(node, "Attention") and is_fp32:
-        yield _RTX, "is in fp32, and TensorRT-RTX has Attention only in fp16 and bf16"
+        yield _RTX_FP32, "is in fp32, and TensorRT-RTX has Attention only in fp16 and bf16"
     if is_op(node, "Gemm", "MatMul") and is_fp32 and Layer(node).quantized_type is None:
         yield _RTX_SM75, "is in fp32, and on sm75 TensorRT-RTX multiplies matrices only in fp16"
 

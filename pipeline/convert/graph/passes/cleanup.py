@@ -11,6 +11,7 @@ from pipeline.convert.graph.passes.attention.canonical import simplify_attention
 from pipeline.convert.graph.passes.batch_norm import fold_batch_norm
 from pipeline.convert.graph.passes.folding import fold_constants, fold_weight_transposes
 from pipeline.convert.graph.passes.framework import Counts, Pass, run_passes, tidy
+from pipeline.convert.graph.passes.indexing import serialize_scatters, slice_splits
 from pipeline.convert.graph.passes.quantized.encoding import refuse_other_types
 from pipeline.convert.graph.passes.quantized.weights import store_quantized_weights
 from pipeline.convert.graph.passes.simplify import drop_neutral_arithmetic, merge_duplicates, simplify
@@ -35,6 +36,7 @@ def upgrade_opset(model: ir.Model) -> int:
 # Folding and simplifying each make work for the other.
 CLEANUP_PASSES: tuple[Pass, ...] = (
     upgrade_opset,
+    slice_splits,
     fold_weight_transposes,
     fold_constants,
     simplify,
@@ -48,6 +50,7 @@ CLEANUP_PASSES: tuple[Pass, ...] = (
     simplify,
     fold_constants,
     drop_neutral_arithmetic,
+    serialize_scatters,
 )
 
 

@@ -80,6 +80,8 @@ class WideNodes:
     def _type_reason(self, node: ir.Node) -> str | None:
         if not is_standard(node, self._opset) or has_subgraphs(node) or node.op_type in _ALWAYS_WIDE:
             return f"{node.op_type} runs in fp32"
+        if node.op_type.startswith("Scatter") and node.attributes.get_string("reduction", "none") != "none":
+            return f"{node.op_type} accumulates in fp32"
         values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
         if not all(isinstance(value.type, ir.TensorType) for value in values):
             return "the type of one of its tensors is not known"
