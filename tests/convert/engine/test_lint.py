@@ -38,7 +38,7 @@ def build(proto, folder, compute_capability=89):
 
 
 def refusal(proto, backend="tensorrt-rtx", compute_capability=89, **target):
-    lowered = lint(ir.from_proto(onnx.shape_inference.infer_shapes(proto)))
+    lowered = lint(ir.from_proto(proto))
     return builder_refusal(lowered, Target(backend=backend, **target), compute_capability)
 
 
@@ -91,7 +91,6 @@ REFUSED = {
     "half_pixel_symmetric": resized('mode="linear", coordinate_transformation_mode="half_pixel_symmetric"'),
     "aspect ratio": resized('keep_aspect_ratio_policy="not_larger"'),
     "more than the last 3 axes": resized('mode="linear"', 4, 16),
-    "more than the last 2 axes": resized('mode="cubic"', 2, 32),
     "more than 8 axes": graph(
         "r = Reshape(x, s)\n y = ReduceSum<keepdims=0>(r)", result="float", s=ints(*[2] * 8, -1)
     ),
@@ -109,7 +108,6 @@ TAKEN = [
     graph("y = AveragePool<kernel_shape=[2,2], dilations=[1,1]>(x)"),
     graph("y = LpPool<kernel_shape=[2,2], p=1>(x)"),
     resized('mode="linear"', 2, 32),
-    resized('mode="cubic"'),
     resized('mode="nearest"', 4, 32),
     graph("y = Cast<to=2>(x)", result="uint8[?,?,?,?]"),
     graph("d = Cast<to=11>(x)\n y = Cast<to=1>(d)"),

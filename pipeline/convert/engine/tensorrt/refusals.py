@@ -34,7 +34,7 @@ _IN_NEITHER = (
 _NOT_IN_RTX = ("DeformConv", "NonMaxSuppression", "NonZero", "RoiAlign", "TensorScatter")
 _UNKNOWN_TYPES = (_T.INT16, _T.UINT16, _T.UINT32, _T.UINT64, _T.STRING, _T.COMPLEX64, _T.COMPLEX128)
 _MAPPINGS = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners")
-_RESIZED_AXES = {"linear": 3, "cubic": 2}  # only so many of the last
+_LINEAR_AXES = 3  # a Resize interpolates only so many of the last
 _ARITHMETIC = (
     "Add", "Clip", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Mod",
     "Mul", "Sub",
@@ -78,7 +78,7 @@ def _forms(node: ir.Node) -> Iterator[str]:
         yield "has a `p` other than 1 and 2"
     if is_op(node, "MaxPool", "LayerNormalization", "Attention") and any(v.name for v in node.outputs[1:]):
         yield "has several outputs, and TensorRT gives only the first"
-    if is_op(node, "BatchNormalization") and attributes.get_int("training_mode", 0):
+    if is_op(node, "BatchNormalization") and attributes.get_int("training_mode"):
         yield "is in training mode"
     if is_op(node, "Dropout") and scalar(input_of(node, 2)):
         yield "is in training mode"
@@ -100,12 +100,11 @@ def _resize_forms(node: ir.Node) -> Iterator[str]:
         yield f"maps coordinates by {mapping}, which TensorRT lacks"
     if attributes.get_string("keep_aspect_ratio_policy", "stretch") != "stretch":
         yield "keeps the aspect ratio, and TensorRT only stretches"
-    mode = attributes.get_string("mode", "nearest")
     before, after = dims_of(operand(node)), dims_of(node.outputs[0])
-    if before and after and (last := _RESIZED_AXES.get(mode)):
-        pairs = zip(before[:-last], after[:-last], strict=True)
+    if before and after and attributes.get_string("mode") == "linear":
+        pairs = zip(before[:-_LINEAR_AXES], after[:-_LINEAR_AXES], strict=True)
         if any(isinstance(old, int) and isinstance(new, int) and old != new for old, new in pairs):
-            yield f"is {mode} on more than the last {last} axes"
+            yield f"is linear on more than the last {_LINEAR_AXES} axes"
 
 
 def _types(node: ir.Node) -> Iterator[str]:

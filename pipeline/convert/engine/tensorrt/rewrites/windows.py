@@ -30,7 +30,7 @@ def _max_pool(op: Formula, node: ir.Node) -> list[ir.Value] | None:
     if (
         not (has_indices or max(dilations) > 1)
         or attributes.get_string("auto_pad", "NOTSET") not in ("NOTSET", "VALID")
-        or attributes.get_int("storage_order", 0)
+        or attributes.get_int("storage_order")
         or not (image.dtype and image.dtype.is_floating_point())
     ):
         return None
