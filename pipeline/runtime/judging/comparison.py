@@ -77,8 +77,15 @@ def by_sample(array: np.ndarray, batch: Batch) -> np.ndarray:
 
 def class_scores(logits: np.ndarray) -> np.ndarray:
     """A row for each decision. A lone logit is the score of "yes" against a "no" of zero."""
+    if logits.ndim == 4 and _has_classes_first(*logits.shape[1:]):
+        logits = np.moveaxis(logits, 1, -1)
     rows = logits.reshape(-1, logits.shape[-1] if logits.ndim > 1 else 1)
     return np.pad(rows, ((0, 0), (1, 0))) if rows.shape[1] == 1 else rows
+
+
+def _has_classes_first(first: int, middle: int, last: int) -> bool:
+    """Of a map of scores. Its height and width are the two neighbouring axes that are most alike."""
+    return max(middle, last) * min(first, middle) <= max(first, middle) * min(middle, last)
 
 
 class _Output:
@@ -179,7 +186,7 @@ class _Output:
 
 
 class _Classes:
-    """Agreement on the top class, along the last axis: each token of a sample is a decision of its own."""
+    """Agreement on the top class, where each token or pixel of a sample is a decision of its own."""
 
     def __init__(self) -> None:
         self.decisions = self.agreed = self.decisive = self.decisive_agreed = 0
