@@ -352,3 +352,13 @@ def test_a_module_built_without_random_weights_is_the_same_once_loaded(name):
     assert not next(weight for weight in quick.parameters() if weight.ndim == 4).any()
     quick.load_state_dict(usual.state_dict())
     assert torch.equal(quick(x), usual(x))
+
+
+def test_each_part_of_a_model_gets_an_attention_that_it_has(tmp_path, opened):
+    backbone = tf.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    tf.DetrModel(tf.DetrConfig(backbone_config=backbone, d_model=16, **sizes)).save_pretrained(tmp_path)
+    edit_config(tmp_path, attn_implementation="flash_attention_2")
+    inputs = {"pixel_values": Input(shape=("batch", 3, 32, 32))}
+    signature, network, _ = opened(tmp_path, Overrides(inputs))
+    assert network.run(made_up_inputs(signature, {"batch": 1}))["last_hidden_state"].shape == (1, 100, 16)

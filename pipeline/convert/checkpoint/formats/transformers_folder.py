@@ -9,7 +9,6 @@ import torch
 
 from pipeline.convert.checkpoint.formats import sentence_embedding
 from pipeline.convert.checkpoint.locating import find_checkpoint, read_json
-from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.source import CONFIG_FILE, Source
 from pipeline.convert.checkpoint.weights.assigning import mismatch
 from pipeline.convert.checkpoint.weights.checkpoints import read_checkpoint
@@ -119,7 +118,8 @@ def _from_state(source: Source, state: dict[str, torch.Tensor]) -> tuple[Any, di
             config=config,
             state_dict=state,
             dtype=torch.float32,
-            attn_implementation="sdpa" if private_api.has_fused_attention(cls) else "eager",
+            # Each part takes PyTorch's attention if it can. config.json may ask for one with no ONNX form.
+            attn_implementation=None,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported, and refused by us
         )

@@ -92,8 +92,3 @@ def has_scripted_forward(layer: torch.jit.ScriptModule) -> bool:
 def apply_gate(experts: Any, projected: torch.Tensor) -> torch.Tensor:
     """What lies between the two products of a transformers expert. Each model has its own layout of it."""
     return experts._apply_gate(projected)
-
-
-def has_fused_attention(model_class: Any) -> bool:
-    """Left to choose, transformers follows config.json, which may ask for kernels that have no ONNX form."""
-    return model_class._supports_sdpa
