@@ -57,10 +57,23 @@ def save(name: str, folder: Path) -> Saved:
         keys["precisions"] = ["int8"]
     else:
         module = builder(**family.arguments)
+        if ".detection." in builder.__module__:
+            _spread_scores(module)
         enliven(module, {key: values[:8] for key, values in samples.items()})
     folder.mkdir()
     torch.save(module.state_dict(), keys["source"])
     return Saved(module, samples, keys)
+
+
+def _spread_scores(detector: torch.nn.Module) -> None:
+    """torchvision starts its heads so that all scores are equal, and too low to be kept."""
+    for name, layer in detector.named_modules():
+        if isinstance(layer, torch.nn.Conv2d) and not name.startswith("backbone"):
+            torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+            if layer.bias is not None:
+                torch.nn.init.constant_(layer.bias, 1 if name.endswith("bbox_reg") else 0)
+            if name.endswith(("bbox_pred", "bbox_reg")):
+                layer.weight.data *= 0.1
 
 
 def _calibrated(module: Any, samples: dict[str, torch.Tensor]) -> torch.nn.Module:
