@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from pipeline.convert.checkpoint.detection.torchvision.calling import with_any_detectors
 from pipeline.convert.checkpoint.module.arguments import Call, call_by_name
 from pipeline.convert.checkpoint.module.end_tokens import end_token_read_by
 from pipeline.convert.checkpoint.module.outputs import UNNAMED, named_outputs
@@ -50,7 +51,7 @@ class Network(nn.Module):
         self.unsaved = lambda: unsaved or {}
         self.folded = frozenset(folded)
         self.is_tower = is_tower  # `call` runs one part of the model, and other graphs have the rest
-        self.call = call or call_by_name(model, self.input_names)
+        self.call = call or with_any_detectors(model, call_by_name(model, self.input_names))
         # Not eval(), which a module from torch.export refuses.
         self.training = False
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import NameFixPass, OutputFixPass, RemoveUnusedNodesPass
 
+from pipeline.convert.checkpoint.detection.torchvision.loops import write_loops
 from pipeline.convert.checkpoint.formats import torchscript
 from pipeline.convert.checkpoint.module import private_api, quantized
 from pipeline.convert.checkpoint.module.factory import same
@@ -68,6 +69,7 @@ def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doub
     axes = traced_axes(inputs, signature)
     names = symbol_names(axes, signature, places)
     rename_dims(model, axes, signature)
+    write_loops(model)
     drop_stand_in_biases(model)
     zero_fully_masked_rows(model)
     RemoveUnusedNodesPass()(model)

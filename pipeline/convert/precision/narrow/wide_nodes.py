@@ -9,6 +9,7 @@ import onnx_ir as ir
 from pipeline.convert.graph.names import original_name
 from pipeline.convert.graph.queries import constant, is_float, name_of, operand
 from pipeline.convert.precision.calibrate.statistics import Ranges
+from pipeline.convert.precision.narrow.box_arithmetic import box_arithmetic
 from pipeline.convert.precision.narrow.mask_constants import SWALLOWED, AttentionMask
 from pipeline.convert.precision.quantize.placement import KEPT_BY_USER, is_kept_float
 from pipeline.core.precisions import precision_of
@@ -20,7 +21,7 @@ HEADROOM = 4
 _ALWAYS_WIDE = {
     "Bernoulli", "CumSum", "DFT", "EyeLike", "GlobalLpPool", "LpNormalization", "LpPool",
     "MeanVarianceNormalization", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
-    "Range", "ReduceL2", "ReduceSumSquare", "STFT",
+    "Range", "ReduceL2", "ReduceSumSquare", "RoiAlign", "STFT",
 }  # fmt: skip
 _FLOORS = ("Add", "Clip", "Max", "Where")  # where a tiny constant is an epsilon
 _ARITHMETIC = MOVERS | {
@@ -56,6 +57,8 @@ class WideNodes:
                 self.reasons[node] = KEPT_BY_USER
             elif reason := self._type_reason(node) or next(self._range_reasons(node), None):
                 self.reasons[node] = reason
+        for node in box_arithmetic(model.graph):
+            self.reasons.setdefault(node, "it works with boxes, which need their precision")
         for node in model.graph:
             if self._needs_exact_input(node):
                 self._widen_arithmetic_before(node)

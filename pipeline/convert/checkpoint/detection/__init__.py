@@ -1,0 +1,1 @@
+"""Detectors, as models that return final boxes, scores and labels."""

@@ -1,0 +1,1 @@
+"""torchvision's detectors, at fixed sizes and for a whole batch at once."""
