@@ -110,8 +110,11 @@ def cut(
 
 
 def _describe(value: ir.Value, example: np.ndarray) -> onnx.ValueInfoProto:
-    """Only the type and the rank are fixed: a declared size may not hold for a part of a batch."""
+    """A tensor of data gets only its type and rank: a declared size may not hold for a part of a batch."""
     if not isinstance(example, np.ndarray):  # a sequence
         return ir.serde.serialize_value(value)
     element = onnx.helper.np_dtype_to_tensor_dtype(example.dtype)
-    return onnx.helper.make_tensor_value_info(name_of(value), element, [None] * example.ndim)
+    # ONNX Runtime joins a list of sizes whose length it is not told with another into an empty one.
+    is_sizes = example.ndim == 1 and example.dtype.kind == "i" and value.shape == ir.Shape(example.shape)
+    shape = example.shape if is_sizes else [None] * example.ndim
+    return onnx.helper.make_tensor_value_info(name_of(value), element, shape)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from pipeline.convert.precision.calibrate.calibration import calibrate
 from pipeline.convert.precision.calibrate.statistics import Distribution
+from pipeline.convert.precision.pieces import cut
 from pipeline.convert.precision.quantize.clipping import METHODS, clip_value
 from pipeline.convert.precision.quantize.formats import FP8, INT8
 from pipeline.convert.precision.rebatch import Rebatcher
@@ -20,6 +21,7 @@ from pipeline.core.tolerance import Limits
 from pipeline.runtime.runners.emulation import faithful_session
 from pipeline.runtime.runners.onnxruntime import Session
 from pipeline.zoo.schema import DEFAULT_TOLERANCES
+from tests.support import graphs
 from tests.support.precision import Subject, mlp, normal, parse, weights
 
 GOAL = Goal(Limits(**DEFAULT_TOLERANCES["int8"]))
@@ -145,3 +147,20 @@ def test_scales_are_positive_and_reach_their_peaks(peaks, number_format):
     scale = number_format.scale_for(np.array(peaks))
     assert (scale > 0).all() and np.isfinite(scale).all()
     assert (scale * number_format.limit >= np.array(peaks) * (1 - 1e-6)).all()
+
+
+def test_sizes_that_pass_from_one_piece_to_another_keep_their_length():
+    model = graphs.parse(
+        """(float[n, 1, h, w] x) => (float[n, 1, h, w] y) <int64[2] size> {
+            size = Shape<start=2>(x)
+            small = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x)
+            lead = Shape<end=2>(small)
+            sizes = Concat<axis=0>(lead, size)
+            y = Resize(small, , , sizes)
+        }"""
+    )
+    nodes = list(model.graph)
+    first, second = cut(model, [nodes[:2], nodes[2:]], threads=1)
+    for shape in [(2, 1, 4, 6), (1, 1, 9, 5)]:
+        x = graphs.floats(*shape)
+        np.testing.assert_array_equal(second(first({"x": x}))["y"], graphs.run(model, x=x)[0])
