@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
 
 from pipeline.convert.checkpoint.description import BATCH, SEQUENCE, Description, Overrides
+from pipeline.convert.checkpoint.formats.onnx_floats import widen
 from pipeline.convert.checkpoint.locating import (
     UPLOAD_AGAIN,
     find_checkpoint,
@@ -105,7 +106,9 @@ def _read(file: Path) -> ir.Model:
     if "" not in model.opset_imports:
         raise ModelError(f"{file} is cut off: it has no opset", UPLOAD_AGAIN)
     # Old exporters list every weight as an input too.
-    return RemoveInitializersFromInputsPass()(model).model
+    RemoveInitializersFromInputsPass()(model)
+    widen(model)
+    return model
 
 
 def _apply_signature(model: ir.Model, signature: Signature, file: Path) -> None:
