@@ -1,12 +1,13 @@
 """Finding a source's checkpoint, and telling its format from its content. None of this needs PyTorch."""
 
 import json
+import re
 import zipfile
 from enum import Enum
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pipeline.convert.checkpoint.source import CONFIG_FILE, HUB_WEIGHTS, INDEX_SUFFIX, Source, holds_weights
+from pipeline.convert.checkpoint.source import CONFIG_FILE, HUB_WEIGHTS, INDEX_SUFFIX, Source, may_be_a_model
 from pipeline.core.errors import ModelError
 from pipeline.core.wording import some_of
 
@@ -19,8 +20,6 @@ UPLOAD_AGAIN = "Save or upload it again."
 TRUST_PICKLE = "If you trust whoever wrote it, set `trust_pickle: true` on this model."
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-# What trainers leave beside a model.
-_TRAINING_STATE = ("optimizer", "scheduler", "scaler", "training_args", "rng_state")
 
 
 class FileFormat(Enum):
@@ -59,23 +58,26 @@ def find_checkpoint(source: Source) -> tuple[Path, str | None]:
 
 
 def _candidates(files: dict[str, Path], source: Source) -> list[str]:
-    names = [
-        name for name in files if holds_weights(name) and not files[name].name.startswith(_TRAINING_STATE)
-    ]
+    names = [name for name in files if may_be_a_model(name)]
     if CONFIG_FILE in files and not source.factory:
         if own := [name for name in HUB_WEIGHTS if name in files]:
             return own[:1]
         # Weights further down, as in checkpoint-500/, were not saved with this configuration.
         names = [name for name in names if "/" not in name or name.endswith(".onnx")]
     for index in [files[name] for name in names if name.endswith(INDEX_SUFFIX)]:
-        shards = {index.parent / shard for shard in shard_names(index)}
-        names = [name for name in names if files[name] not in shards]
+        # An earlier save with another number of shards leaves its own behind.
+        shards = {_unnumbered(index.parent / shard) for shard in shard_names(index)}
+        names = [name for name in names if _unnumbered(files[name]) not in shards]
     names = [name for name in names if "/" not in name] or names
     # The hub's convention: these are the same weights twice.
     if any(name.removesuffix(INDEX_SUFFIX) == "model.safetensors" for name in names):
         names = [name for name in names if not name.startswith("pytorch_model.")]
     # A factory takes weights; without one, only a graph can be the model.
     return [name for name in names if name.endswith(".onnx") != bool(source.factory)] or names
+
+
+def _unnumbered(file: Path) -> Path:
+    return file.with_name(re.sub(r"\d+", "0", file.name))
 
 
 def shard_names(index: Path) -> list[str]:

@@ -16,6 +16,8 @@ HUB_WEIGHTS = tuple(
 WEIGHT_SUFFIXES = frozenset(
     {".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar", ".pt2", ".ts", ".jit", ".torchscript", ".pkl"}
 )
+# What trainers leave beside a model.
+_TRAINING_STATE = ("optimizer", "scheduler", "scaler", "training_args", "rng_state")
 
 
 @dataclass(frozen=True)
@@ -37,3 +39,7 @@ class Source:
 def holds_weights(path: str) -> bool:
     """By name alone: whether a file is weights, or their index, and so says nothing of the architecture."""
     return PurePosixPath(path).suffix.lower() in WEIGHT_SUFFIXES | {".onnx"} or path.endswith(INDEX_SUFFIX)
+
+
+def may_be_a_model(path: str) -> bool:
+    return holds_weights(path) and not PurePosixPath(path).name.startswith(_TRAINING_STATE)

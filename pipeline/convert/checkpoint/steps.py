@@ -5,9 +5,17 @@ from dataclasses import dataclass, replace
 from typing import TypedDict
 
 from pipeline.convert.checkpoint.describe_stage import Describe, Described
-from pipeline.convert.checkpoint.source import CONFIG_FILE, HUB_WEIGHTS, INDEX_SUFFIX, Loading, holds_weights
+from pipeline.convert.checkpoint.source import (
+    CONFIG_FILE,
+    HUB_WEIGHTS,
+    INDEX_SUFFIX,
+    Loading,
+    holds_weights,
+    may_be_a_model,
+)
 from pipeline.convert.checkpoint.unpack_stage import ListParts, Unpack
 from pipeline.convert.context import Steps
+from pipeline.core.errors import ModelError
 from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.inputs.fetch_stage import Fetched
@@ -16,6 +24,7 @@ from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Model
 
 _ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
+_MODEL_ARCHIVES = tuple(f"model{suffix}" for suffix in _ARCHIVE_SUFFIXES)
 
 
 class ModelStageFields(TypedDict):
@@ -47,7 +56,7 @@ class Opened:
 
 
 async def open_checkpoint(steps: Steps, model: Model) -> Opened:
-    fetched, files, location = await _complete(steps, model.source, await steps.fetch(model.source, "source"))
+    fetched, files, location = await _complete(steps, model, await steps.fetch(model.source, "source"))
     factory = model.architecture
     code = await steps.code(factory.factory, factory.args) if factory else None
     loading = Loading(model.key, model.submodule, model.trust_pickle, model.trust_remote_code)
@@ -75,18 +84,18 @@ async def describe(steps: Steps, model: Model, opened: Opened) -> Eventual[Descr
 
 
 async def _complete(
-    steps: Steps, uri: str, fetched: Eventual[Fetched]
+    steps: Steps, model: Model, fetched: Eventual[Fetched]
 ) -> tuple[Eventual[Fetched], Artifact, str]:
     """Everything that was fetched, the files that make the model, and what to call their folder."""
-    files = fetched.artifact
+    files, uri = fetched.artifact, model.source
     parent, name = posixpath.split(uri)
     is_file = list(files.files) == [name]
     location = parent if is_file else uri
     only = next(iter(files.files)).lower() if len(files.files) == 1 else ""
-    if only.endswith(_ARCHIVE_SUFFIXES):
-        unpacked = await steps.run(Unpack(files, location))
+    if archive := _archive(list(files.files), model):
+        unpacked = await steps.run(Unpack(replace(files, files={archive: files.files[archive]}), location))
         if unpacked.info is not False:
-            return fetched, unpacked.artifact, posixpath.join(location, *files.files)
+            return fetched, unpacked.artifact, posixpath.join(location, archive)
     elif is_file and only.endswith((".onnx", INDEX_SUFFIX)):
         listed = await steps.run(ListParts(files, location))
         files |= listed.artifact  # nothing, but in a plan it may be pending
@@ -95,6 +104,25 @@ async def _complete(
             files |= found.artifact.under(folder) if folder else found.artifact
         return replace(fetched, artifact=files), files, location
     return fetched, files, location
+
+
+def _archive(names: list[str], model: Model) -> str | None:
+    """The one that holds the model. A training job also leaves its code and its logs in archives."""
+    archives = [name for name in names if name.lower().endswith(_ARCHIVE_SUFFIXES)]
+    if len(names) == 1:
+        return next(iter(archives), None)
+    if any(f"{model.key}/".startswith(f"{name}/") for name in names):
+        return None
+    named = [name for name in archives if posixpath.basename(name).lower() in _MODEL_ARCHIVES]
+    loose = [name for name in names if may_be_a_model(name) and name not in named]
+    if not loose:
+        return found[0] if len(found := named or archives) == 1 else None
+    # Weights beside an archive are what it unpacks to. Those in another folder may be of an earlier epoch.
+    if named and not any(named[0].startswith(posixpath.join(posixpath.dirname(n), "")) for n in loose):
+        raise ModelError(
+            f"{model.source} holds both {named[0]} and {loose[0]}", "Point `source:` at one of them."
+        )
+    return None
 
 
 def _without_weights(artifact: Artifact) -> Artifact:

@@ -1,4 +1,5 @@
 import argparse
+import collections
 import fractions
 import json
 import os
@@ -36,6 +37,10 @@ EXTRAS = {
     "history": np.arange(5),
     "classes": np.array(["cat", "dog"]),
     "version": torch.__version__,
+    "curves": collections.defaultdict(list, loss=[0.5]),
+    "counts": [collections.defaultdict(kind, a=kind()) for kind in (int, float, dict, set, str)],
+    "recent": collections.deque([1, 2], maxlen=5),
+    "options": collections.ChainMap(collections.UserDict(a=collections.UserList([1]))),
 }
 
 FORMS = {
@@ -47,6 +52,9 @@ FORMS = {
         "state_dict": prefixed("model.", m.state_dict()),
         "optimizer_states": [optimizer_state(m)],
     },
+    "in a defaultdict": lambda m: collections.defaultdict(
+        dict, model=collections.defaultdict(None, m.state_dict())
+    ),
     "in a list": lambda m: [m.state_dict(), 7],
     "data parallel": lambda m: nn.DataParallel(m).state_dict(),
     "compiled": lambda m: prefixed("module._orig_mod.", m.state_dict()),
@@ -111,6 +119,15 @@ def test_shards_are_joined(tmp_path, save, suffix):
     assert_same_weights(loaded(tmp_path).model, trained())
     (tmp_path / f"part-1{suffix}").unlink()
     with pytest.raises(ModelError, match=f"part-1{suffix} is missing"):
+        loaded(tmp_path)
+
+
+def test_the_index_decides_which_shards_are_the_model(tmp_path):
+    write_shards(tmp_path, trained().state_dict(), save_file, ".safetensors")
+    save_file(trained(seed=1).state_dict(), tmp_path / "part-12.safetensors")
+    assert_same_weights(loaded(tmp_path).model, trained())
+    save_file(trained(seed=1).state_dict(), tmp_path / "best.safetensors")
+    with pytest.raises(ModelError, match="several checkpoints"):
         loaded(tmp_path)
 
 
@@ -253,6 +270,14 @@ def test_code_in_a_pickle_does_not_run(tmp_path):
     with pytest.raises(ModelError, match="mkdir"):
         loaded(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_function_that_a_defaultdict_names_is_refused(tmp_path):
+    torch.save(
+        {"model": trained().state_dict(), "more": collections.defaultdict(os.getcwd)}, tmp_path / "m.pt"
+    )
+    with pytest.raises(ModelError, match="getcwd"):
+        loaded(tmp_path)
 
 
 def test_a_whole_pickled_module_needs_trust(tmp_path):

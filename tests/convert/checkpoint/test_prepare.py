@@ -44,6 +44,22 @@ def pack(file, members):
     return file
 
 
+def test_the_models_archive_is_found_among_a_training_jobs_files(stages, tmp_path):
+    job = tmp_path / "job"
+    (job / "output").mkdir(parents=True)
+    (job / "checkpoints").mkdir()
+    pack(job / "output/model.tar.gz", {"model.pth": b"weights"})
+    pack(job / "output/output.tar.gz", {"log.txt": b"log"})
+    (job / "training_args.bin").write_text("x")
+    opened = stages.recipe(open_checkpoint, zoo_model(job))
+    assert (list(opened.source.files), opened.location) == (["model.pth"], f"{job}/output/model.tar.gz")
+    (job / "checkpoints/epoch-1.pt").write_text("x")
+    with pytest.raises(ModelError, match=r"both output/model\.tar\.gz and checkpoints/epoch-1\.pt"):
+        stages.recipe(open_checkpoint, zoo_model(job))
+    chosen = stages.recipe(open_checkpoint, zoo_model(job, key="checkpoints/epoch-1.pt"))
+    assert "checkpoints/epoch-1.pt" in chosen.source.files
+
+
 def test_a_factory_and_a_sagemaker_archive(stages, tmp_path):
     write_code(tmp_path / "layers.py", "WIDTH = 4")
     nets = write_code(tmp_path / "nets.py", CODE)

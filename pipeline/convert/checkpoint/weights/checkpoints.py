@@ -1,6 +1,8 @@
 """Reading a checkpoint into memory without running any code that it holds."""
 
 import argparse
+import array
+import collections
 import datetime
 import pathlib
 import pickle
@@ -99,7 +101,12 @@ def _harmless_globals() -> list[Any]:
     numpy_dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSUMm"}
     return [
         *(argparse.Namespace, types.SimpleNamespace, bytes, range, slice, frozenset),
-        *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
+        *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone, datetime.time),
+        *(collections.UserDict, collections.UserList, collections.ChainMap, array.array),
+        *(bool, int, float, str, list, tuple, dict),  # what a defaultdict names as its default
+        # PyTorch fills only plain dicts and lists. The default is dropped, and so is never called.
+        (lambda default=None: {}, "collections.defaultdict"),
+        (lambda items=(), longest=None: list(items), "collections.deque"),
         torch.torch_version.TorchVersion,
         *(np.ndarray, np.dtype, *numpy_dtypes),
         *(
