@@ -6,14 +6,14 @@ import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import ModelError, UnschedulableError, UsageError
 from pipeline.core.filenames import MANIFEST_FILE
+from pipeline.core.nesting import dotted
 from pipeline.core.signature import Signature, TensorSpec
 from pipeline.core.tasks import Graph
 from pipeline.runtime.checkout import check_out
@@ -37,14 +37,18 @@ class LoadedRelease:
         }
         self.close = weakref.finalize(self, resources.close)
 
-    def __call__(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
-        """Arrays that the model does not take are ignored, so a tokenizer's result can be passed as it is."""
+    def __call__(self, inputs: Mapping[str, Any]) -> Arrays:
+        """Arrays that the model does not take are ignored, so a tokenizer's result can be passed as it is.
+
+        An input with a dotted name may be given under that name, or nested as the model's forward() takes it.
+        """
         variant, names = self.manifest.variant, [spec.name for spec in self.inputs]
         if not self.close.alive:
             raise ModelError(f"{variant} has been closed", "Load it again.")
         if not isinstance(inputs, Mapping):
             raise ModelError(f"{variant} takes a dict of arrays", f"Its keys are {', '.join(names)}.")
-        given = {name: np.asarray(inputs[name]) for name in names if name in inputs}
+        flat = dotted(inputs, names)
+        given = {name: np.asarray(flat[name]) for name in names if name in flat}
         if not given and len(self._graphs) > 1:
             choices = (
                 f"{', '.join(graph.inputs)} for its {name} graph" for name, graph in self._graphs.items()

@@ -13,6 +13,7 @@ from pipeline.convert.checkpoint.formats.program_vetting import refuse_code
 from pipeline.convert.checkpoint.locating import find_checkpoint
 from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.arguments import Call
+from pipeline.convert.checkpoint.module.outputs import leaves
 from pipeline.convert.checkpoint.source import Source
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, TensorSpec
@@ -39,7 +40,7 @@ def describe(source: Source) -> Description:
     program = read(find_checkpoint(source)[0], source.loading.trust_pickle)
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     names: dict[Any, str] = {}
-    inputs = []
+    inputs, dotted = [], _dotted_names(program)
     for argument in _arguments(program):
         if isinstance(argument, ConstantArgument):
             continue
@@ -55,7 +56,9 @@ def describe(source: Source) -> Description:
                 is_batch = axis == 0 and BATCH not in names.values()
                 name = BATCH if is_batch else f"{argument.name}_{axis}"
                 shape.append(names.setdefault(private_api.formula_of(size), name))
-        inputs.append(TensorSpec(argument.name, str(tensor.dtype).removeprefix("torch."), tuple(shape)))
+        inputs.append(
+            TensorSpec(dotted[argument.name], str(tensor.dtype).removeprefix("torch."), tuple(shape))
+        )
     dims, limits = {}, {}
     for symbol, name in names.items():
         bounds = program.range_constraints[symbol]
@@ -78,15 +81,16 @@ def load(source: Source) -> tuple[torch.nn.Module, Call]:
     program = read(file, source.loading.trust_pickle)
     _refuse_training_mode(program, file)
     arguments, nesting = _arguments(program), program.call_spec.in_spec
-    names = [argument.name for argument in arguments if not isinstance(argument, ConstantArgument)]
+    dotted = _dotted_names(program)
 
     def call(module: Any, inputs: Mapping[str, Any]) -> Any:
-        if inputs.keys() != set(names):
+        names = {own: own if own in inputs else name for own, name in dotted.items()}
+        if inputs.keys() != set(names.values()):
             raise ModelError(
-                f"`inputs` has {', '.join(inputs)}, but {file} takes {', '.join(names)}",
+                f"`inputs` has {', '.join(inputs)}, but {file} takes {', '.join(dotted.values())}",
                 "Correct or remove it.",
             )
-        flat = [a.value if isinstance(a, ConstantArgument) else inputs[a.name] for a in arguments]
+        flat = [a.value if isinstance(a, ConstantArgument) else inputs[names[a.name]] for a in arguments]
         args, kwargs = nesting.unflatten(flat)
         return module(*args, **kwargs)
 
@@ -95,6 +99,20 @@ def load(source: Source) -> tuple[torch.nn.Module, Call]:
 
 def _arguments(program: Any) -> list[Any]:
     return [spec.arg for spec in program.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
+
+
+def _dotted_names(program: Any) -> dict[str, str]:
+    """By the archive's flat name for each tensor: `features_user` is `features.user`."""
+    own = [
+        None if isinstance(argument, ConstantArgument) else argument.name for argument in _arguments(program)
+    ]
+    args, kwargs = program.call_spec.in_spec.unflatten(own)
+    parameters = program.module_call_graph[0].signature.forward_arg_names or ()
+    nested = {**dict(zip(parameters, args, strict=False)), **kwargs}
+    paths = {
+        name: path for key, value in nested.items() for path, name in leaves(value, str, key) if path != key
+    }
+    return {name: paths.get(name, name) for name in own if name}
 
 
 def _refuse_training_mode(program: Any, file: Path) -> None:

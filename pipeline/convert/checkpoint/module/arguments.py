@@ -8,25 +8,43 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipeline.convert.checkpoint.module.containers import Pack, annotation_of_scripted, packer, resolved
 from pipeline.core.errors import ModelError
 
 Call = Callable[[nn.Module, Mapping[str, torch.Tensor]], Any]
 
 _Parameter = inspect.Parameter
+_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 
 
 def call_by_name(model: nn.Module, inputs: tuple[str, ...]) -> Call:
-    positional, keywords = _arguments(model, inputs)
+    annotations = {p.name: p.annotation for p in _parameters(model) if p.kind not in _VARIADIC}
+    packs: dict[str, Pack] = {}
+    for name in inputs:
+        root = _root(name, inputs, annotations)
+        annotation = resolved(annotations.get(root), model.forward) if root != name else None
+        packs[root] = packs.get(root) or packer(root, inputs, annotation)
+    positional, keywords = _arguments(model, tuple(packs))
     return lambda module, tensors: module(
-        *(tensors[name] for name in positional),
-        **{parameter: tensors[name] for parameter, name in keywords.items()},
+        *(packs[name](tensors) for name in positional),
+        **{parameter: packs[name](tensors) for parameter, name in keywords.items()},
     )
+
+
+def _root(name: str, inputs: tuple[str, ...], annotations: Mapping[str, Any]) -> str:
+    """The argument that an input is, or lies in. A dot may also be part of a plain name, as in `input.1`."""
+    root, _, rest = name.partition(".")
+    is_alone = sum(other.partition(".")[0] == root for other in inputs) == 1
+    is_plain = annotations.get(root, _Parameter.empty) in (_Parameter.empty, torch.Tensor)
+    if is_alone and is_plain and rest.isdecimal() and int(rest):
+        return name
+    return root if root in annotations or len(inputs) > len(annotations) else name
 
 
 def _arguments(model: nn.Module, inputs: tuple[str, ...]) -> tuple[list[str], dict[str, str]]:
     """The inputs to pass by position, and the input for each keyword."""
     parameters = _parameters(model)
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    named = {p.name: p for p in parameters if p.kind not in _VARIADIC}
     takes = {p.kind for p in parameters}
     bound = {name: name for name in inputs if name in named}
     rest = [name for name in inputs if name not in named]
@@ -39,7 +57,7 @@ def _arguments(model: nn.Module, inputs: tuple[str, ...]) -> tuple[list[str], di
             raise ModelError(f"forward() has no parameter {name}", f"Did you mean {meant[0]} in `inputs`?")
         bound[parameter.name] = rest.pop(0)
     absent = [p.name for p in named.values() if p.default is p.empty and p.name not in bound]
-    if absent or (rest and not takes & {_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD}):
+    if absent or (rest and not takes & set(_VARIADIC)):
         raise ModelError(
             f"`inputs` has {', '.join(inputs)}, but forward() takes {', '.join(named) or 'nothing'}",
             "List each parameter that has no default, and only parameters that it has.",
@@ -64,6 +82,7 @@ def _parameters(model: nn.Module) -> list[inspect.Parameter]:
                 argument.name.replace(".", "_"),
                 _Parameter.POSITIONAL_OR_KEYWORD,
                 default=None if argument.has_default_value() else _Parameter.empty,
+                annotation=annotation_of_scripted(argument.type),
             )
             for argument in arguments
         ]

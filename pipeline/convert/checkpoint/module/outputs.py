@@ -1,10 +1,10 @@
 """Naming what a model returns, and keeping the outputs that the zoo asks for."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pipeline.core.errors import ModelError
+from pipeline.core.nesting import entries_of
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ def named_outputs(
 
     Positions count entries that are None, so that a name does not shift when another output is switched off.
     """
-    entries = _entries(result)
+    entries = entries_of(result)
     anonymous = entries is None or (isinstance(result, list | tuple) and not hasattr(result, "_fields"))
     if entries is None:
         entries = {default: result}
@@ -58,15 +58,5 @@ def leaves(value: Any, leaf: type[T], name: str = "") -> Iterator[tuple[str, T]]
     if isinstance(value, leaf):
         yield name, value
     else:
-        for key, entry in (_entries(value) or {}).items():
+        for key, entry in (entries_of(value) or {}).items():
             yield from leaves(entry, leaf, f"{name}.{key}")
-
-
-def _entries(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, Mapping):
-        return {str(key): entry for key, entry in value.items()}
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, list | tuple):
-        return {str(key): value[i] for i, key in enumerate(getattr(value, "_fields", range(len(value))))}
-    return None
