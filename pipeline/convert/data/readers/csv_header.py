@@ -10,6 +10,7 @@ from pipeline.convert.data.records import SampleError
 
 LINES_SEARCHED = 20
 
+_LONGEST_LINE = 2**20
 _DELIMITERS = ",;\t|"
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 _REMEDY = "Start the file with a header row, and name the text's column as data: {columns: [...]}."
@@ -34,12 +35,14 @@ def find_header(start: list[str], reading: Reading) -> Header:
     return header
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
+def cells_of(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:_LONGEST_LINE]], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _split(number: int, line: str) -> Header:
-    return max((Header(number, mark, _cells(line, mark)) for mark in _DELIMITERS), key=lambda r: len(r.names))
+    return max(
+        (Header(number, mark, cells_of(line, mark)) for mark in _DELIMITERS), key=lambda r: len(r.names)
+    )
 
 
 def _filled(row: list[str]) -> int:
@@ -49,7 +52,7 @@ def _filled(row: list[str]) -> int:
 
 def _has_only_titles_above(row: Header, start: list[str], reading: Reading) -> bool:
     """A title is one cell. Notes of several are narrower than the table, and end in a blank line."""
-    above = [_filled(_cells(line, row.delimiter)) for line in start[: row.line - 1]]
+    above = [_filled(cells_of(line, row.delimiter)) for line in start[: row.line - 1]]
     widest = max(above, default=0)
     if widest >= _filled(row.names):
         return widest == 1 and bool(reading.columns)

@@ -48,7 +48,7 @@ def _texts(file: DataFile, portion: Portion, reading: Reading) -> Iterator[Recor
         if any(names.count(column) > 1 for column in columns):
             raise SampleError(f"two of its columns are named {columns[0]}", "Rename one.")
     positions = [names.index(column) for column in columns]
-    for where, row in _rows(file, portion, header):
+    for where, row in rows_below(file, portion, header):
         if not "".join(row).strip() or row == names:
             continue
         if len(row) <= max(positions) or "".join(row[len(names) :]).strip():
@@ -59,7 +59,7 @@ def _texts(file: DataFile, portion: Portion, reading: Reading) -> Iterator[Recor
             yield Record(where, value)
 
 
-def _rows(file: DataFile, portion: Portion, header: Header) -> Iterable[Record]:
+def rows_below(file: DataFile, portion: Portion, header: Header) -> Iterable[Record]:
     """Where a field spans lines, only reading from the start can tell where the rows begin."""
     blocks = partial(lines_of_blocks, file, portion, header.line)
     if has_blocks(file, portion) and all(_is_whole_row(line, header) for _, line in blocks()):

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.convert.data.conforming import Warnings, by_input, in_order, some
 from pipeline.convert.data.layout import Layout
 from pipeline.convert.data.records import DataFile, RawKind, Record, SampleError, is_media
+from pipeline.core.nesting import dotted, entries_of
 from pipeline.zoo.text.tree import suggestion
 
 T = TypeVar("T")
@@ -42,6 +43,19 @@ class Reading:
         """Whether the data is the model's inputs already."""
         return not self.columns and all(spec.name in names for spec in self.layout.signature.inputs)
 
+    def dotted(self, row: Any) -> Any:
+        """A sample that nests its inputs, as a mapping by their names. Any other is left as it is."""
+        names = [spec.name for spec in self.layout.signature.inputs]
+        roots = list(dict.fromkeys(name.partition(".")[0] for name in names))
+        if is_dataclass(row) or set(getattr(row, "_fields", ())) >= set(roots) != set(names):
+            row = entries_of(row)
+        elif isinstance(row, list | tuple) and len(row) == len(roots) and roots != names:
+            by_root = dict(zip(roots, row, strict=True))
+            has_keys = any(isinstance(item, Mapping) or is_dataclass(item) for item in row)
+            if (has_keys or len(row) < len(names)) and dotted(by_root, names).keys() >= set(names):
+                row = by_root
+        return dotted(row, [*names, *self.columns]) if isinstance(row, Mapping) else row
+
     def by_input(self, found: Mapping[str, T]) -> dict[str, T]:
         """Of named arrays: the zoo's `columns` in the order of the inputs, or else those named after them."""
         if self.columns:
@@ -51,7 +65,8 @@ class Reading:
     def picked(self, records: Iterable[Record]) -> Iterator[Record]:
         """For records that may be rows with labels and ids: only what the model takes of each."""
         first_keys: list[str] = []
-        for where, row in records:
+        for where, nested in records:
+            row = self.dotted(nested)
             try:
                 if keys := self._text_keys(row):
                     first_keys = first_keys or keys

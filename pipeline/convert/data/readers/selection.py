@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.convert.data.readers import arrays, csv_rows, json_lines, lines, tables
+from pipeline.convert.data.readers import arrays, csv_numbers, csv_rows, json_lines, lines, tables
 from pipeline.convert.data.readers.pairs import TowerReading
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.spread import Part, records_across
@@ -85,7 +85,9 @@ def _kinds(raw: RawKind | None) -> list[tuple[tuple[str, ...], Reader]]:
     if raw == "text":
         line_parts = partial(lines.text_parts, lines.filled_lines)
         return [*kinds, ((".csv", ".tsv"), csv_rows.csv_parts), ((".txt", ".text"), line_parts)]
-    return [(MEDIA_SUFFIXES[raw], _media), *kinds] if raw else kinds
+    if raw:
+        return [(MEDIA_SUFFIXES[raw], _media), *kinds]
+    return [*kinds, ((".csv", ".tsv"), csv_numbers.number_parts)]
 
 
 def _media(files: list[DataFile], reading: Reading) -> list[Part]:

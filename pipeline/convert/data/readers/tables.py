@@ -12,11 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.convert.data.conforming import as_array
+from pipeline.convert.data.readers.features import feature_columns, named_columns, unflattened
 from pipeline.convert.data.readers.pairs import TowerReading
 from pipeline.convert.data.readers.reading import Reading, blamed_on
 from pipeline.convert.data.readers.spread import Part, spread
 from pipeline.convert.data.records import DataFile, Record, SampleError
-from pipeline.core.signature import TensorSpec
+from pipeline.core.nesting import holds_any
 
 # Parquet is decoded from the start of a row group, so of a large set only some groups are sampled.
 _BYTES_TO_READ = 2**26
@@ -123,22 +124,51 @@ def _plan(schema: pa.Schema, reading: Reading) -> tuple[list[str], Callable[[_Ro
     if len(set(schema.names)) < len(schema.names):
         raise SampleError("two of its columns have the same name", "Rename one.")
     specs = reading.layout.signature.inputs
-    named = reading.chosen(schema.names) or schema.names
+    paths = _paths(schema, reading)
+    named = named_columns(list(paths), reading) or schema.names
     if isinstance(reading, TowerReading) and not reading.has_inputs(schema.names):
         return _plan_for_tower(schema, reading)
-    texts = [name for name in named if _is_text(schema.field(name).type)]
-    media = [name for name in named if _is_media(schema.field(name).type)]
+    texts = [name for name in named if name in schema.names and _is_text(schema.field(name).type)]
+    media = [name for name in named if name in schema.names and _is_media(schema.field(name).type)]
     if reading.raw == "text" and texts and not reading.has_inputs(schema.names):
         columns = reading.text_columns(texts)
         return columns, lambda row: reading.text_value([row[name].as_py() for name in columns])
     if reading.raw and len(media) == 1 and not reading.has_inputs(schema.names):
         return media, lambda row: _content(row[media[0]])
-    if len(specs) == 1 and len(reading.columns) > 1 and not isinstance(reading, TowerReading):
-        return named, lambda row: np.hstack([_cell(row, name) for name in named])
-    sources = reading.by_input({name: name for name in schema.names})
-    return list(sources.values()), lambda row: {
-        spec.name: _unflattened(_cell(row, sources[spec.name]), spec) for spec in specs
-    }
+    numeric = [name for name in schema.names if _is_number(schema.field(name).type)]
+    if _has_features(schema, named, numeric, reading):
+        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        own = feature_columns(schema.names, [name for name in numeric if name not in index], reading)
+    elif len(specs) == 1 and len(named) > 1 and reading.columns and not isinstance(reading, TowerReading):
+        own = {specs[0].name: named}
+    else:
+        own = {name: [path] for name, path in reading.by_input({path: path for path in paths}).items()}
+
+    def value(row: _Row) -> dict[str, np.ndarray]:
+        cells = {spec: [_cell(row, path, paths[path]) for path in own[spec.name]] for spec in specs}
+        return {s.name: unflattened(np.hstack(c) if len(c) > 1 else c[0], s) for s, c in cells.items()}
+
+    return list(dict.fromkeys(paths[path] for each in own.values() for path in each)), value
+
+
+def _paths(schema: pa.Schema, reading: Reading) -> dict[str, str]:
+    """The column of each name that can be read: its own, or a dotted one that reaches into it."""
+    wanted = [*(spec.name for spec in reading.layout.signature.inputs), *reading.columns]
+    paths: dict[str, str] = {}
+    for field in schema:
+        inside = [name for name in wanted if holds_any(field.name, [name]) and name not in schema.names]
+        paths |= dict.fromkeys(
+            inside if inside and pa.types.is_nested(field.type) else [field.name], field.name
+        )
+    return paths
+
+
+def _has_features(schema: pa.Schema, named: list[str], numeric: list[str], reading: Reading) -> bool:
+    """Whether an input is spread over several columns, each with one number."""
+    if reading.columns:
+        return set(named) <= set(numeric) and len(named) > len(reading.layout.signature.inputs)
+    is_flat = not any(pa.types.is_nested(field.type) for field in schema)
+    return is_flat and bool(numeric) and not reading.raw and not reading.has_inputs(schema.names)
 
 
 def _plan_for_tower(schema: pa.Schema, reading: TowerReading) -> tuple[list[str], Callable[[_Row], Any]]:
@@ -164,6 +194,10 @@ def _is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind)
 
 
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
 def _is_text(kind: pa.DataType) -> bool:
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
@@ -184,8 +218,13 @@ def _content(cell: pa.Scalar) -> bytes:
     return content
 
 
-def _cell(row: _Row, name: str) -> np.ndarray:
-    cell = row[name]
+def _cell(row: _Row, name: str, column: str) -> np.ndarray:
+    cell = row[column]
+    for key in name.removeprefix(column).split(".")[1:]:
+        try:
+            cell = cell[int(key) if isinstance(cell, pa.ListScalar) and key.isdecimal() else key]
+        except (KeyError, IndexError, TypeError):
+            raise SampleError(f"its {column} has no {name}", "Name the fields after the inputs.") from None
     if not cell.is_valid:
         raise SampleError(f"{name} is null", "Remove or repair that row.")
     if isinstance(cell, pa.FixedShapeTensorScalar):
@@ -193,10 +232,3 @@ def _cell(row: _Row, name: str) -> np.ndarray:
     if isinstance(cell, pa.ListScalar) and pa.types.is_primitive(cell.type.value_type):
         return cell.values.to_numpy(zero_copy_only=False)
     return as_array(cell.as_py())
-
-
-def _unflattened(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
-    """Tables often hold a tensor as one flat list."""
-    sizes = [dim for dim in spec.shape[1:] if isinstance(dim, int)]
-    is_flat = array.ndim == 1 and len(sizes) == len(spec.shape) - 1 and array.size == math.prod(sizes)
-    return array.reshape(sizes) if is_flat else array
