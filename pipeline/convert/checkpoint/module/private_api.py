@@ -16,6 +16,12 @@ from torch.ao.quantization.fx import _decomposed  # noqa: F401
 QUANTIZE_OPERATORS = torch.ops.quantized_decomposed
 # Where nn.LSTM and nn.GRU find their functions. Unless those are replaced, the trace fixes the length.
 RECURRENT_FUNCTIONS = torch._VF
+# Two more of those. Users import the public functions that call them by name, where no patch reaches.
+PACK, UNPACK = "_pack_padded_sequence", "_pad_packed_sequence"
+# nn.Transformer branches on a mask's values with this, which a trace cannot follow.
+CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
+# Tells the exporter a fact about a size that depends on the data.
+assume = torch._check
 # An RNN's second list of its parameters, whose values must not count as part of its architecture.
 RECURRENT_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
 # A graph that kept one of the exporter's stand-ins for a weight has no values for it.
@@ -45,6 +51,11 @@ def assumptions(traced: torch.Tensor, symbols: Iterable[Any]) -> Iterator[Any]:
         yield symbol >= bounds.lower
         if bounds.upper.is_Integer:
             yield symbol <= bounds.upper
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often it was changed in place, which tells whether a mask is still the one that it was."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_draft(program: Any) -> bool:

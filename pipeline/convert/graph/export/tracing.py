@@ -14,7 +14,6 @@ from pipeline.convert.checkpoint.formats import torchscript
 from pipeline.convert.checkpoint.module import private_api, quantized
 from pipeline.convert.checkpoint.module.factory import same
 from pipeline.convert.checkpoint.module.network import Network, without_fast_path
-from pipeline.convert.graph.export import recurrent
 from pipeline.convert.graph.export.dynamic_dims import (
     rename_dims,
     static_channels,
@@ -24,8 +23,10 @@ from pipeline.convert.graph.export.dynamic_dims import (
 )
 from pipeline.convert.graph.export.failures import explain
 from pipeline.convert.graph.export.size_assumptions import Doubt, doubts, settle, watching_sizes
+from pipeline.convert.graph.export.stand_ins import recurrent
 from pipeline.convert.graph.export.stand_ins.end_tokens import last_end_tokens
 from pipeline.convert.graph.export.stand_ins.experts import dense_experts
+from pipeline.convert.graph.export.stand_ins.standing_in import standing_in
 from pipeline.convert.graph.passes.attention.empty_rows import zero_fully_masked_rows
 from pipeline.convert.graph.passes.convolutions import drop_stand_in_biases
 from pipeline.core.errors import ModelError
@@ -56,7 +57,7 @@ def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doub
     network.requires_grad_(False)
     with (
         watching_sizes() as places,
-        recurrent.dynamic_lengths(),
+        standing_in(network),
         without_fast_path(),
         static_channels(network),
         dense_experts(),

@@ -1,0 +1,69 @@
+"""Putting the stand-ins in place while a model is traced. Its reference never sees them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from pipeline.convert.checkpoint.module import private_api
+from pipeline.convert.graph.export.stand_ins import bags, functions, masks, pooling
+from pipeline.convert.graph.export.stand_ins.packed import packed_sequences
+from pipeline.convert.graph.export.stand_ins.recurrent import dynamic_lengths
+from pipeline.convert.graph.export.stand_ins.selections import Selections
+
+# Each takes the arguments of the function that it stands in for, and may return NotImplemented.
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    **bags.STAND_INS,
+    **functions.STAND_INS,
+    **masks.STAND_INS,
+    **pooling.STAND_INS,
+}
+
+
+class _StandIns(TorchFunctionMode):
+    def __init__(self, selections: Selections) -> None:
+        super().__init__()
+        self._selections = selections
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # in a branch of torch.cond
+            return func(*args, **kwargs)
+        result = masks.stand_in(self._selections, func, args, kwargs)
+        if result is NotImplemented and func in _STAND_INS:
+            result = _STAND_INS[func](*args, **kwargs)
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+            self._selections.numbers.note(func, args, kwargs, result)
+        return result
+
+
+@contextmanager
+def standing_in(network: nn.Module) -> Iterator[None]:
+    forward = network.forward
+
+    # The mode is entered within the trace, so that it comes before the exporter's own.
+    def traced(*tensors: torch.Tensor) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # the exporter's second try
+            return forward(*tensors)
+        selections = Selections()
+        with packed_sequences(selections), _StandIns(selections):
+            return forward(*tensors)
+
+    with (
+        mock.patch.object(network, "forward", traced),
+        mock.patch(private_api.CAUSAL_MASK_DETECTOR, _is_said_to_be_causal),
+        dynamic_lengths(),
+    ):
+        yield
+
+
+def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """A causal mask that is not recognised is applied like any other, with the same result."""
+    return is_causal is True
