@@ -234,3 +234,20 @@ def test_the_check_fuses_nothing_across_an_overflow(tmp_path, body):
     )
     onnx.save(onnx.shape_inference.infer_shapes(model), tmp_path / "model.onnx")
     assert faithful_session(tmp_path, tmp_path)({"x": np.array([[300]], np.float32)})["y"] == np.inf
+
+
+def test_a_gru_builds_behind_layers_in_bf16(stages):
+    proto = parse(
+        """(float[batch,5,8] x) => (float[5,1,batch,8] y) {
+            first = MatMul(x, w0)\n second = MatMul(first, w1)\n steps = Transpose<perm=[1,0,2]>(second)
+            y = GRU<hidden_size=8, linear_before_reset=1>(steps, w2, w3)
+        }""",
+        w0=weights(8, 8),
+        w1=weights(8, 8, seed=1),
+        w2=weights(1, 24, 8),
+        w3=weights(1, 24, 8, seed=1),
+    )
+    subject = Subject(stages, proto, {"x": normal(20, 5, 8)})
+    lowered = subject.lower("bf16")
+    assert [row["dtype"] for row in rows(lowered).values()] == ["bf16", "fp32", "fp32"]
+    assert subject.build(lowered)

@@ -62,6 +62,8 @@ class WideNodes:
         for node in model.graph:
             if self._needs_exact_input(node):
                 self._widen_arithmetic_before(node)
+            if node.op_type == "GRU" and dtype == ir.DataType.BFLOAT16:
+                self._widen_last_step_before(node)
             if reason := spared.get(name_of(node.outputs[0])):
                 self.reasons.setdefault(node, reason)
         self._groups = [*(mask.nodes for mask in masks), *_quantized_groups(model.graph)]
@@ -162,6 +164,17 @@ class WideNodes:
             if producer.op_type in _ARITHMETIC or (is_angle and producer.op_type in ("MatMul", "Einsum")):
                 self.reasons.setdefault(producer, reason)
                 waiting += producer.inputs
+
+    def _widen_last_step_before(self, node: ir.Node) -> None:
+        """TensorRT-RTX's compiler fails on a GRU whose sequence comes straight from a cast."""
+        waiting, seen = [node.inputs[0]], set()
+        while waiting:
+            value = waiting.pop()
+            producer = value.producer() if value is not None and is_float(value) else None
+            if producer is not None and producer not in seen:
+                seen.add(producer)
+                self.reasons.setdefault(producer, "it feeds a GRU, which runs in fp32")
+                waiting += producer.inputs if producer.op_type in MOVERS else ()
 
     def _widen_together(self, groups: list[set[ir.Node]]) -> None:
         while mixed := [g for g in groups if 0 < len(g & self.reasons.keys()) < len(g)]:
