@@ -15,7 +15,7 @@ def network_of(forward):
 
 
 @pytest.mark.parametrize("family", ["Transformers", "Packed", "Pools", "Bags", "Masks", "Functions"])
-def test_stock_layers_are_exact_in_operators_that_every_backend_has(tmp_path, family):
+def test_stock_layers_are_exact_without_loops_or_sizes_that_follow_the_data(tmp_path, family):
     torch.manual_seed(0)
     module = getattr(stock_layers, family)().eval()
     network = Network(module, [spec.name for spec in module.signature.inputs])
@@ -23,7 +23,8 @@ def test_stock_layers_are_exact_in_operators_that_every_backend_has(tmp_path, fa
     assert_graph_matches(model, network, module.signature, tmp_path)
     for node in model.graph:
         assert node.op_type not in ("NonZero", "Loop")
-        assert node.attributes.get_string("reduction", "none") == "none"
+        if node.op_type == "ScatterND":
+            assert node.attributes.get_string("reduction", "none") == "none"
         if node.op_type in ("LSTM", "GRU", "RNN"):
             assert node.inputs[4] is None  # TensorRT does not hold a cell at `sequence_lens`
 

@@ -66,7 +66,7 @@ def _ragged(
     """Each bag's row and its sum of shares, by way of tensors whose sizes do not depend on the offsets.
 
     The ids are cut into tiles as wide as the mean bag. A bag is its head, which runs to the next cut, and
-    then its part of each tile that starts within it.
+    then its part of each tile that starts within it. Scattering every id's row would be far slower.
     """
     total = ids.shape[0]
     edges = offsets if has_end else torch.cat([offsets, offsets.new_full((1,), total)])
@@ -82,16 +82,22 @@ def _ragged(
         places = torch.where(places < lasts, places, total)
         return table.pooled(ids[places], shares[places], is_max), shares[places].sum(1, keepdim=True)
 
-    cuts = torch.arange(starts.shape[0]) * width
-    owns = (starts <= cuts) & (cuts < ends)  # [bags, tiles]
-    next_cuts = (starts + (width - 1)).div(width, rounding_mode="trunc") * width
-    heads, head_counts = pieces(starts, torch.minimum(ends, next_cuts))
-    tiles, tile_counts = pieces(cuts[:, None], torch.where(owns, ends, 0).amax(0)[:, None])
-    counts = head_counts + owns.to(shares.dtype) @ tile_counts
+    first_tiles = (starts + (width - 1)).div(width, rounding_mode="trunc")
+    heads, head_counts = pieces(starts, torch.minimum(ends, first_tiles * width))
+    # A tile belongs to the last bag that starts at or before it.
+    numbers = torch.arange(starts.shape[0])
+    begun = numbers.new_zeros(starts.shape[0] + 1).scatter_add(0, first_tiles[:, 0], torch.ones_like(numbers))
+    owners = begun.cumsum(0)[:-1] - 1
+    tiles, tile_counts = pieces(numbers[:, None] * width, ends[owners])
+    counts = head_counts.scatter_add(0, owners[:, None], tile_counts)
+    places = owners[:, None].expand_as(tiles)
     if not is_max:
-        return heads + owns.to(shares.dtype) @ tiles, counts
-    tails = torch.where(owns[..., None] & (tile_counts > 0), tiles, -torch.inf).amax(1)
-    return torch.where(head_counts > 0, torch.maximum(heads, tails), tails), counts
+        return heads.scatter_add(0, places, tiles), counts
+    heads, tiles = (
+        torch.where(head_counts > 0, heads, -torch.inf),
+        torch.where(tile_counts > 0, tiles, -torch.inf),
+    )
+    return heads.scatter_reduce(0, places, tiles, "amax"), counts
 
 
 def _embedding(

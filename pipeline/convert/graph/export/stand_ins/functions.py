@@ -35,8 +35,8 @@ def _median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any
     return torch.return_types.median((values, indices))
 
 
-def _extreme(name: str, input: Tensor, dim: Any = (), keepdim: bool = False, **others: Any) -> Tensor:
-    if others or not input.ndim or dim not in (None, (), []):
+def _extreme(name: str, input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    if not input.ndim or dim not in (None, (), []):
         return NotImplemented
     return getattr(input, name)(list(range(input.ndim)), keepdim)
 
@@ -114,24 +114,21 @@ def _avg_pool(
     return means * (math.prod(kernel) / divisor_override)
 
 
+_ALSO_METHODS: dict[str, Callable[..., Any]] = {
+    "amax": partial(_extreme, "amax"),
+    "amin": partial(_extreme, "amin"),
+    "cummax": partial(_running_extreme, "cummax"),
+    "cummin": partial(_running_extreme, "cummin"),
+    "cumprod": _cumprod,
+    "hypot": _hypot,
+    "kthvalue": _kthvalue,
+    "median": _median,
+}
 STAND_INS: dict[Any, Callable[..., Any]] = {
     torch.cdist: _cdist,
     torch.searchsorted: _searchsorted,
     functional.rrelu: _rrelu,
     functional.avg_pool2d: partial(_avg_pool, 2),
     functional.avg_pool3d: partial(_avg_pool, 3),
-    **{
-        getattr(owner, name): stand_in
-        for owner in (torch, Tensor)
-        for name, stand_in in {
-            "amax": partial(_extreme, "amax"),
-            "amin": partial(_extreme, "amin"),
-            "cummax": partial(_running_extreme, "cummax"),
-            "cummin": partial(_running_extreme, "cummin"),
-            "cumprod": _cumprod,
-            "hypot": _hypot,
-            "kthvalue": _kthvalue,
-            "median": _median,
-        }.items()
-    },
+    **{getattr(owner, name): one for owner in (torch, Tensor) for name, one in _ALSO_METHODS.items()},
 }

@@ -1,5 +1,6 @@
 """Putting the stand-ins in place while a model is traced. Its reference never sees them."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -36,12 +37,21 @@ class _StandIns(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # in a branch of torch.cond
             return func(*args, **kwargs)
         result = masks.stand_in(self._selections, func, args, kwargs)
-        if result is NotImplemented and func in _STAND_INS:
+        if result is NotImplemented and func in _STAND_INS and _takes(_STAND_INS[func], args, kwargs):
             result = _STAND_INS[func](*args, **kwargs)
         if result is NotImplemented:
             result = func(*args, **kwargs)
             self._selections.numbers.note(func, args, kwargs, result)
         return result
+
+
+def _takes(stand_in: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """PyTorch has other spellings, such as `axis` and `out`. Those calls are left to the exporter."""
+    try:
+        inspect.signature(stand_in).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 @contextmanager
