@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from pipeline.convert.checkpoint.steps import Opened
 from pipeline.convert.context import RejectedError, StageFailedError
 from pipeline.convert.data.samples_stage import Sampled
 from pipeline.convert.engine.build_stage import Built
@@ -83,6 +84,7 @@ class Prepared:
     exported: Eventual[Exported]
     rewritten: Eventual[Rewritten]  # the float graph that every precision starts from
     reference: Eventual[Referenced]  # validation/, shapes/
+    opened: Opened
 
     @property
     def signature(self) -> Artifact:

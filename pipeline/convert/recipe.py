@@ -104,7 +104,7 @@ async def _prepare_graph(
     graphs = asyncio.create_task(float_graph())
     truth = asyncio.create_task(reference(steps, model, opened, signature, samples.artifact))
     await all_of([graphs, truth])
-    return Prepared(graph, own, takes, samples, *graphs.result(), truth.result())
+    return Prepared(graph, own, takes, samples, *graphs.result(), truth.result(), opened)
 
 
 async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:

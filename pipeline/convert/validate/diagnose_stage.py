@@ -12,6 +12,8 @@ from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 
+AT_EXPORT = "It first diverges at the export stage: the exporter's own graph differs from the model."
+
 
 @dataclass(frozen=True)
 class Diagnose(Stage[str]):

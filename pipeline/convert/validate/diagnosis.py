@@ -11,6 +11,7 @@ import onnx_ir as ir
 from pipeline.convert.graph.edit import add_ints, insert_before
 from pipeline.convert.graph.names import LAYOUT_MARK, FreshNames, layer_name, name_nodes
 from pipeline.convert.graph.queries import name_of
+from pipeline.convert.validate.diagnose_stage import AT_EXPORT
 from pipeline.convert.validate.measure import summarize
 from pipeline.core.batches import Arrays, Batch
 from pipeline.core.errors import ModelError
@@ -52,10 +53,7 @@ class Diagnosis:
         """`pairs` are batches of inputs with their reference outputs. `remedy` is for a loss of precision."""
         inputs, reference = self._worst(pairs)
         if self._diverges(self.exported, inputs, reference):
-            return (
-                "It first diverges at the export stage: the exporter's own graph differs from the model. "
-                "Look for Python code that depends on a tensor's values or size, or on chance."
-            )
+            return AT_EXPORT
         model = load_graph(self.exported)
         for name in self.replay(model):
             save_graph(model, self.scratch / "replayed")

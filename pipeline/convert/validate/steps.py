@@ -9,7 +9,8 @@ from pipeline.convert.context import RejectedError, StageFailedError, Steps
 from pipeline.convert.engine.steps import TargetNodes
 from pipeline.convert.precision.calibrate.steps import has_calibration_data
 from pipeline.convert.validate.check_stage import Check, Evidence, Measured
-from pipeline.convert.validate.diagnose_stage import Diagnose
+from pipeline.convert.validate.diagnose_stage import AT_EXPORT, Diagnose
+from pipeline.convert.validate.export_fault_stage import FindExportFault
 from pipeline.convert.validate.reference_stage import Reference, Referenced
 from pipeline.convert.validate.task_stage import SCORES, CheckTask, TaskReference
 from pipeline.convert.validate.validate_stage import Validate
@@ -127,7 +128,18 @@ async def diagnose(steps: Steps, order: Order, prepared: Prepared, lowered: Arti
         _remedy(order, prepared),
         order.model.skip_passes,
     )
-    return (await steps.run(stage, precision=precision, part=dialect)).info
+    found = (await steps.run(stage, precision=precision, part=dialect)).info
+    if found == AT_EXPORT:
+        fault = FindExportFault(
+            **prepared.opened.fields,
+            signature=prepared.signature,
+            exported=prepared.exported.artifact,
+            samples=_held_out(prepared.samples.artifact),
+            outputs=order.model.outputs,
+        )
+        with suppress(StageFailedError):
+            return f"{found} {(await steps.run(fault, part='export')).info}".strip()
+    return found
 
 
 def _remedy(order: Order, prepared: Prepared) -> str:

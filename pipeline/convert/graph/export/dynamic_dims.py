@@ -1,18 +1,22 @@
 """Keeping dynamic dims dynamic, under the zoo's names."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import onnx_ir as ir
 import sympy
 import torch
 from torch import nn
+from torch.fx.experimental.sym_node import SymNode
 
 from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.network import Network
+from pipeline.convert.checkpoint.module.user_errors import Line
+from pipeline.convert.graph.export.failures import Site, running_lines
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature, is_sum, same_sum, size_of, terms_of
 
@@ -44,7 +48,9 @@ def traced_axes(inputs: Sequence[Any], signature: Signature) -> list[TracedAxis]
     ]
 
 
-def symbol_names(axes: list[TracedAxis], signature: Signature, places: Mapping[Any, str]) -> dict[Any, str]:
+def symbol_names(
+    axes: list[TracedAxis], signature: Signature, places: list[tuple[Any, Line]]
+) -> dict[Any, str]:
     """The dim or the sum that each of the exporter's symbols stands for. One that is not free is an error."""
     names = {size: dim for _, dim, size in reversed(axes) if size.is_Symbol}
     meanings = {symbol: _as_formula(dim) for symbol, dim in names.items()}
@@ -61,16 +67,43 @@ def symbol_names(axes: list[TracedAxis], signature: Signature, places: Mapping[A
                 "Write an axis that is a sum of others as one, such as `past + new`, or give each one size.",
             )
         traced = size_of(dim, tracing_sizes(signature))
-        lines = [line for fact, line in places.items() if fact.is_Equality and fact.rhs == traced]
+        lines = [line for fact, line in places if fact.is_Equality and fact.rhs == traced]
+        site = Site(lines[:1])
+        own = "Use tensor.shape, not a constant, len(), int() or range(); or give the dim one size."
         raise ModelError(
-            f"The model fixes the dim {dim} of {name} at {traced}" + (f", at {lines[0]}" if lines else ""),
-            "Use tensor.shape, not a constant, len(), int() or range(); or give the dim one size.",
+            f"The model fixes the dim {dim} of {name} at {traced}{site}",
+            own if site.is_users else "Give the dim one size, with an entry for each size that you need.",
         )
     return names
 
 
 def _as_formula(axis: str) -> Any:
     return sympy.Add(*(sympy.Symbol(term) if isinstance(term, str) else term for term in terms_of(axis)))
+
+
+@contextmanager
+def watching_comparisons() -> Iterator[dict[Any, Line]]:
+    """The last line at which an operator read each dim as a number, or compared it with one."""
+    lines: dict[Any, Line] = {}
+    compare, read = torch.SymInt.__eq__, SymNode.guard_int
+
+    def note(size: Any, number: Any) -> None:
+        if type(number) is int and number > 1 and size.is_Symbol and (running := running_lines()):
+            lines[sympy.Eq(size, number, evaluate=False)] = running[-1]
+
+    def equals(size: Any, other: Any) -> Any:
+        note(private_api.formula_of(size), other)
+        return compare(size, other)
+
+    def as_number(node: Any, *place: Any) -> Any:
+        note(node.expr, node.hint)
+        return read(node, *place)
+
+    with (
+        mock.patch.object(torch.SymInt, "__eq__", equals),
+        mock.patch.object(SymNode, "guard_int", as_number),
+    ):
+        yield lines
 
 
 @contextmanager

@@ -13,22 +13,28 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import onnx_ir as ir
 import sympy
 import torch
 
 from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.network import Network
-from pipeline.convert.checkpoint.module.user_errors import is_users, place
+from pipeline.convert.checkpoint.module.user_errors import Line, is_model_code
+from pipeline.convert.graph.export.dynamic_dims import tracing_sizes
+from pipeline.convert.graph.export.first_difference import (
+    EXPORTERS_FAULT,
+    agrees,
+    first_difference,
+    lines_run,
+)
+from pipeline.core.batches import Run
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, Signature, dims_in, size_of
 from pipeline.runtime.runners.emulation import session_as_written
 
 Sizes = dict[str, int]
-Places = dict[Any, str]  # a sympy condition, and the line of the user's code that relied on it
+Places = dict[Any, Line]  # a sympy condition, and the line of the model's code that relied on it
 
-_MAX_RELATIVE_ERROR = 1e-3  # far above fp32's noise
 _CONVERSIONS = {torch.SymBool: ["__bool__"], torch.SymInt: ["__bool__", "__int__", "__index__"]}
 
 
@@ -36,24 +42,24 @@ _CONVERSIONS = {torch.SymBool: ["__bool__"], torch.SymInt: ["__bool__", "__int__
 class Doubt:
     sizes: Sizes
     condition: str = "the condition that it was traced under"
-    place: str = ""
+    line: Line | None = None
 
 
 @contextmanager
 def watching_sizes() -> Iterator[Places]:
-    """Record where the user's code turns a symbolic size into a plain bool or int."""
+    """Record where the model's code turns a symbolic size into a plain bool or int."""
     places: Places = {}
 
     def watched(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def convert(value: Any) -> Any:
             expression, caller = private_api.formula_of(value), sys._getframe(1)
             result = original(value)
-            if is_users(caller.f_code.co_filename):
+            if is_model_code(caller.f_code.co_filename):
                 if isinstance(value, torch.SymBool):
                     condition = expression if result else sympy.Not(expression)
                 else:
                     condition = sympy.Eq(expression, result)
-                places.setdefault(condition, place(caller.f_code.co_filename, caller.f_lineno))
+                places.setdefault(condition, Line(caller.f_code.co_filename, caller.f_lineno))
             return result
 
         return convert
@@ -69,19 +75,20 @@ def doubts(
     traced: torch.Tensor, names: Mapping[Any, str], places: Places, signature: Signature
 ) -> list[Doubt]:
     """A small size that breaks each assumption. `names` has the dim that each symbol stands for."""
-    conditions = [*places, *private_api.assumptions(traced, names)]
+    own = [condition for condition, line in places.items() if line.is_users]
+    conditions = [*own, *private_api.assumptions(traced, names)]
     corners = [sizes for _, sizes in signature.cases()]
     found: dict[tuple[int, ...], Doubt] = {}
     for condition in dict.fromkeys(conditions):
         if not condition.free_symbols or not condition.free_symbols <= names.keys():
             continue
         # Validation runs every corner anyway. For the user's own line, an error that names it is worth more.
-        if condition not in places and any(_breaks(condition, names, sizes) for sizes in corners):
+        if condition not in own and any(_breaks(condition, names, sizes) for sizes in corners):
             continue
         candidates = _candidates(signature, dims_in(names[symbol] for symbol in condition.free_symbols))
         if sizes := next((sizes for sizes in candidates if _breaks(condition, names, sizes)), None):
             text = str(condition.xreplace({symbol: sympy.Symbol(name) for symbol, name in names.items()}))
-            found.setdefault(tuple(sizes.values()), Doubt(sizes, text, places.get(condition, "")))
+            found.setdefault(tuple(sizes.values()), Doubt(sizes, text, places.get(condition)))
     return list(found.values())
 
 
@@ -93,22 +100,39 @@ def settle(
     graph = session_as_written(model, scratch, torch.get_num_threads())
     for doubt in open_doubts:
         inputs = network.made_up_inputs(signature, doubt.sizes)
-        sizes = ", ".join(f"{name} = {size}" for name, size in doubt.sizes.items())
         try:
             expected = network.run(inputs)
         except ModelError:
-            print(f"The model needs {doubt.condition}: PyTorch itself fails at {sizes}.")
+            print(f"The model needs {doubt.condition}: PyTorch itself fails at {_shown(doubt.sizes)}.")
             continue
-        try:
-            actual = graph(inputs)
-        except ModelError:
-            actual = {}
-        if not all(name in actual and _close(actual[name], array) for name, array in expected.items()):
-            raise ModelError(
-                f"The model's code depends on a size{f', at {doubt.place}' if doubt.place else ''}: "
-                f"its graph holds only where {doubt.condition}, and is wrong at {sizes}",
-                "Compute the same thing without that branch, or narrow `dims` to one side of it.",
+        if not agrees(graph, inputs, expected):
+            raise _wrong_graph(doubt, graph, model, network, signature, scratch)
+
+
+def _wrong_graph(
+    doubt: Doubt, graph: Run, model: ir.Model, network: Network, signature: Signature, scratch: Path
+) -> ModelError:
+    """The code is the cause only if it takes another path at that size, and the traced path is right."""
+    sizes = tracing_sizes(signature)
+    inputs = network.made_up_inputs(signature, sizes)
+    if agrees(graph, inputs, network.run(inputs)):
+        traced, sizes = lines_run(network, inputs), doubt.sizes
+        inputs = network.made_up_inputs(signature, sizes)
+        paths = itertools.zip_longest(traced, lines_run(network, inputs))
+        if fork := next((taken or left for left, taken in paths if left != taken), None):
+            line = doubt.line or fork
+            own = "Compute the same thing without that branch, or narrow `dims` to one side of it."
+            return ModelError(
+                f"The model's code depends on a size, at {line}: "
+                f"its graph holds only where {doubt.condition}, and is wrong at {_shown(sizes)}",
+                own if line.is_users else "Narrow `dims` to one side of it, with an entry for each side.",
             )
+    found = first_difference(model, network, inputs, scratch) or ""
+    return ModelError(f"The exported graph is wrong at {_shown(sizes)}. {found}".strip(), EXPORTERS_FAULT)
+
+
+def _shown(sizes: Sizes) -> str:
+    return ", ".join(f"{name} = {size}" for name, size in sizes.items())
 
 
 def _breaks(condition: Any, names: Mapping[Any, str], sizes: Sizes) -> bool:
@@ -132,11 +156,3 @@ def _sizes(bounds: DimRange) -> list[int]:
     sizes = {*range(bounds.min, bounds.min + 65), bounds.opt, bounds.max}
     sizes |= {2**power + step for power in range(bounds.max.bit_length()) for step in (0, 1)}
     return sorted(size for size in sizes if bounds.min <= size <= bounds.max)
-
-
-def _close(actual: np.ndarray, expected: np.ndarray) -> bool:
-    if actual.shape != expected.shape:
-        return False
-    finite = np.isfinite(expected)
-    actual, expected = actual[finite].astype(np.float64), expected[finite].astype(np.float64)
-    return bool(np.linalg.norm(actual - expected) <= _MAX_RELATIVE_ERROR * np.linalg.norm(expected) + 1e-6)

@@ -20,10 +20,11 @@ from pipeline.convert.graph.export.dynamic_dims import (
     symbol_names,
     traced_axes,
     tracing_sizes,
+    watching_comparisons,
 )
 from pipeline.convert.graph.export.failures import explain
 from pipeline.convert.graph.export.size_assumptions import Doubt, doubts, settle, watching_sizes
-from pipeline.convert.graph.export.stand_ins import recurrent
+from pipeline.convert.graph.export.stand_ins import recurrent, scatters
 from pipeline.convert.graph.export.stand_ins.end_tokens import last_end_tokens
 from pipeline.convert.graph.export.stand_ins.experts import dense_experts
 from pipeline.convert.graph.export.stand_ins.standing_in import standing_in
@@ -57,6 +58,7 @@ def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doub
     network.requires_grad_(False)
     with (
         watching_sizes() as places,
+        watching_comparisons() as compared,
         standing_in(network),
         without_fast_path(),
         static_channels(network),
@@ -68,7 +70,7 @@ def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doub
     values = {node.name: node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")}
     inputs = [values[name] for name in traced.graph_signature.user_inputs]
     axes = traced_axes(inputs, signature)
-    names = symbol_names(axes, signature, places)
+    names = symbol_names(axes, signature, [*places.items(), *compared.items()])
     rename_dims(model, axes, signature)
     write_loops(model)
     drop_stand_in_biases(model)
@@ -120,13 +122,13 @@ def _export(network: Network, signature: Signature) -> Any:
             _example(signature),
             dynamic_shapes=(dynamic,),
             opset_version=OPSET,
-            custom_translation_table=recurrent.translations(),
+            custom_translation_table=recurrent.translations() | scatters.translations(),
             dynamo=True,
             optimize=False,
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
-        raise explain(error) from error
+        raise explain(error, network) from error
     if private_api.is_draft(program):
         raise ModelError(
             "The exporter fell back to a draft, which follows one branch of the model's control flow",

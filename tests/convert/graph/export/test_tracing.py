@@ -89,7 +89,7 @@ def by_loop(self, x):
     [
         (by_len, r", at .*test_tracing\.py:\d+ \(`return x\.view"),
         (by_loop, ", at .*range"),
-        (by_constant, ""),
+        (by_constant, r", at .*torch\.ones\(4, 4\)`\) in your code"),
     ],
 )
 def test_a_frozen_dim_is_an_error(tmp_path, forward, place):
