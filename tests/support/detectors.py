@@ -32,7 +32,8 @@ def spread(model):
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Conv2d | nn.Linear | nn.ConvTranspose2d):
             nn.init.kaiming_normal_(layer.weight)
-            nn.init.zeros_(layer.bias)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
             layer.weight.data *= 0.1 if "bbox_pred" in name or "regression_head" in name else 0.8
             if name.endswith("regression_head.bbox_reg") and isinstance(model, detection.FCOS):
                 nn.init.ones_(layer.bias)
@@ -41,7 +42,7 @@ def spread(model):
 
 def ssd(**options):
     anchors = DefaultBoxGenerator([[2], [2]], min_ratio=0.2, max_ratio=0.5)
-    options = {"topk_candidates": 20, "detections_per_img": 40, "score_thresh": 0.3, **options}
+    options = {"topk_candidates": 20, "detections_per_img": 60, "score_thresh": 0.3, **options}
     backbone = Backbone()
     backbone.out_channels = [WIDTH, WIDTH]
     return spread(detection.ssd.SSD(backbone, anchors, (64, 48), CLASSES, **options))
@@ -56,7 +57,7 @@ def retinanet():
 
 def fcos():
     anchors = AnchorGenerator(((8,), (16,)), ((1.0,),) * 2)
-    options = {"topk_candidates": 200, "detections_per_img": 30, "score_thresh": 0.6, **SIZES}
+    options = {"topk_candidates": 200, "detections_per_img": 99, "score_thresh": 0.7, **SIZES}
     head = FCOSHead(WIDTH, 1, CLASSES, num_convs=0)
     return spread(detection.FCOS(Backbone(), CLASSES, anchor_generator=anchors, head=head, **options))
 

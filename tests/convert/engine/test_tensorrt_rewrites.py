@@ -54,6 +54,10 @@ CASES = {
     "deformed": case("float[2,4,9,7] x, float[2,24,5,5] o, float[2,12,5,5] m",
         "y = DeformConv<group=2, offset_group=2, strides=[2,1], dilations=[1,2], pads=[1,0,1,0]>(x,w,o,b,m)",
         w=floats(6, 2, 3, 2), b=floats(6)),
+    "regions": case(IMAGE, *each(
+        "RoiAlign<output_height=3, output_width=2, @>(x, far, own)", "spatial_scale=0.5, sampling_ratio=2",
+        f'{MAPPING}="output_half_pixel"', "spatial_scale=0.7"), own=ints(*[0, 1] * 20),
+        far=(np.sort(floats(40, 2, 2), 1).reshape(40, 4) * 9 + 4)),
     "affine grid": case("float[2,2,3] t", *each("AffineGrid<align_corners=@>(t, s)", "0", "1"),
         s=ints(2, 1, 4, 5)),
     "dilated pool": case(IMAGE, *each("MaxPool<kernel_shape=[2,3], dilations=[2,1], @>(x)",

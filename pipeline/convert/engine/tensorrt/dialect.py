@@ -9,6 +9,7 @@ from pipeline.convert.engine.obstacles import Obstacle
 from pipeline.convert.engine.tensorrt.lint import lint
 from pipeline.convert.engine.tensorrt.rewrites.arithmetic import spell_out_arithmetic
 from pipeline.convert.engine.tensorrt.rewrites.fourier import transform_by_products
+from pipeline.convert.engine.tensorrt.rewrites.regions import spell_out_roi_align
 from pipeline.convert.engine.tensorrt.rewrites.sampling import (
     resize_by_products,
     sample_deformed_convolutions,
@@ -34,6 +35,7 @@ class TensorRtDialect(Dialect):
         resize_by_products,
         sample_deformed_convolutions,
         spell_out_affine_grids,
+        spell_out_roi_align,
         pool_by_slices,
         fold_by_convolution,
         transform_by_products,
