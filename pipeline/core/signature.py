@@ -13,6 +13,8 @@ SIGNATURE_FILE = "signature.json"
 Point = Literal["min", "opt", "max"]
 POINTS: tuple[Point, ...] = ("min", "opt", "max")
 
+SIDES = ("height", "width")  # the dims of an image
+
 Axis = int | str  # a size, the name of a dynamic dim, or a sum of those: "past + new"
 
 

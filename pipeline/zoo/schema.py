@@ -128,8 +128,8 @@ class Data(Section):
     """The samples on which the converted model is compared with the original, given in the same way.
     By default some calibration samples are held out for this. If there are none, inputs are made up."""
     columns: v.Words = ()
-    """The columns to read: one text, a pair of texts, or one column for each input. By default they are
-    found by their names."""
+    """The columns to read: one text, a pair of texts, one column for each input, or a table's features
+    in order, where `f0..f31` stands for a run of them. By default they are found by their names."""
 
 
 CalibrationMethod = Literal["auto", "max", "percentile", "entropy", "mse"]
@@ -247,8 +247,8 @@ class Model(Section):
     trust_remote_code: bool = False
     """Whether a hub model may run the code that it ships."""
     inputs: dict[str, Input] = Field(default_factory=dict)
-    """The inputs by name. They go to `forward()` by name, or else in this order. By default they are taken
-    from the source."""
+    """The inputs by name. They go to `forward()` by name, or else in this order. Dots reach into a dict,
+    list or dataclass, as in `features.user`. By default the inputs are taken from the source."""
     outputs: v.Outputs = ()
     """The outputs to keep, by key or by position. By default all are kept."""
     logits: v.Words = ()

@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pipeline.convert.checkpoint.description import Description, Overrides, resolve_signature
-from pipeline.convert.checkpoint.formats import timm_folder
-from pipeline.convert.checkpoint.kinds import Kind, kind_of
+from pipeline.convert.checkpoint.formats import image_range, timm_folder
+from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, Kind, kind_of
 from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.data.preprocess.settings import (
     AudioSettings,
@@ -36,9 +37,11 @@ def describe(source: Source, overrides: Overrides, assets: Path) -> Signature:
         from pipeline.convert.checkpoint.formats import two_towers
 
         overrides = two_towers.own_overrides(overrides, source.graph)
-        description = two_towers.describe(source, overrides, folder)
+        description = image_range.with_range(partial(two_towers.describe, source, folder=folder), overrides)
     elif overrides.tokenizer and overrides.shapes_images:
         raise ModelError("`preprocess` mixes kinds of data", "Keep the image keys, or tokenizer.")
+    elif kind_of(source) in FOLDER_KINDS:
+        description = image_range.with_range(partial(_own_description, source, folder=folder), overrides)
     else:
         description = _own_description(source, overrides, folder)
     settings = description.preprocess or _settings_from_zoo(overrides, folder)

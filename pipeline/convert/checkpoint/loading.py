@@ -13,9 +13,9 @@ from pipeline.convert.checkpoint.formats import (
     transformers_folder,
     two_towers,
 )
-from pipeline.convert.checkpoint.kinds import Kind, kind_of, no_architecture
+from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, Kind, kind_of, no_architecture
 from pipeline.convert.checkpoint.locating import find_checkpoint
-from pipeline.convert.checkpoint.module import factory, quantized
+from pipeline.convert.checkpoint.module import factory, image_sizes, quantized
 from pipeline.convert.checkpoint.module.network import Network, find_submodule
 from pipeline.convert.checkpoint.module.outputs import UNNAMED
 from pipeline.convert.checkpoint.module.reads import TensorReads
@@ -44,28 +44,32 @@ def load_network(
     source: Source, signature: Signature, outputs: Sequence[str | int] = (), *, with_weights: bool = True
 ) -> Network:
     """Without weights, no checkpoint is read, and the factory's or folder's module is only a template."""
-    network = _make(source, [spec.name for spec in signature.inputs], outputs, with_weights)
+    network = _make(source, signature, outputs, with_weights)
     for tensor in (*network.parameters(), *network.buffers()):
         if tensor.dtype in (torch.float16, torch.bfloat16):
             tensor.data = tensor.data.float()
     if with_weights:
         _refuse_nan(network)
+        if kind_of(source) in FOLDER_KINDS:
+            image_sizes.require_range(network, signature)
     return network
 
 
-def _make(source: Source, inputs: list[str], outputs: Sequence[str | int], with_weights: bool) -> Network:
+def _make(source: Source, signature: Signature, outputs: Sequence[str | int], with_weights: bool) -> Network:
     kind, path = kind_of(source), source.loading.submodule or ""
+    inputs = [spec.name for spec in signature.inputs]
     unsaved: dict[str, torch.Tensor] = {}
     call, pooling, output_name = None, None, UNNAMED
     if source.factory:
         module, unsaved = factory.build(source.factory)
     elif kind is Kind.TIMM:
         with without_drawing_weights() if with_weights else nullcontext():
-            module = timm_folder.build(source)
+            module = timm_folder.build(source, signature)
         if not path:
             output_name = "logits" if getattr(module, "num_classes", 0) else "features"
     elif kind is Kind.TRANSFORMERS:
         module, unsaved = (transformers_folder.load if with_weights else transformers_folder.build)(source)
+        image_sizes.interpolate_positions(module, signature)
         if source.graph != ONLY_GRAPH:
             call, outputs = two_towers.tower(source.graph, outputs), ()
         elif path:

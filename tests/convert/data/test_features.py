@@ -102,6 +102,13 @@ def test_the_samples_of_a_json_document_are_found(tmp_path, document, indent):
     )
 
 
+def test_the_order_of_an_objects_features_is_shown_until_it_is_named(tmp_path):
+    text = json.dumps([{"c": 30, "a": 1.5, "b": -2}])
+    assert "taken as c, a, b" in read(tmp_path, "t.json", text).info.warnings[0]
+    named = read(tmp_path, "t.json", text, columns=("a", "b", "c"))
+    assert (named.rows("x")[0].tolist(), named.info.warnings) == (ROWS[0], [])
+
+
 def test_a_json_document_with_two_lists_of_samples_is_refused(tmp_path):
     with pytest.raises(ModelError, match="which list holds the samples: it has train, test"):
         read(tmp_path, "t.json", json.dumps({"train": RECORDS, "test": RECORDS}))

@@ -1,6 +1,7 @@
 """timm folders: a config.json that names one of timm's architectures, beside its weights."""
 
 import math
+from functools import partial
 from typing import Any
 
 from pipeline.convert.checkpoint.description import BATCH, Description, Overrides
@@ -8,7 +9,7 @@ from pipeline.convert.checkpoint.locating import read_json
 from pipeline.convert.checkpoint.source import CONFIG_FILE, Source
 from pipeline.convert.data.preprocess.settings import ImageSettings
 from pipeline.core.errors import ModelError, import_extra
-from pipeline.core.signature import TensorSpec
+from pipeline.core.signature import Signature, TensorSpec
 
 
 def describe(source: Source, overrides: Overrides) -> Description:
@@ -37,10 +38,12 @@ def describe(source: Source, overrides: Overrides) -> Description:
     )
 
 
-def build(source: Source) -> Any:
+def build(source: Source, signature: Signature) -> Any:
     """The architecture, without its weights."""
     import_extra("timm", "hub", "A timm model")
     import timm
+
+    from pipeline.convert.checkpoint.module.image_sizes import takes_other_sizes, timm_settings
 
     config = read_json(source.folder / CONFIG_FILE)
     name = config["architecture"]
@@ -50,4 +53,9 @@ def build(source: Source) -> Any:
             "Upgrade timm, or set `architecture:` and `inputs:`.",
         )
     # Without weights to load, timm would keep the architecture's own number of classes.
-    return timm.create_model(f"local-dir:{source.folder}", num_classes=config.get("num_classes"))
+    create = partial(timm.create_model, f"local-dir:{source.folder}", num_classes=config.get("num_classes"))
+    model, own = create(), config.get("pretrained_cfg", config)["input_size"][1:]
+    if takes_other_sizes(signature, own) and (settings := timm_settings(model, own)):
+        del model
+        return create(**settings)
+    return model

@@ -19,7 +19,7 @@ from pipeline.convert.checkpoint.module.user_errors import located
 from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.data.preprocess.settings import TextSettings
 from pipeline.core.errors import ModelError
-from pipeline.core.signature import dims_in
+from pipeline.core.signature import SIDES, dims_in
 from pipeline.core.tasks import TwoTowers
 
 _OUTPUTS = ("text_embeds", "image_embeds", "logits_per_image")
@@ -66,7 +66,7 @@ def own_overrides(overrides: Overrides, graph: str) -> Overrides:
     is_text = graph == "text"
     others = (
         *dims_in(axis for spec in overrides.specs() for axis in spec.shape),
-        *([] if is_text else [SEQUENCE]),
+        *(SIDES if is_text else [SEQUENCE]),
     )
     return Overrides(
         {name: given for name, given in overrides.inputs.items() if name.startswith("pixel") != is_text},

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.convert.data.conforming import some
 from pipeline.convert.data.readers.features import feature_columns, unflattened
 from pipeline.convert.data.readers.json_documents import samples_of
 from pipeline.convert.data.readers.lines import (
@@ -39,7 +40,7 @@ def _json_texts(file: DataFile, portion: Portion, reading: Reading) -> Iterable[
     is_object = is_json and first.startswith("{") and not (first.endswith("}") and next(filled, None))
     if (is_array or is_object) and file.path.stat().st_size <= MAX_LINE_CHARACTERS:
         with blamed_on(file):
-            samples = samples_of(_parsed("".join(all_lines(file)), file.shown), reading)
+            samples = samples_of(_parsed("".join(all_lines(file)), file.shown, "Save it again."), reading)
         items = portion.thinned(file, enumerate(samples))
         return (Record(f"{file.shown}, sample {number}", json.dumps(item)) for number, item in items)
     if first:  # In a value that spans lines, a line from the middle could pass for a sample.
@@ -60,6 +61,11 @@ def _with_features_joined(rows: Iterable[Record], reading: Reading) -> Iterable[
     specs = reading.layout.signature.inputs
     try:
         columns = feature_columns(list(first), numeric, reading)
+        if not reading.columns:  # Tools sort an object's keys at will.
+            order = some([name for own in columns.values() for name in own])
+            reading.warnings[
+                f"The data's features were taken as {order}. Set data.columns to fix their order."
+            ] = None
         for where, row in rows:
             cells = {spec: [_number(row, name) for name in columns[spec.name]] for spec in specs}
             yield Record(where, {spec.name: unflattened(np.array(own), spec) for spec, own in cells.items()})
@@ -73,11 +79,9 @@ def _number(row: Any, name: str) -> int | float:
     return row[name]
 
 
-def _parsed(text: str, where: str) -> Any:
+def _parsed(text: str, where: str, remedy: str = "Put one whole value on each line.") -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", "it nests too deeply or has too long a number")
-        raise ModelError(
-            f"{where}: this is not JSON ({reason})", "Put one whole value on each line."
-        ) from None
+        raise ModelError(f"{where}: this is not JSON ({reason})", remedy) from None

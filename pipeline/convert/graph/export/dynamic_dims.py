@@ -18,7 +18,7 @@ from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.checkpoint.module.user_errors import Line
 from pipeline.convert.graph.export.failures import Site, running_lines
 from pipeline.core.errors import ModelError
-from pipeline.core.signature import Signature, is_sum, same_sum, size_of, terms_of
+from pipeline.core.signature import SIDES, Signature, is_sum, same_sum, size_of, terms_of
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -32,7 +32,13 @@ class TracedAxis(NamedTuple):
 def tracing_sizes(signature: Signature) -> dict[str, int]:
     """Sizes near the optimum, but not 1, which the exporter takes for a dim that broadcasts."""
     sizes = signature.sizes("opt")
-    return {name: size if size > 1 else _smallest_above_one(signature, name) for name, size in sizes.items()}
+    sizes = {name: size if size > 1 else _smallest_above_one(signature, name) for name, size in sizes.items()}
+    # Libraries skip the resizing of position embeddings for a square of their own size, where it does nothing.
+    height, width = SIDES
+    if width in sizes and sizes.get(height, sizes[width]) == sizes[width]:
+        bounds = signature.profiles[0][width]
+        sizes[width] = max(bounds.max if bounds.max > bounds.opt else bounds.min, 2)
+    return sizes
 
 
 def _smallest_above_one(signature: Signature, name: str) -> int:
