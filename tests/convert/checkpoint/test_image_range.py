@@ -61,7 +61,7 @@ def test_only_the_sides_in_a_models_own_dims_vary(tmp_path, overrides, sides, us
 
 def test_a_model_that_has_one_size_says_so(tmp_path):
     save_timm(tmp_path / "mixer", "mixer_s16_224")
-    with pytest.raises(ModelError, match="MlpMixer cannot take an image of height 16.*Remove `height`"):
+    with pytest.raises(ModelError, match=r"MlpMixer cannot take an image of height 16.*Remove `height`"):
         opened(tmp_path / "mixer")
     save_timm(tmp_path / "uneven", size=40, depth=1)
     with pytest.raises(ModelError, match="fills no patch"):

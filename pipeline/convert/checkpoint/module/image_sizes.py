@@ -70,5 +70,5 @@ def require_range(network: Network, signature: Signature) -> None:
             shown = " and ".join(f"{side} {sizes[side]}" for side in sides)
             raise ModelError(
                 f"{type(network.model).__name__} cannot take an image of {shown}: {located(error.__cause__)}",
-                f"{_ONE_SIZE} to keep the size that it was trained at. If it only needs more pixels, raise `min`.",
+                f"{_ONE_SIZE} to keep its own size. If it only needs more pixels, raise `min`.",
             ) from error

@@ -23,6 +23,7 @@ _DELIMITERS = "\t;|, "
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|true|false", re.IGNORECASE)
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _NO_VALUE = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "?", "inf", "-inf"})
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum):?", re.IGNORECASE)
 _FEWEST_IN_A_SCALE = 8
 
 
@@ -94,7 +95,10 @@ def _table(start: list[str]) -> tuple[Header, list[list[str]]]:
     above = [number for number in wide if number < first]
     if not above:
         return Header(first - 1, delimiter, list(map(str, range(width)))), body
-    return Header(above[-1], delimiter, _trimmed(rows[above[-1]], width)), body
+    names = max(
+        (rows[number] for number in reversed(above)), key=lambda row: sum(map(bool, row))
+    )  # not units
+    return Header(above[-1], delimiter, _trimmed(names, width)), body
 
 
 def _trimmed(names: list[str], width: int) -> list[str]:
@@ -125,6 +129,8 @@ def _sample(
         raise SampleError(
             f"it has {len(cells)} field(s), and the table has {len(names)}", "Repair or remove that row."
         )
+    if _TOTAL.fullmatch(cells[0]):
+        raise SampleError("it seems to be the sum of other rows", "Remove it: it would ruin calibration.")
     row, sample = dict(zip(names, cells, strict=False)), {}
     for spec in reading.layout.signature.inputs:
         values = np.array([_number(row[name], name, mark) for name in columns[spec.name]])

@@ -33,7 +33,7 @@ def tracing_sizes(signature: Signature) -> dict[str, int]:
     """Sizes near the optimum, but not 1, which the exporter takes for a dim that broadcasts."""
     sizes = signature.sizes("opt")
     sizes = {name: size if size > 1 else _smallest_above_one(signature, name) for name, size in sizes.items()}
-    # Libraries skip the resizing of position embeddings for a square of their own size, where it does nothing.
+    # Libraries skip resizing position embeddings for a square of their own size, where it does nothing.
     height, width = SIDES
     if width in sizes and sizes.get(height, sizes[width]) == sizes[width]:
         bounds = signature.profiles[0][width]
