@@ -132,3 +132,11 @@ def test_a_table_that_follows_the_only_layer_into_float_leaves_nothing_to_publis
     proto = recommender(normal(ROWS, WIDTH), "flipped = Transpose(table)\n y = MatMul(embedded, flipped)")
     rejection = Subject(stages, proto, ids(16), keep_float=("y",)).lower("int8", backend).info.rejection
     assert "No layer can be int8" in rejection and "keep_float names it" in rejection
+
+
+@BACKENDS
+def test_a_small_table_is_quantized_if_it_is_all_that_the_model_has(stages, backend):
+    text = "(int64[batch,4] ids) => (float[batch,4,16] y) { y = Gather(table, ids) }"
+    subject = Subject(stages, parse(text, table=normal(50, 16)), {"ids": ids(40)["ids"] % 50})
+    lowered = subject.lower("int8", backend)
+    assert rows(lowered)["y"]["dtype"] == "int8" and not subject.missed(lowered, "int8")

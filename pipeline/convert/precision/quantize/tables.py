@@ -25,13 +25,15 @@ def lookups_of(table: ir.Value) -> list[ir.Node]:
 def find_tables(graph: ir.Graph, keep_float: Collection[str]) -> list[ir.Value]:
     """Those that are worth it, and that nothing but a tied layer would still need in float."""
     tables = []
+    is_all_tables = all(layer.obstacle() for layer in find_layers(graph))
+    least_values = 0 if is_all_tables else _LEAST_VALUES
     for table in graph.initializers.values():
         lookups, array = lookups_of(table), constant(table)
         if not lookups or array is None or not is_float(table) or array.ndim != 2 or table.is_graph_output():
             continue
         others = (node for node in table.consumers() if node not in lookups)
         if (
-            array.size >= _LEAST_VALUES
+            array.size >= least_values
             and array.shape[1] >= _LEAST_WIDTH
             and all(is_op(node, "Gemm", "MatMul") for node in others)
             and not any(node.graph is not graph or is_kept_float(node, keep_float) for node in lookups)
