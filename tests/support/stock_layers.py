@@ -124,6 +124,7 @@ class Masks(nn.Module):
             "z": z,
             "scattered": x.masked_scatter(x > 0, z),
             "reduced": torch.stack([x[some].mean(), x[some].min(), x[rows].sum(), x[some].var(correction=0)]),
+            "typed": x.sum().to(x[rows]).sum(),
             "columns": x[some.any(2)].mean(0),
         }
 

@@ -68,7 +68,9 @@ def follow(selections: Selections, func: Any, args: _Arguments, kwargs: Mapping[
     name, twin = getattr(func, "__name__", "").strip("_"), found[0]
     call, behind = _Call(selections, func, args, kwargs, twin), twin.whole.ndim - twin.axis - 1
     if name in _ANY_VALUE | _SOME_VALUES:
-        if (name == "where" and len(args) + len(kwargs) == 1) or not _aligned(selections, tensors, behind):
+        is_search = name == "where" and len(args) + len(kwargs) == 1
+        gives_only_a_type = name == "to" and not selections.twin(args[0])
+        if is_search or gives_only_a_type or not _aligned(selections, tensors, behind):
             return NotImplemented
         whole = call.on_twins(1 if name in _SOME_VALUES else None)
         return call.beside(whole, whole.ndim - behind - 1)
