@@ -1,4 +1,4 @@
-"""Adaptive pooling, one axis at a time. The exporter has it only for sizes that are fixed and divide."""
+"""Adaptive pooling and resizing, one axis at a time. The exporter is right only for sizes that divide."""
 
 from collections.abc import Callable
 from functools import partial
@@ -81,9 +81,31 @@ def _maximum_with_indices(
     return input, indices
 
 
+def _antialiased(input: Tensor, scale_factor: Any, mode: str, **how: Any) -> Tensor:
+    """With antialiasing, the exporter takes the ratio of the rounded sizes in place of `scale_factor`."""
+    is_by_factor = scale_factor and not (how.get("align_corners") or how.get("recompute_scale_factor"))
+    if not (is_by_factor and how.get("antialias") and input.is_floating_point()):
+        return NotImplemented
+    if mode not in ("bilinear", "bicubic"):
+        return NotImplemented
+    for factor in scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * 2:
+        old = input.shape[-2]
+        new = torch.sym_int(old * factor)
+        apart = torch.arange(old)[:, None] + 0.5 - (torch.arange(new) + 0.5) / factor
+        far = apart.abs() * min(factor, 1)
+        weights = (1 - far).relu()
+        if mode == "bicubic":
+            outer = -0.5 * (far - 1) * (2 - far).relu() ** 2
+            weights = torch.where(far < 1, (1.5 * far - 2.5) * far * far + 1, outer)
+        same = (torch.arange(old)[:, None] == torch.arange(new)).float()
+        weights = torch.where(torch.full((), old - new) == 0, same, weights / weights.sum(0))
+        input = input.mT @ weights.to(input.dtype)
+    return input
+
+
 def _interpolate(input: Tensor, size: Any, scale_factor: Any, mode: str, **others: Any) -> Tensor:
     if mode != "area":
-        return NotImplemented
+        return _antialiased(input, scale_factor, mode, **others)
     if size is None:
         factors = (
             scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * (input.ndim - 2)

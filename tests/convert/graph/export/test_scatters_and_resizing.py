@@ -44,3 +44,24 @@ def test_scatters_with_repeated_indices_are_right_for_every_backend(tmp_path):
             np.testing.assert_allclose(actual, expected[name], rtol=1e-5, atol=1e-5, err_msg=name)
     request = request_for(ir.to_proto(lowered), tmp_path, signature.profiles, compute_capability=89)
     builders.build("tensorrt-rtx", request)
+
+
+class Shrinking(nn.Module):
+    def forward(self, x):
+        forms = [("bilinear", (0.4, 1.05)), ("bicubic", (0.7, 1.5))]
+        return [
+            nn.functional.interpolate(x, scale_factor=by, mode=mode, antialias=True) for mode, by in forms
+        ]
+
+
+def test_antialiasing_keeps_a_factor_that_does_not_give_a_whole_size(tmp_path):
+    signature = signature_of({"h": (8, 12, 30)}, x=(1, 2, "h", 9))
+    network = Network(Shrinking().eval(), ["x"])
+    clean_up(model := copy(trace(network, signature, tmp_path)))
+    lowered = specialized(model, "tensorrt")[0]
+    for height in (10, 13, 30):
+        x = floats(1, 2, height, 9)
+        for actual, expected in zip(run(lowered, x=x), network.run({"x": x}).values(), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-4)
+    request = request_for(ir.to_proto(lowered), tmp_path, signature.profiles, compute_capability=89)
+    builders.build("tensorrt-rtx", request)
