@@ -112,6 +112,7 @@ TAKEN = [
     graph("y = Cast<to=2>(x)", result="uint8[?,?,?,?]"),
     graph("d = Cast<to=11>(x)\n y = Cast<to=1>(d)"),
     counted("n = Size(x)"),
+    counted("s = Size(x)\n like = Cast<to=7>(x)\n n = CastLike(s, like)"),
     graph(loop("z", "x") + loop("w", "x") + "y = Add(z, w)", times=np.int64(2), go=np.array(True)),
 ]
 

@@ -20,7 +20,9 @@ def decided_by_values(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     origins = {value: name_of(value) for value in model.graph.inputs if not value.is_initializer()}
     for node in model.graph.all_nodes():
         reaching = {index: origins[value] for index, value in enumerate(node.inputs) if value in origins}
-        if not reaching or is_op(node, "Shape", "Size") or has_subgraphs(node):
+        if is_op(node, "CastLike"):  # it reads only the type of its second input
+            reaching.pop(1, None)
+        if not reaching or is_op(node, "Shape", "Size", "EyeLike") or has_subgraphs(node):
             continue
         origins.update(dict.fromkeys(node.outputs, next(iter(reaching.values()))))
         if not node.domain and (deciding := reaching.keys() & _SIZES.get(node.op_type, ())):
