@@ -140,6 +140,7 @@ class Functions(nn.Module):
             "ranks": [x.median(), *x.median(2), x.kthvalue(2, 1, True).values, x.amin()],
             "running": [*x.round().cummax(1), x.cummin(1).values, (2 * x).round().cumprod(2)],
             "found": torch.searchsorted(a.abs().cumsum(-1), b, right=True),
+            "among": torch.isin(a.long(), torch.tensor([0, 2]), invert=True),
             "pointwise": functional.rrelu(a) + torch.hypot(a, b),
             "sums": functional.avg_pool2d(x, (3, 2), 2, 1, ceil_mode=True, divisor_override=3),
             "areas": functional.interpolate(x, scale_factor=0.6, mode="area"),

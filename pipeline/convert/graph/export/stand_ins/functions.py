@@ -78,6 +78,13 @@ def _searchsorted(
     return is_before.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
 
 
+def _isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    if not (isinstance(elements, Tensor) and isinstance(test_elements, Tensor)):
+        return NotImplemented
+    matches = (elements[..., None] == test_elements.flatten()).sum(-1)
+    return matches == 0 if invert else matches > 0
+
+
 def _hypot(input: Tensor, other: Tensor) -> Tensor:
     return (input * input + other * other).sqrt()
 
@@ -126,6 +133,7 @@ _ALSO_METHODS: dict[str, Callable[..., Any]] = {
 }
 STAND_INS: dict[Any, Callable[..., Any]] = {
     torch.cdist: _cdist,
+    torch.isin: _isin,
     torch.searchsorted: _searchsorted,
     functional.rrelu: _rrelu,
     functional.avg_pool2d: partial(_avg_pool, 2),
