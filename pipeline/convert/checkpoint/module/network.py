@@ -1,7 +1,8 @@
 """Any module as a function from named tensors to named tensors: what is both traced and compared with."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +68,7 @@ class Network(nn.Module):
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
-            with torch.no_grad(), without_fast_path():
+            with torch.no_grad(), without_fast_path(), _lengths_in_any_order():
                 outputs = self(*(torch.tensor(inputs[name]) for name in self.input_names))
         except ModelError:
             raise
@@ -101,6 +102,11 @@ def without_fast_path() -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(before)
+
+
+def _lengths_in_any_order() -> AbstractContextManager[object]:
+    """Samples are batched in no order. `enforce_sorted` changes no row's result, and a graph needs none."""
+    return mock.patch.object(nn.utils.rnn.pack_padded_sequence, "__defaults__", (False, False))
 
 
 def find_submodule(module: nn.Module, path: str) -> nn.Module:

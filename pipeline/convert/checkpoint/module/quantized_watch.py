@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.checkpoint.module.outputs import leaves
-from pipeline.convert.checkpoint.module.user_errors import place
+from pipeline.convert.checkpoint.module.user_errors import is_users, place
 from pipeline.convert.graph.passes.quantized.encoding import USE_FLOAT_MODEL
 from pipeline.core.errors import ModelError
 
@@ -51,7 +51,9 @@ class _Watch(TorchFunctionMode):
             caller = inspect.stack(0)[1]
             raise ModelError(
                 f"The model's control flow depends on its data, at {place(caller.filename, caller.lineno)}",
-                "A graph cannot follow a Python branch on a tensor's value: use torch.where.",
+                "A graph cannot follow a Python branch on a tensor's value: use torch.where."
+                if is_users(caller.filename)
+                else f"A graph cannot follow that. {USE_FLOAT_MODEL}",
             )
         for _, tensor in leaves(result, Tensor):
             if tensor.is_quantized and tensor.dtype not in (torch.quint8, torch.qint8):

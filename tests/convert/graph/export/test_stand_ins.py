@@ -52,3 +52,15 @@ def test_the_batch_sizes_of_a_packed_sequence_are_refused(tmp_path):
 
     with pytest.raises(ModelError, match="batch_sizes depend on the data"):
         traced(network_of(forward), signature_of(x=(4, "batch")), tmp_path)
+
+
+def test_rows_are_packed_in_any_order_though_pytorch_wants_them_sorted(tmp_path):
+    def forward(self, x):
+        packed = pack_padded_sequence(x, (x > 0).sum(1).clamp(min=1), batch_first=True)
+        return pad_packed_sequence(packed, batch_first=True, total_length=3)[0]
+
+    network = network_of(forward)
+    session = session_of(traced(network, signature_of(x=("batch", 3)), tmp_path), tmp_path)
+    inputs = {"x": np.array([[1, -2, -3], [4, 5, 6], [7, 8, -9]], np.float32)}
+    for run in (session, network.run):
+        assert run(inputs)["output"].tolist() == [[1, 0, 0], [4, 5, 6], [7, 8, 0]]
