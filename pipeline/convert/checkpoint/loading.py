@@ -6,6 +6,8 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import nn
 
+from pipeline.convert.checkpoint.detection.image_inputs import is_detector
+from pipeline.convert.checkpoint.detection.queries import decoding_of, with_detections
 from pipeline.convert.checkpoint.formats import (
     exported_program,
     sentence_embedding,
@@ -13,9 +15,11 @@ from pipeline.convert.checkpoint.formats import (
     transformers_folder,
     two_towers,
 )
+from pipeline.convert.checkpoint.formats.transformers_inputs import image_processor
 from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, Kind, kind_of, no_architecture
 from pipeline.convert.checkpoint.locating import find_checkpoint
 from pipeline.convert.checkpoint.module import factory, image_sizes, quantized
+from pipeline.convert.checkpoint.module.arguments import call_by_name
 from pipeline.convert.checkpoint.module.network import Network, find_submodule
 from pipeline.convert.checkpoint.module.outputs import UNNAMED
 from pipeline.convert.checkpoint.module.reads import TensorReads
@@ -76,6 +80,8 @@ def _make(source: Source, signature: Signature, outputs: Sequence[str | int], wi
             path = transformers_folder.submodule_path(module, path)
         elif sentence_embedding.is_present(source.folder):
             pooling = sentence_embedding.load(source, with_weights).eval()
+        elif is_detector(type(module)) and (decoding := decoding_of(image_processor(source))):
+            call = with_detections(call_by_name(module, tuple(inputs)), decoding, keeps_all=bool(outputs))
     elif kind is Kind.EXPORTED_PROGRAM:
         module, call = exported_program.load(source)
         return Network(module, inputs, outputs, call=call)

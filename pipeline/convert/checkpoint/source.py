@@ -8,6 +8,7 @@ from typing import Any
 from pipeline.core.tasks import ONLY_GRAPH
 
 CONFIG_FILE = "config.json"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 INDEX_SUFFIX = ".index.json"
 # The names that timm and transformers load, in their order of preference.
 HUB_WEIGHTS = tuple(

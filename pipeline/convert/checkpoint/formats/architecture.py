@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from pipeline.convert.checkpoint.locating import read_json
-from pipeline.convert.checkpoint.source import CONFIG_FILE, Source
+from pipeline.convert.checkpoint.source import CONFIG_FILE, PROCESSOR_FILES, Source
 
 _PROVENANCE = ("_name_or_path", "transformers_version", "torch_dtype", "dtype")
 _LABEL_NAMES = ("label2id", "label_names", "label_descriptions", "labels")
@@ -20,6 +20,8 @@ def write_architecture(source: Source, folder: Path) -> None:
     (folder / CONFIG_FILE).write_text(json.dumps(config, sort_keys=True))
     code = ["*.py"] if source.loading.trust_remote_code else []
     patterns = ["modules.json", f"[0-9]*_*/{CONFIG_FILE}", *code]
+    if any(name.endswith("ForObjectDetection") for name in config.get("architectures") or ()):
+        patterns += PROCESSOR_FILES  # the processor says how its queries become detections
     for file in (file for pattern in patterns for file in source.folder.glob(pattern)):
         copy = folder / file.relative_to(source.folder)
         copy.parent.mkdir(exist_ok=True)

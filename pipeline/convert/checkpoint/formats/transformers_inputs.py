@@ -18,6 +18,7 @@ from pipeline.convert.checkpoint.description import (
     Description,
     Overrides,
 )
+from pipeline.convert.checkpoint.detection.image_inputs import detector_inputs, is_detector
 from pipeline.convert.checkpoint.formats import sentence_embedding
 from pipeline.convert.checkpoint.formats.transformers_folder import (
     library,
@@ -28,13 +29,12 @@ from pipeline.convert.checkpoint.formats.transformers_folder import (
 from pipeline.convert.checkpoint.locating import read_json, refuse_placeholder
 from pipeline.convert.checkpoint.module.end_tokens import end_token_read_by
 from pipeline.convert.checkpoint.module.network import find_submodule
-from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.data.preprocess.settings import ProcessorSettings, TextSettings
+from pipeline.convert.checkpoint.source import PROCESSOR_FILES, Source
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, TensorSpec
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 # For models where one sample is already a lot of work, or of output.
 _SMALL_BATCH = DimRange(1, 1, 4)
@@ -65,7 +65,7 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
             if not overrides.inputs or "input_ids" in overrides.inputs:
                 found = _with_end_token(found, end_token_read_by(cls, config))
         case "pixel_values":
-            found = image(source, overrides, config, folder)
+            found = image(source, overrides, config, folder, cls if is_detector(cls) else None)
         case "input_values" | "input_features":
             found = _audio(source, parameters[0], folder)
         case _:
@@ -132,16 +132,24 @@ def text(
     )
 
 
-def image(source: Source, overrides: Overrides, config: Any, folder: Path) -> Description:
-    if not _has(source.folder, _PROCESSOR_FILES):
+def image_processor(source: Source) -> Any | None:
+    if not _has(source.folder, PROCESSOR_FILES):
+        return None
+    _refuse_broken(source.folder, PROCESSOR_FILES)
+    trusted = source.loading.trust_remote_code
+    return library().AutoImageProcessor.from_pretrained(source.folder, trust_remote_code=trusted)
+
+
+def image(
+    source: Source, overrides: Overrides, config: Any, folder: Path, detector: Any = None
+) -> Description:
+    """`detector` is the model's class, if it is one."""
+    if (processor := image_processor(source)) is None:
         size = overrides.image_size or getattr(config, "image_size", None)
         if size is None:
             return Description()
         shape = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
         return Description((TensorSpec("pixel_values", "float32", (BATCH, *shape)),))
-    trusted = source.loading.trust_remote_code
-    _refuse_broken(source.folder, _PROCESSOR_FILES)
-    processor = library().AutoImageProcessor.from_pretrained(source.folder, trust_remote_code=trusted)
     if given := overrides.preprocess:
         processor.image_mean = given.mean or processor.image_mean
         processor.image_std = given.std or processor.image_std
@@ -151,7 +159,13 @@ def image(source: Source, overrides: Overrides, config: Any, folder: Path) -> De
             f"{type(processor).__name__} makes {list(shape)} of an image, and not channels, height and width",
             "Set `architecture:` and `inputs:`, and give the data as arrays.",
         )
-    # An engine has one image size, so a processor that keeps the aspect ratio is told to squash instead.
+    given_sides = [side for spec in overrides.specs()[:1] for side in spec.shape[2:]]
+    is_fixed = overrides.image_size or (given_sides and all(isinstance(side, int) for side in given_sides))
+    if detector and not is_fixed:
+        inputs, sides = detector_inputs(detector, processor)
+        processor.save_pretrained(folder)
+        return Description(inputs, {BATCH: _default_batch(shape), **sides}, preprocess=ProcessorSettings())
+    # The graph gets one image size, so a processor that keeps the aspect ratio is told to squash instead.
     if overrides.image_size or shape != _image_shape(processor, 64, 96):
         height, width = overrides.image_size or shape[1:]
         exact = {"height": height, "width": width}
@@ -162,9 +176,13 @@ def image(source: Source, overrides: Overrides, config: Any, folder: Path) -> De
     processor.save_pretrained(folder)
     return Description(
         inputs=(TensorSpec("pixel_values", "float32", (BATCH, *shape)),),
-        dims={BATCH: _SMALL_BATCH if shape[1] * shape[2] > _LARGE_IMAGE_PIXELS else DEFAULT_BATCH},
+        dims={BATCH: _default_batch(shape)},
         preprocess=ProcessorSettings(),
     )
+
+
+def _default_batch(shape: tuple[int, ...]) -> DimRange:
+    return _SMALL_BATCH if shape[1] * shape[2] > _LARGE_IMAGE_PIXELS else DEFAULT_BATCH
 
 
 def _image_shape(processor: Any, height: int, width: int) -> tuple[int, ...]:
@@ -173,10 +191,10 @@ def _image_shape(processor: Any, height: int, width: int) -> tuple[int, ...]:
 
 
 def _audio(source: Source, name: str, folder: Path) -> Description:
-    if not _has(source.folder, _PROCESSOR_FILES):
+    if not _has(source.folder, PROCESSOR_FILES):
         return Description()
     trusted = source.loading.trust_remote_code
-    _refuse_broken(source.folder, _PROCESSOR_FILES)
+    _refuse_broken(source.folder, PROCESSOR_FILES)
     extractor = library().AutoFeatureExtractor.from_pretrained(source.folder, trust_remote_code=trusted)
     extractor.save_pretrained(folder)
     rate = extractor.sampling_rate

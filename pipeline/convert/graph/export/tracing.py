@@ -27,6 +27,7 @@ from pipeline.convert.graph.export.size_assumptions import Doubt, doubts, settle
 from pipeline.convert.graph.export.stand_ins import recurrent, scatters
 from pipeline.convert.graph.export.stand_ins.end_tokens import last_end_tokens
 from pipeline.convert.graph.export.stand_ins.experts import dense_experts
+from pipeline.convert.graph.export.stand_ins.open_sizes import open_sizes
 from pipeline.convert.graph.export.stand_ins.standing_in import standing_in
 from pipeline.convert.graph.passes.attention.empty_rows import zero_fully_masked_rows
 from pipeline.convert.graph.passes.convolutions import drop_stand_in_biases
@@ -62,6 +63,7 @@ def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doub
         standing_in(network),
         without_fast_path(),
         static_channels(network),
+        open_sizes(network),
         dense_experts(),
         last_end_tokens(network),
     ):
