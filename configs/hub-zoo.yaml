@@ -31,6 +31,7 @@ models:
   - name: detr
     source: hf://facebook/detr-resnet-50
     data: *photos
+    dims: {height: {min: 320, opt: 480, max: 640}, width: {min: 320, opt: 640, max: 640}}
 
   - name: mpnet
     source: hf://sentence-transformers/all-mpnet-base-v2

@@ -53,7 +53,7 @@ FAMILIES = {
 
 
 def save_detector(folder, family):
-    """With weights by which the image and the query change the answer. The library's own start hardly does."""
+    """With weights by which the image and the query change the answer, unlike the library's own."""
     config, processor_name, settings = FAMILIES[family]
     torch.manual_seed(0)
     model = tf.AutoModelForObjectDetection.from_config(config()).eval()

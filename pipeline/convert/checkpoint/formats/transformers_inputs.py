@@ -29,8 +29,8 @@ from pipeline.convert.checkpoint.formats.transformers_folder import (
 from pipeline.convert.checkpoint.locating import read_json, refuse_placeholder
 from pipeline.convert.checkpoint.module.end_tokens import end_token_read_by
 from pipeline.convert.checkpoint.module.network import find_submodule
-from pipeline.convert.data.preprocess.settings import ProcessorSettings, TextSettings
 from pipeline.convert.checkpoint.source import PROCESSOR_FILES, Source
+from pipeline.convert.data.preprocess.settings import ProcessorSettings, TextSettings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, TensorSpec
 
