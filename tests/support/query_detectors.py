@@ -61,7 +61,8 @@ def save_detector(folder, family):
         if "query_position" in name or "detection_tokens" in name:
             torch.nn.init.normal_(weight, std=2)
         elif weight.ndim > 1:
-            torch.nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
+            gain = 3 if "class_labels_classifier" in name else 1  # so that some queries are sure of a class
+            torch.nn.init.normal_(weight, std=gain * weight[0].numel() ** -0.5)
     processor = getattr(tf, f"{processor_name}ImageProcessor")(**settings)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
