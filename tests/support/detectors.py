@@ -57,7 +57,7 @@ def retinanet():
 
 def fcos():
     anchors = AnchorGenerator(((8,), (16,)), ((1.0,),) * 2)
-    options = {"topk_candidates": 200, "detections_per_img": 99, "score_thresh": 0.7, **SIZES}
+    options = {"topk_candidates": 200, "detections_per_img": 99, "score_thresh": 0.6, **SIZES}
     head = FCOSHead(WIDTH, 1, CLASSES, num_convs=0)
     return spread(detection.FCOS(Backbone(), CLASSES, anchor_generator=anchors, head=head, **options))
 
