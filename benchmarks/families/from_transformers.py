@@ -120,7 +120,7 @@ FAMILIES = {
     "rt-detr": Family(
         "RTDetrForObjectDetection",
         {"encoder_hidden_dim": 32, "encoder_in_channels": [32, 32, 64], "decoder_in_channels": [32, 32, 32]}
-        | {"backbone_config": _STAGES},
+        | {"backbone_config": _STAGES | {"out_indices": [2, 3, 4]}},
         processor="RTDetrImageProcessor",
     ),
     "segformer": Family("SegformerForSemanticSegmentation", _STAGES | {"num_attention_heads": [1, 2, 2, 2]}),
