@@ -44,8 +44,10 @@ class Results:
         return {column: Outcome(**outcome) for column, outcome in stored.items()}
 
     def add(self, outcomes: dict[str, Outcome]) -> None:
-        merged = self.read() | outcomes
-        self.file.write_text(json.dumps({column: asdict(each) for column, each in merged.items()}, indent=1))
+        self.write(self.read() | outcomes)
+
+    def write(self, outcomes: dict[str, Outcome]) -> None:
+        self.file.write_text(json.dumps({key: asdict(each) for key, each in outcomes.items()}, indent=1))
 
 
 def columns_of(model: str, options: argparse.Namespace) -> list[str]:
@@ -72,7 +74,7 @@ def try_model(model: str, columns: list[str], results: Results, folder: Path) ->
 
 def try_in_a_child(model: str, columns: list[str], results: Results, timeout: float) -> None:
     """A crash or a hang is then one model's failure."""
-    results.add(dict.fromkeys(columns, Outcome("failed", "It did not finish: see its log.")))
+    results.write({column: each for column, each in results.read().items() if column not in columns})
     folder = results.file.with_suffix("").resolve()
     for part in ("source", "node", "out/models"):  # out/cache stays, so another precision shares the export
         shutil.rmtree(folder / part, ignore_errors=True)
@@ -84,6 +86,8 @@ def try_in_a_child(model: str, columns: list[str], results: Results, timeout: fl
     child.join(timeout)
     child.kill()
     child.join()
+    unfinished = Outcome("failed", f"It crashed or timed out: see {results.file.with_suffix('.log')}")
+    results.write(dict.fromkeys(columns, unfinished) | results.read())
 
 
 def warm_up() -> None:
