@@ -43,6 +43,7 @@ class Doubt:
     sizes: Sizes
     condition: str = "the condition that it was traced under"
     line: Line | None = None
+    is_rounding: bool = False
 
 
 @contextmanager
@@ -113,6 +114,12 @@ def _wrong_graph(
     doubt: Doubt, graph: Run, model: ir.Model, network: Network, signature: Signature, scratch: Path
 ) -> ModelError:
     """The code is the cause only if it takes another path at that size, and the traced path is right."""
+    if doubt.is_rounding:
+        return ModelError(
+            f"The exported graph is wrong at {_shown(doubt.sizes)}: it multiplies a size by a fraction, "
+            "such as a `scale_factor`, in float32, which there rounds otherwise than PyTorch",
+            "Compute the size in whole numbers, as in `size=height * 7 // 10`, or give the dim one size.",
+        )
     sizes = tracing_sizes(signature)
     inputs = network.made_up_inputs(signature, sizes)
     if agrees(graph, inputs, network.run(inputs)):

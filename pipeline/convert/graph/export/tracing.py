@@ -23,6 +23,7 @@ from pipeline.convert.graph.export.dynamic_dims import (
     watching_comparisons,
 )
 from pipeline.convert.graph.export.failures import explain
+from pipeline.convert.graph.export.scaled_sizes import rounded_otherwise
 from pipeline.convert.graph.export.size_assumptions import Doubt, doubts, settle, watching_sizes
 from pipeline.convert.graph.export.stand_ins import recurrent, scatters
 from pipeline.convert.graph.export.stand_ins.end_tokens import last_end_tokens
@@ -86,7 +87,10 @@ def capture(network: Network, signature: Signature) -> tuple[ir.Model, list[Doub
             "Use the weight itself, or `.detach()`.",
         )
     refuse_unsaved(model, network)
-    return model, doubts(inputs[0], names, places, signature) if names else []
+    if not names:
+        return model, []
+    rounded = [Doubt(sizes, is_rounding=True) for sizes in rounded_otherwise(traced.graph, names, signature)]
+    return model, [*doubts(inputs[0], names, places, signature), *rounded]
 
 
 def refuse_unsaved(model: ir.Model, network: Network) -> None:

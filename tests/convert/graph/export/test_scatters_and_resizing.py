@@ -8,6 +8,7 @@ from pipeline.convert.checkpoint.module.network import Network
 from pipeline.convert.engine import builders
 from pipeline.convert.graph.export.tracing import trace
 from pipeline.convert.graph.passes.cleanup import clean_up
+from pipeline.core.errors import ModelError
 from tests.support.backend_graphs import request_for
 from tests.support.graphs import copy, floats, run, specialized
 from tests.support.models import signature_of
@@ -65,3 +66,16 @@ def test_antialiasing_keeps_a_factor_that_does_not_give_a_whole_size(tmp_path):
             np.testing.assert_allclose(actual, expected, atol=1e-4)
     request = request_for(ir.to_proto(lowered), tmp_path, signature.profiles, compute_capability=89)
     builders.build("tensorrt-rtx", request)
+
+
+def test_a_size_that_float32_rounds_otherwise_is_refused_though_the_corners_are_right(tmp_path):
+    class Shrink(nn.Module):
+        def forward(self, x):
+            return nn.functional.interpolate(x, scale_factor=0.7)
+
+    def traced(longest):
+        return trace(Network(Shrink(), ["x"]), signature_of({"n": (4, 16, longest)}, x=(1, 1, "n")), tmp_path)
+
+    traced(89)
+    with pytest.raises(ModelError, match=r"wrong at n = 90.*whole numbers"):
+        traced(100)
