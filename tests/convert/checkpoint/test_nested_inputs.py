@@ -96,17 +96,16 @@ def test_a_scripted_module_takes_them(tmp_path):
     np.testing.assert_allclose(session(FLAT)["output"], EXPECTED, atol=1e-6)
 
 
-def test_an_exported_program_names_them(tmp_path):
+def test_an_exported_program_takes_its_own_names_or_dotted_ones(tmp_path):
     features, xs, pair = nested({name: torch.tensor(array) for name, array in FLAT.items()}).values()
     program = torch.export.export(Mixer(), (features, xs), {"pair": pair})
     torch.export.save(program, tmp_path / "model.pt2")
     signature = describe(Source(tmp_path), Overrides(), tmp_path)
-    names = [spec.name for spec in signature.inputs]
-    assert names == list(NAMES)
-    np.testing.assert_allclose(loaded(tmp_path, None, signature).run(FLAT)["output"], EXPECTED, atol=1e-6)
-    flat = {name.replace(".", "_"): FLAT[name] for name in names}
-    network = loaded(tmp_path, None, signature_of(**dict.fromkeys(flat, (16, 4))))
-    np.testing.assert_allclose(network.run(flat)["output"], EXPECTED, atol=1e-6)
+    own = {name.replace(".", "_"): FLAT[name] for name in NAMES}
+    assert [spec.name for spec in signature.inputs] == list(own)
+    np.testing.assert_allclose(loaded(tmp_path, None, signature).run(own)["output"], EXPECTED, atol=1e-6)
+    network = loaded(tmp_path, None, signature_of(**dict.fromkeys(NAMES, (16, 4))))
+    np.testing.assert_allclose(network.run(FLAT)["output"], EXPECTED, atol=1e-6)
 
 
 CODE = """

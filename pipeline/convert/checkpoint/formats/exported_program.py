@@ -40,7 +40,7 @@ def describe(source: Source) -> Description:
     program = read(find_checkpoint(source)[0], source.loading.trust_pickle)
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     names: dict[Any, str] = {}
-    inputs, dotted = [], _dotted_names(program)
+    inputs = []
     for argument in _arguments(program):
         if isinstance(argument, ConstantArgument):
             continue
@@ -56,9 +56,7 @@ def describe(source: Source) -> Description:
                 is_batch = axis == 0 and BATCH not in names.values()
                 name = BATCH if is_batch else f"{argument.name}_{axis}"
                 shape.append(names.setdefault(private_api.formula_of(size), name))
-        inputs.append(
-            TensorSpec(dotted[argument.name], str(tensor.dtype).removeprefix("torch."), tuple(shape))
-        )
+        inputs.append(TensorSpec(argument.name, str(tensor.dtype).removeprefix("torch."), tuple(shape)))
     dims, limits = {}, {}
     for symbol, name in names.items():
         bounds = program.range_constraints[symbol]
@@ -84,10 +82,10 @@ def load(source: Source) -> tuple[torch.nn.Module, Call]:
     dotted = _dotted_names(program)
 
     def call(module: Any, inputs: Mapping[str, Any]) -> Any:
-        names = {own: own if own in inputs else name for own, name in dotted.items()}
+        names = {own: name if name in inputs else own for own, name in dotted.items()}
         if inputs.keys() != set(names.values()):
             raise ModelError(
-                f"`inputs` has {', '.join(inputs)}, but {file} takes {', '.join(dotted.values())}",
+                f"`inputs` has {', '.join(inputs)}, but {file} takes {', '.join(dotted)}",
                 "Correct or remove it.",
             )
         flat = [a.value if isinstance(a, ConstantArgument) else inputs[names[a.name]] for a in arguments]
@@ -102,7 +100,7 @@ def _arguments(program: Any) -> list[Any]:
 
 
 def _dotted_names(program: Any) -> dict[str, str]:
-    """By the archive's flat name for each tensor: `features_user` is `features.user`."""
+    """The other name that `inputs` may give each tensor: `features.user` for `features_user`."""
     own = [
         None if isinstance(argument, ConstantArgument) else argument.name for argument in _arguments(program)
     ]
