@@ -33,6 +33,9 @@ def test_a_narrow_graph_has_every_precision(tmp_path, inner, outer):
     for precision in ("fp32", "fp16", "int8"):
         lowered = conversion.lower("onnxruntime", precision)
         assert not conversion.misses(lowered, precision)
+        for each in (conversion.lower("tensorrt", precision), lowered):
+            graph = ir.load(conversion.stages.folder(each) / "model.onnx").graph
+            assert [value.dtype.numpy() for value in (*graph.inputs, *graph.outputs)] == [x.dtype] * 2
     assert lowered.info.quantized_share == 1
     (y,) = run(ir.load(conversion.stages.folder(lowered) / "model.onnx"), x=x[:8])
     expected = x[:8].astype("float32") @ weight.astype("float32")
