@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import BertTokenizer
 
-from pipeline.convert.data.readers import lines
+from pipeline.convert.data.readers.text import lines
 from pipeline.core.errors import ModelError
 from tests.support.samples import Sampled, factory, signature
 

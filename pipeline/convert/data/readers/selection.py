@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.convert.data.readers import arrays, csv_numbers, csv_rows, json_lines, lines, tables
+from pipeline.convert.data.readers import arrays, tables
 from pipeline.convert.data.readers.pairs import TowerReading
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.spread import Part, records_across
+from pipeline.convert.data.readers.text import csv_numbers, csv_rows, json_lines, lines
 from pipeline.convert.data.records import MEDIA_SUFFIXES, DataFile, FileSource, RawKind, Record
 from pipeline.core.errors import ModelError
 from pipeline.core.wording import plural

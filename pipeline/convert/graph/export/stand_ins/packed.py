@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.convert.checkpoint.module import private_api
+from pipeline.convert.graph.export.stand_ins.masking.selections import Selections
 from pipeline.convert.graph.export.stand_ins.recurrent import GATES, run_layers
-from pipeline.convert.graph.export.stand_ins.selections import Selections
 
 _LONGEST = -1  # what pad_packed_sequence is told, and hands on unless it has a total_length
 

@@ -11,10 +11,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from pipeline.convert.checkpoint.module import private_api
-from pipeline.convert.graph.export.stand_ins import bags, functions, masks, pooling
+from pipeline.convert.graph.export.stand_ins import bags, functions, pooling
+from pipeline.convert.graph.export.stand_ins.masking import masks
+from pipeline.convert.graph.export.stand_ins.masking.selections import Selections
 from pipeline.convert.graph.export.stand_ins.packed import packed_sequences
 from pipeline.convert.graph.export.stand_ins.recurrent import dynamic_lengths
-from pipeline.convert.graph.export.stand_ins.selections import Selections
 
 # Each takes the arguments of the function that it stands in for, and may return NotImplemented.
 _STAND_INS: dict[Any, Callable[..., Any]] = {

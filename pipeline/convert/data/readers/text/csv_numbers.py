@@ -9,12 +9,12 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from pipeline.convert.data.readers.csv_header import Header, cells_of
-from pipeline.convert.data.readers.csv_rows import rows_below
 from pipeline.convert.data.readers.features import feature_columns, unflattened
-from pipeline.convert.data.readers.lines import MAX_LINE_CHARACTERS, Portion, all_lines, text_parts
 from pipeline.convert.data.readers.reading import Reading, blamed_on
 from pipeline.convert.data.readers.spread import Part
+from pipeline.convert.data.readers.text.csv_header import Header, cells_of
+from pipeline.convert.data.readers.text.csv_rows import rows_below
+from pipeline.convert.data.readers.text.lines import MAX_LINE_CHARACTERS, Portion, all_lines, text_parts
 from pipeline.convert.data.records import DataFile, Record, SampleError
 from pipeline.core.batches import Arrays
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.convert.graph.export.stand_ins.selections import Selections, Twin
+from pipeline.convert.graph.export.stand_ins.masking.selections import Selections, Twin
 
 _ANY_VALUE = {
     "abs", "add", "and", "bool", "ceil", "clamp", "clamp_max", "clamp_min", "clip", "clone", "contiguous",

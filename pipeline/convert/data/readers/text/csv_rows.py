@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, islice, tee
 
-from pipeline.convert.data.readers.csv_header import LINES_SEARCHED, Header, find_header
-from pipeline.convert.data.readers.lines import (
+from pipeline.convert.data.readers.reading import Reading, blamed_on
+from pipeline.convert.data.readers.spread import Part
+from pipeline.convert.data.readers.text.csv_header import LINES_SEARCHED, Header, find_header
+from pipeline.convert.data.readers.text.lines import (
     MAX_LINE_CHARACTERS,
     Portion,
     all_lines,
@@ -14,8 +16,6 @@ from pipeline.convert.data.readers.lines import (
     lines_of_blocks,
     text_parts,
 )
-from pipeline.convert.data.readers.reading import Reading, blamed_on
-from pipeline.convert.data.readers.spread import Part
 from pipeline.convert.data.records import DataFile, Record, SampleError
 from pipeline.core.errors import ModelError
 

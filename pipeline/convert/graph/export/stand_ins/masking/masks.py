@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from pipeline.convert.graph.export.stand_ins import twins
-from pipeline.convert.graph.export.stand_ins.selections import Selections, Twin
+from pipeline.convert.graph.export.stand_ins.masking import twins
+from pipeline.convert.graph.export.stand_ins.masking.selections import Selections, Twin
 
 
 class _Masking(NamedTuple):

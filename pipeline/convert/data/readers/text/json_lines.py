@@ -10,16 +10,16 @@ import numpy as np
 
 from pipeline.convert.data.conforming import some
 from pipeline.convert.data.readers.features import feature_columns, unflattened
-from pipeline.convert.data.readers.json_documents import samples_of
-from pipeline.convert.data.readers.lines import (
+from pipeline.convert.data.readers.reading import Reading, blamed_on
+from pipeline.convert.data.readers.spread import Part
+from pipeline.convert.data.readers.text.json_documents import samples_of
+from pipeline.convert.data.readers.text.lines import (
     MAX_LINE_CHARACTERS,
     Portion,
     all_lines,
     filled_lines,
     text_parts,
 )
-from pipeline.convert.data.readers.reading import Reading, blamed_on
-from pipeline.convert.data.readers.spread import Part
 from pipeline.convert.data.records import DataFile, Record, SampleError
 from pipeline.core.errors import ModelError
 

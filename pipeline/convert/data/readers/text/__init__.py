@@ -1,0 +1,1 @@
+"""Readers of the files that are text: lines, CSV and JSON."""

@@ -1,0 +1,1 @@
+"""Boolean masks, and the tensors of unknown size that they select."""
