@@ -43,5 +43,5 @@ def _products(graph: torch.fx.Graph) -> list[Any]:
     sizes = [size for one in values for size in (one.shape if isinstance(one, torch.Tensor) else [one])]
     formulas = {private_api.formula_of(size) for size in sizes if isinstance(size, torch.SymInt)}
     factors = {one: one.as_coeff_Mul()[0] for formula in formulas for one in formula.atoms(sympy.Mul)}
-    inexact = [one for one, factor in factors.items() if float(factor) != float(np.float32(factor))]
+    inexact = [one for one, by in factors.items() if by.is_Float and float(by) != float(np.float32(by))]
     return sorted(inexact, key=str)
