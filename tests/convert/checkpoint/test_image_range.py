@@ -59,6 +59,13 @@ def test_only_the_sides_in_a_models_own_dims_vary(tmp_path, overrides, sides, us
     assert json.loads((tmp_path / "assets/preprocess/preprocess.json").read_text())["size"] == usual
 
 
+def test_swin_pads_an_image_to_whole_patches(tmp_path):
+    tiny = {"embed_dim": 8, "depths": (2,), "num_heads": (1,), "window_size": 4}
+    module, x = save_timm(tmp_path, "swin_tiny_patch4_window7_224", **tiny), floats(2, 3, 29, 31)
+    expected = module(torch.nn.functional.pad(torch.tensor(x), (0, 1, 0, 3))).detach()
+    np.testing.assert_allclose(opened(tmp_path)[1].run({"pixel_values": x})["logits"], expected, atol=1e-6)
+
+
 def test_a_model_that_has_one_size_says_so(tmp_path):
     save_timm(tmp_path / "mixer", "mixer_s16_224")
     with pytest.raises(ModelError, match=r"MlpMixer cannot take an image of height 16.*Remove `height`"):

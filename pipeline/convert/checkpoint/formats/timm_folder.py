@@ -43,7 +43,11 @@ def build(source: Source, signature: Signature) -> Any:
     import_extra("timm", "hub", "A timm model")
     import timm
 
-    from pipeline.convert.checkpoint.module.image_sizes import takes_other_sizes, timm_settings
+    from pipeline.convert.checkpoint.module.image_sizes import (
+        pad_to_patches,
+        takes_other_sizes,
+        timm_settings,
+    )
 
     config = read_json(source.folder / CONFIG_FILE)
     name = config["architecture"]
@@ -57,5 +61,5 @@ def build(source: Source, signature: Signature) -> Any:
     model, own = create(), config.get("pretrained_cfg", config)["input_size"][1:]
     if takes_other_sizes(signature, own) and (settings := timm_settings(model, own)):
         del model
-        return create(**settings)
+        return pad_to_patches(create(**settings))
     return model

@@ -30,13 +30,23 @@ def timm_settings(model: nn.Module, own: list[int]) -> dict[str, bool]:
     known = {name for maker in makers for name in inspect.signature(maker).parameters}
     settings = {name: value for name, value in _TIMM_SETTINGS.items() if name in known}
     patch = getattr(getattr(model, "patch_embed", None), "patch_size", 1)
-    if "dynamic_img_pad" in settings and np.remainder(own, patch).any():
+    if settings and np.remainder(own, patch).any():
         raise ModelError(
             f"{type(model).__name__} drops the edge of its {own[0]} x {own[1]} images that fills no patch. "
             "Set to take other sizes, timm would pad that edge, and give other answers",
             f"{_ONE_SIZE}, and `preprocess.image_size`.",
         )
     return settings
+
+
+def pad_to_patches(model: nn.Module) -> nn.Module:
+    """Some classes, such as Swin, do not hand this setting on to the layer that has it."""
+    from timm.layers import PatchEmbed
+
+    for layer in model.modules():
+        if isinstance(layer, PatchEmbed):
+            layer.dynamic_img_pad = True
+    return model
 
 
 def interpolate_positions(model: Any, signature: Signature) -> None:
