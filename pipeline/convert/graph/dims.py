@@ -36,6 +36,21 @@ def input_dims_in(dim: Dim, model: ir.Model) -> list[str]:
     return sorted(names & {dim, *re.findall(r"\w+", dim)}) if isinstance(dim, str) else []
 
 
+def constant_size(dim: Dim) -> int | None:
+    """A reshape can leave a constant spelt with symbols, as in (12 * batch) // batch."""
+    if not isinstance(dim, str):
+        return dim if isinstance(dim, int) else None
+    formula = ir.SymbolicDim(dim)
+    try:
+        names = sorted(formula.free_symbols())
+        sizes = {
+            formula.evaluate({name: first + n for n, name in enumerate(names)}) for first in (3, 64, 997)
+        }
+    except ValueError:  # a name that is no formula
+        return None
+    return size if isinstance(size := sizes.pop(), int) and not sizes else None
+
+
 def listed_dims(value: ir.Value) -> list[Dim] | None:
     """The contents of a tensor that is put together from shapes and constants."""
     if (array := constant(value)) is not None:

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.func import functional_call
 
+from pipeline.convert.engine.dialects import get_dialect
 from pipeline.convert.graph.passes.cleanup import clean_up
 from pipeline.core.errors import ModelError
 from pipeline.runtime.graph.storage import GRAPH_FILE, load_graph, save_graph
@@ -182,6 +184,16 @@ def test_unit_axes_cancel_between_neighbouring_convolutions():
     x = torch.tensor(floats(3, 4, 8))
     for graph in (apart, joined):
         np.testing.assert_allclose(run(graph, x=x)[0], module(x).detach(), atol=1e-5)
+
+
+def test_channels_that_only_look_dynamic_are_spelt_out():
+    text = "(float[batch,4,8] x) => (float[batch,2,6] y) { r = Relu(x) y = Conv(r, w) }"
+    model, x = parse(text, w=floats(2, 4, 3)), floats(3, 4, 8)
+    clean_up(model)
+    before = run(model, x=x)[0]
+    model.graph[0].outputs[0].shape = ir.Shape(["batch", "2*((512*batch)//(256*batch))", 8])
+    assert get_dialect("tensorrt").before_precision(model, "fp32")["pin_channels"] == 1
+    np.testing.assert_allclose(run(model, x=x)[0], before, atol=1e-6)
 
 
 def test_a_dynamic_channel_dim_is_refused_by_the_layers_name():

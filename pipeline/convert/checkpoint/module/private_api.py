@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch._subclasses import fake_tensor
 from torch.ao.quantization.fx import _decomposed  # noqa: F401
+from torch.fx.experimental.sym_node import SymNode
 
 # The only quantize operators that the exporter turns into Q/DQ nodes. Importing `_decomposed` registers them.
 QUANTIZE_OPERATORS = torch.ops.quantized_decomposed
@@ -20,6 +21,8 @@ RECURRENT_FUNCTIONS = torch._VF
 PACK, UNPACK = "_pack_padded_sequence", "_pad_packed_sequence"
 # nn.Transformer branches on a mask's values with this, which a trace cannot follow.
 CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
+# Through this an operator reads a dynamic size as a number. Watching it finds the line that fixes a dim.
+SIZE_READER = SymNode, "guard_int"
 # Tells the exporter a fact about a size that depends on the data.
 assume = torch._check
 # An RNN's second list of its parameters, whose values must not count as part of its architecture.

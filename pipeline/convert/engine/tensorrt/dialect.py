@@ -19,7 +19,12 @@ from pipeline.convert.engine.tensorrt.rewrites.scatters import sort_scatters
 from pipeline.convert.engine.tensorrt.rewrites.types import hold_in_32_bits
 from pipeline.convert.engine.tensorrt.rewrites.windows import fold_by_convolution, pool_by_slices
 from pipeline.convert.engine.tensorrt.tied_tables import pad_tied_tables
-from pipeline.convert.graph.passes.convolutions import cancel_unit_axes, lower_conv1d, pin_kernel_shapes
+from pipeline.convert.graph.passes.convolutions import (
+    cancel_unit_axes,
+    lower_conv1d,
+    pin_channels,
+    pin_kernel_shapes,
+)
 from pipeline.convert.graph.passes.framework import Pass
 from pipeline.convert.graph.passes.tied_weights import share_tied_weights
 from pipeline.convert.graph.passes.transposed_convolutions import spread_dilated_kernels
@@ -45,7 +50,8 @@ class TensorRtDialect(Dialect):
     )
 
     def passes_before(self, numerics: Numerics) -> list[Pass]:
-        return [*super().passes_before(numerics), pin_kernel_shapes, lower_conv1d, cancel_unit_axes]
+        convolutions = [pin_channels, pin_kernel_shapes, lower_conv1d, cancel_unit_axes]
+        return [*super().passes_before(numerics), *convolutions]
 
     def type_beside_scheme(self, model: ir.Model) -> ir.DataType | None:
         return ir.DataType.FLOAT16 if model.opset_imports[""] >= 19 else None  # Q/DQ takes fp16 from there on

@@ -11,7 +11,6 @@ import onnx_ir as ir
 import sympy
 import torch
 from torch import nn
-from torch.fx.experimental.sym_node import SymNode
 
 from pipeline.convert.checkpoint.module import private_api
 from pipeline.convert.checkpoint.module.network import Network
@@ -91,7 +90,7 @@ def _as_formula(axis: str) -> Any:
 def watching_comparisons() -> Iterator[dict[Any, Line]]:
     """The last line at which an operator read each dim as a number, or compared it with one."""
     lines: dict[Any, Line] = {}
-    compare, read = torch.SymInt.__eq__, SymNode.guard_int
+    compare, read = torch.SymInt.__eq__, getattr(*private_api.SIZE_READER)
 
     def note(size: Any, number: Any) -> None:
         if type(number) is int and number > 1 and size.is_Symbol and (running := running_lines()):
@@ -107,7 +106,7 @@ def watching_comparisons() -> Iterator[dict[Any, Line]]:
 
     with (
         mock.patch.object(torch.SymInt, "__eq__", equals),
-        mock.patch.object(SymNode, "guard_int", as_number),
+        mock.patch.object(*private_api.SIZE_READER, as_number),
     ):
         yield lines
 

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from pipeline.convert.graph.dims import dims_of, input_dims_in
+from pipeline.convert.graph.dims import constant_size, dims_of, input_dims_in
 from pipeline.convert.graph.edit import add_constant, add_ints, bypass, insert_before, take_over
 from pipeline.convert.graph.names import LAYOUT_MARK, layer_name
 from pipeline.convert.graph.queries import constant, input_of, is_op, nodes_of, operand, producer, scalar
@@ -35,12 +35,27 @@ def drop_stand_in_biases(model: ir.Model) -> None:
 def refuse_dynamic_channels(model: ir.Model) -> None:
     for node in nodes_of(model, *CONVOLUTIONS):
         channels = [*(dims_of(operand(node)) or [])[1:2], *(dims_of(operand(node, 1)) or [])[:2]]
-        if names := [name for dim in channels for name in input_dims_in(dim, model)]:
+        varying = [dim for dim in channels if constant_size(dim) is None]
+        if names := [name for dim in varying for name in input_dims_in(dim, model)]:
             raise ModelError(
                 f"The channels of the convolution {layer_name(node)} depend on the dynamic dim {names[0]}, "
                 "and an engine needs to know them when it is built",
                 "Give that axis a fixed size under `inputs`.",
             )
+
+
+def pin_channels(model: ir.Model) -> int:
+    """Spell out a number of channels that a reshape has left as a formula."""
+    count = 0
+    for node in nodes_of(model, *CONVOLUTIONS):
+        source, channels = operand(node), (dims_of(operand(node)) or [None, None])[1]
+        if source.shape and isinstance(channels, str) and (size := constant_size(channels)):
+            target = add_ints(node, 0, size, *[0] * (len(source.shape) - 2))
+            pinned = insert_before(node, "Reshape", [source, target], f"{source.name}{LAYOUT_MARK}pinned")
+            pinned.shape = ir.Shape([source.shape[0], size, *source.shape[2:]])
+            node.replace_input_with(0, pinned)
+            count += 1
+    return count
 
 
 def pin_kernel_shapes(model: ir.Model) -> int:
