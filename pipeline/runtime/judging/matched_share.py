@@ -2,7 +2,8 @@
 
 A detection weighs as much as its score is above the cut: the last place in a full list, and else the
 detector's threshold, for which the lowest score seen stands in. So one that rounding moves across the cut
-weighs next to nothing, and a confident one the most.
+weighs little, and a confident one the most. The cut is put a little lower than it is seen: else any number of
+detections could come and go at the lowest score, however high that is.
 """
 
 import numpy as np
@@ -14,6 +15,8 @@ from pipeline.runtime.judging.matching import Matching, Side
 # A near tie looks just like a box that is a little off, so only their number tells the two apart.
 _NEAR_TIE_WEIGHT = 0.25
 _GRACE = 0.1  # of the range of the scores: an image may have nothing but a detection at the cut
+_UNDERCUT = 0.1  # of the score at the cut
+_CONFIDENT = 0.5  # below it, a full list may well end among equal scores, of which any may be chosen
 
 
 class MatchedShare:
@@ -29,15 +32,23 @@ class MatchedShare:
                 continue
             self._lowest, self._highest = min(self._lowest, scores.min()), max(self._highest, scores.max())
             is_full = len(scores) == 2 * matching.capacity
+            last = float(scores.min())
+            cut = max(_under(last), min(last, _CONFIDENT)) if is_full and matching.capacity > 1 else None
             for tally, side in zip(self._tallies, sides, strict=True):
-                tally.add(side, scores.min() if is_full and matching.capacity > 1 else None)
+                tally.add(side, cut)
 
     def added_to(self, figures: Figures) -> Figures:
         if not any(tally.detections for tally in self._tallies):
             return replace(figures, matched_share=1.0)
         lowest, highest = float(self._lowest), float(self._highest)
-        share = min(tally.share(lowest, _GRACE * (highest - lowest)) for tally in self._tallies)
+        threshold = _under(lowest)
+        grace = _GRACE * (highest - lowest) + lowest - threshold
+        share = min(tally.share(threshold, grace) for tally in self._tallies)
         return replace(figures, matched_share=share, score_range=(lowest, highest))
+
+
+def _under(score: float) -> float:
+    return score - _UNDERCUT * abs(score)
 
 
 class _Tally:

@@ -121,13 +121,30 @@ def test_what_rounding_does_passes(seed):
     assert not missed(near_tie, expected)
 
 
-def test_the_share_weighs_each_detection_by_its_score_above_the_lowest():
+def test_the_share_weighs_each_detection_by_its_score_above_the_cut():
     expected = detections(used=3, images=1)
     expected["scores"][0, :3] = 0.9, 0.5, 0.1
     actual = drop({name: array.copy() for name, array in expected.items()}, 1)
     for one, other in ((actual, expected), (expected, actual)):
         share = headline(summarize([(one, batch(other))])).matched_share
-        assert share == pytest.approx(1 - (0.4 - 0.08) / (0.8 + 0.4))
+        assert share == pytest.approx(1 - (0.41 - 0.08 - 0.01) / (0.81 + 0.41 + 0.01))
+
+
+@pytest.mark.parametrize(
+    ("used", "damage"),
+    [
+        (2, lambda found: drop(found, 1)),
+        (2, lambda found: np.add.at(found["labels"], np.s_[:, 1], 1)),
+        (2, lambda found: add(found, 2, (900, 0, 990, 90), 0.8, 1)),
+        (ROWS, lambda found: np.add.at(found["labels"], np.s_[:, 5:], 1)),
+    ],
+    ids=["missing", "relabelled", "extra", "relabelled in a full list"],
+)
+def test_the_lowest_score_is_no_excuse_where_all_are_confident(used, damage):
+    actual, expected = (detections(used=used, images=16) for _ in range(2))
+    actual["scores"][:, :used] = expected["scores"][:, :used] = 1
+    damage(actual)
+    assert "matched share" in missed(actual, expected, INT8)
 
 
 def test_a_reference_without_detections_proves_nothing():
