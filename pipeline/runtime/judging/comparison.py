@@ -20,7 +20,7 @@ class Comparison:
     """Every output of a model, over any number of batches.
 
     An output's parts are measured against its yardstick if it has one, and else against their own spread.
-    `usual` are the figures on a larger set of samples.
+    `usual` are the figures on a larger set of samples. With `by_order`, detections are not matched.
     """
 
     def __init__(
@@ -28,15 +28,18 @@ class Comparison:
         logits: Collection[str] = (),
         yardsticks: Mapping[str, Yardstick] | None = None,
         usual: Mapping[str, Figures] | None = None,
+        *,
+        by_order: bool = False,
     ) -> None:
         self._logits = logits
+        self._by_order = by_order
         self._yardsticks = yardsticks or {}
         self._outputs: dict[str, _Output] = {}
         self._usual = usual or {}
         self._shares: dict[str, MatchedShare] = {}  # by the name of the boxes
 
     def add(self, actual: Arrays, reference: Batch) -> None:
-        matched = matchings(actual, reference)
+        matched = {} if self._by_order else matchings(actual, reference)
         for name in {**reference.arrays, **actual}:
             if name not in self._outputs:
                 self._outputs[name] = _Output(name in self._logits, self._yardsticks.get(name))

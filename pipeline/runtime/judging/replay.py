@@ -1,7 +1,7 @@
 """Judging golden cases. A tolerance is a mean over a validation set, which a sound case may miss."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from pipeline.core.batches import Arrays
 from pipeline.core.tolerance import Limits
@@ -23,13 +23,10 @@ _LABELS_SIGNAL_LIMIT = 0.9  # labels are counted case by case; this only catches
 
 
 def figures_on(
-    cases: Sequence[GoldenCase],
-    answers: Sequence[Arrays],
-    logits: Collection[str] = (),
-    usual: Mapping[str, Figures] | None = None,
+    cases: Sequence[GoldenCase], answers: Sequence[Arrays], logits: Collection[str] = ()
 ) -> dict[str, Figures]:
     """The figures of each output over the cases, as validation computes them."""
-    comparison = Comparison(logits, usual=usual)
+    comparison = Comparison(logits)
     for case, answer in zip(cases, answers, strict=True):
         comparison.add(answer, case.expected)
     return comparison.result()
@@ -50,7 +47,11 @@ def replay(case: GoldenCase, answer: Arrays, metrics: Metrics, limits: Limits) -
     """What the answer to one case missed, in words. `metrics` are those of the release's manifest."""
     recorded = case.measured or metrics.shapes.get(case.name, {})
     logits = [name for name, output in recorded.items() if output.logits]
-    figures = figures_on([case], [answer], logits, metrics.outputs)
+    # The figures on record only bound those that are measured in the same way.
+    by_order = all(each.detections is None for each in (*recorded.values(), *metrics.outputs.values()))
+    comparison = Comparison(logits, usual=metrics.outputs, by_order=by_order)
+    comparison.add(answer, case.expected)
+    figures = comparison.result()
     if not any(each.values or each.problem or each.detections is not None for each in figures.values()):
         return ["has no output to compare"]
     missed = []

@@ -12,6 +12,7 @@ from pipeline.convert.validate.measure import summarize
 from pipeline.core.batches import Batch
 from pipeline.core.tolerance import Limits
 from pipeline.runtime.golden_cases import GoldenCase
+from pipeline.runtime.judging.comparison import Comparison
 from pipeline.runtime.judging.figures import Metrics
 from pipeline.runtime.judging.replay import figures_on, proves_nothing, replay
 from pipeline.runtime.judging.verdict import headline, judge_measured
@@ -174,6 +175,19 @@ def test_a_lone_detection_is_judged_by_the_scores_of_the_validation_set(score, p
     assert (not judge_measured(metrics, FP16)) == passes
     for limits in (FP16, replace(FP16, min_matched_share=None)):  # as an older manifest has it
         assert (not replay(GoldenCase("other", {}, lone, 1), nothing, metrics, limits)) == passes
+
+
+def test_a_release_that_was_measured_row_by_row_is_replayed_so():
+    expected, rounded = detections(), detections()
+    expected["boxes"][..., 2:] = expected["boxes"][..., :2]  # as centres and sizes may be
+    rounded["boxes"] = expected["boxes"] + 4
+    case = GoldenCase("opt", {}, expected, 4)
+    in_order = Comparison(by_order=True)
+    in_order.add(rounded, case.expected)
+    metrics = msgspec.structs.replace(summarize([]), outputs=in_order.result())
+    assert "match" in missed(rounded, expected, INT8)
+    assert replay(case, rounded, metrics, INT8) == []
+    assert replay(case, shuffled(rounded), metrics, INT8)
 
 
 def test_the_search_amplifies_the_error_of_matched_rows():
