@@ -1,0 +1,1 @@
+"""Generating text with a release, one token at a time, without PyTorch."""
