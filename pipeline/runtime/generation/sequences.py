@@ -14,7 +14,8 @@ from pipeline.core.batches import Arrays, Run
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, Signature, TensorSpec, range_of
 from pipeline.core.tasks import ENCODER, FIRST_DECODER, ONLY_GRAPH, STEP_DECODER
-from pipeline.runtime.runners.protocol import LOGITS, PAST, Cache, KeepsCache, past_of
+from pipeline.runtime.runners.array_cache import ArrayCache
+from pipeline.runtime.runners.protocol import PAST, Cache, KeepsCache
 
 _NO_PAST = DimRange(0, 0, 0)
 
@@ -156,21 +157,6 @@ class Sequences:
                 _, heads, _, width = spec.shape
                 inputs[spec.name] = np.zeros((len(tokens), int(heads), 0, int(width)), spec.dtype)
         return inputs
-
-
-class ArrayCache:
-    """The plain way: what one call returns is passed to the next."""
-
-    def __init__(self) -> None:
-        self._kept: Arrays = {}
-
-    def extend(self, runner: Run, inputs: Arrays, *, last_only: bool) -> np.ndarray:
-        outputs = runner(inputs | self._kept)
-        self._kept |= {past: array for name, array in outputs.items() if (past := past_of(name))}
-        return outputs[LOGITS][:, -1:] if last_only else outputs[LOGITS]
-
-    def close(self) -> None:
-        self._kept = {}
 
 
 def _is_own_past(spec: TensorSpec) -> bool:
