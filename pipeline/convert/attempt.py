@@ -22,7 +22,8 @@ from pipeline.core.errors import FleetError
 from pipeline.core.precisions import PRECISIONS, Numerics
 from pipeline.core.signature import Signature
 from pipeline.core.tasks import ONLY_GRAPH, OnePass, Task, TwoTowers
-from pipeline.core.variants import Status, Variant
+from pipeline.core.tolerance import Limits
+from pipeline.core.variants import Precision, Status, Variant
 from pipeline.scheduler.execution import failure_of
 from pipeline.scheduler.inputs.fetch_stage import Fetched
 from pipeline.scheduler.results import Eventual
@@ -85,6 +86,12 @@ class Prepared:
     rewritten: Eventual[Rewritten]  # the float graph that every precision starts from
     reference: Eventual[Referenced]  # validation/, shapes/
     opened: Opened
+    generates: bool = False
+
+    def limits(self, model: Model, precision: Precision) -> Limits:
+        """What its searches aim at."""
+        tolerance = model.tolerance[precision]
+        return tolerance.limits_of_generation(PRECISIONS[precision]) if self.generates else tolerance.limits
 
     @property
     def signature(self) -> Artifact:

@@ -21,6 +21,8 @@ class Limits:
     min_decisive_agreement: float
     min_top1_agreement: float | None = None
     min_matched_share: float | None = None  # None only for a release from before boxes were matched
+    max_kl: float | None = None  # None unless the model generates
+    by_kl_alone: bool = False  # the limits above `max_kl` do not apply: other outputs need only be finite
     search: bool = True
     min_quantized_share: float = 0.5
     metric: MetricBounds | None = None

@@ -3,6 +3,7 @@
 The texts are for users: editors show them, and the reference page is made of them.
 """
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
@@ -191,6 +192,10 @@ class Tolerance(Section):
     min_matched_share: v.Share
     """For a detector, the lowest share of detections that have a match in the original, and the other way
     round. Confident detections count most."""
+    max_kl: Annotated[v.Number, Field(ge=0)] | None = None
+    """For a model that generates, the highest KL divergence of the next token from the original's that
+    passes, as a mean over the tokens. Except in fp32, it replaces the limits above that have a default.
+    By default it is 0.0001 in fp32, 0.002 in fp16, 0.02 in bf16, int8 and fp8, and 0.1 in int4."""
     search: bool = True
     """Whether layers and nodes are left in a wider type until the limits are met. fp32 has no search."""
     min_quantized_share: v.Share = 0.5
@@ -201,7 +206,15 @@ class Tolerance(Section):
     @property
     def limits(self) -> Limits:
         bounds = MetricBounds(self.metric.min, self.metric.max) if self.metric else None
-        return Limits(**self.model_dump(exclude={"metric"}), metric=bounds)
+        return Limits(**self.model_dump(exclude={"metric", "max_kl"}), metric=bounds)
+
+    def limits_of_generation(self, precision: Numerics) -> Limits:
+        """Rounding moves most of a vocabulary's logits far, where no token is ever picked."""
+        max_kl = _MAX_KL[precision.name] if self.max_kl is None else self.max_kl
+        return replace(self.limits, max_kl=max_kl, by_kl_alone=not precision.is_exact)
+
+
+_MAX_KL = {"fp32": 0.0001, "fp16": 0.002, "bf16": 0.02, "int8": 0.02, "fp8": 0.02, "int4": 0.1}
 
 
 def _default_limits(precision: Numerics) -> dict[str, Any]:

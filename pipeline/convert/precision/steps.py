@@ -104,4 +104,4 @@ async def _audition(
         return Audition((await steps.run(replace(stage, corners=None), part="one batch")).artifact)
     rehearsal = (await steps.run(stage)).artifact
     metric = await steps.code(tolerance.metric.function, tolerance.metric.args) if tolerance.metric else None
-    return Audition(rehearsal, tolerance.limits, prepared.logits, metric)
+    return Audition(rehearsal, prepared.limits(model, precision), prepared.logits, metric)

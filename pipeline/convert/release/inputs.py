@@ -47,13 +47,16 @@ def describe_inputs(reads: Taken, order: Order) -> dict[str, str]:
     named = (model.architecture, model.data.calibration, model.data.validation)
     code = [reads.code.get(getattr(entry, "factory", "")) for entry in named]
     read = _what_was_read(reads.observed)
+    tolerance = order.tolerance.model_dump(
+        mode="json", exclude=set() if order.tolerance.max_kl else {"max_kl"}
+    )
     digests = {
         "source": digest_of(
             {part: digest for part, digest in reads.fetched.items() if part.startswith("source")}
         ),
         "code": digest_of([entry and [entry.entry, entry.files.digest] for entry in code]),
         "data": digest_of([data, plain(factories)]),
-        "options": digest_of(without_locations([options, target, order.tolerance.model_dump(mode="json")])),
+        "options": digest_of(without_locations([options, target, tolerance])),
         "versions": digest_of([library_versions(), order.traits.installed_version()]),
     }
     return digests | {kind: digest_of([digests[kind], sorted(found)]) for kind, found in read.items()}

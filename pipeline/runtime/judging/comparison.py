@@ -86,6 +86,18 @@ def class_scores(logits: np.ndarray) -> np.ndarray:
     return np.pad(rows, ((0, 0), (1, 0))) if rows.shape[1] == 1 else rows
 
 
+def log_probabilities(rows: np.ndarray) -> np.ndarray:
+    rows = rows.astype(np.float64) - rows.max(axis=-1, keepdims=True)
+    return rows - np.log(np.exp(rows).sum(axis=-1, keepdims=True))
+
+
+def kl_divergences(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """For each row of `log_probabilities`. A class that the reference rules out adds nothing."""
+    weights = np.exp(expected)
+    with np.errstate(invalid="ignore"):
+        return np.maximum((weights * (expected - actual)).sum(axis=-1, where=weights != 0), 0)
+
+
 def _has_classes_first(first: int, middle: int, last: int) -> bool:
     """Of a map of scores. Its height and width are the two neighbouring axes that are most alike."""
     return max(middle, last) * min(first, middle) <= max(first, middle) * min(middle, last)
@@ -103,7 +115,7 @@ class _Output:
         self.error_moments = np.zeros(2)  # the sums of each sample's squared error, and of its square
         self.totals = np.zeros(4)  # as `_sums` gives them
         self.unequal: int | None = None  # for integers and booleans
-        self.classes = _Classes()
+        self.classes = _Classes(is_logits)
         self.detections: int | None = None  # with them, each matched one is taken as a sample
         self.images = 0
 
@@ -191,9 +203,10 @@ class _Output:
 class _Classes:
     """Agreement on the top class, where each token or pixel of a sample is a decision of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_logits: bool) -> None:
+        self.is_logits = is_logits
         self.decisions = self.agreed = self.decisive = self.decisive_agreed = 0
-        self.centred_cosine_sum = 0.0
+        self.centred_cosine_sum = self.kl_sum = 0.0
 
     def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
         actual, expected = class_scores(actual), class_scores(expected)
@@ -212,6 +225,9 @@ class _Classes:
         self.decisive += int(decisive.sum())
         self.decisive_agreed += int((agreed & decisive).sum())
         self.centred_cosine_sum += float(_cosines(*_sums(_centred(actual), _centred(expected))[:3]).sum())
+        if self.is_logits:
+            with np.errstate(invalid="ignore"):
+                self.kl_sum += float(kl_divergences(*map(log_probabilities, (actual, expected))).sum())
 
     def added_to(self, figures: Figures) -> Figures:
         if self.decisions:
@@ -221,6 +237,7 @@ class _Classes:
         return replace(
             figures,
             centred_cosine=_if_finite(self.centred_cosine_sum / self.decisions),
+            kl=_if_finite(self.kl_sum / self.decisions),
             decisive_samples=self.decisive,
             decisive_agreement=self.decisive_agreed / self.decisive if self.decisive else None,
         )

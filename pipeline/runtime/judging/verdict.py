@@ -83,6 +83,9 @@ def _judge_set(figures: Figures, limits: Limits) -> Iterator[str]:
     if not figures.values:
         yield from _nothing_compared(figures)
         return
+    yield from _judge_kl(figures, limits.max_kl)
+    if limits.by_kl_alone:
+        return
     yield from _judge_matches(figures, least_matched_share(limits))
     yield from _judge_distance(figures, limits)
     yield from _judge_signal(figures, limits.max_signal_error)
@@ -95,6 +98,16 @@ def _judge_set(figures: Figures, limits: Limits) -> Iterator[str]:
     elif figures.logits:
         for miss in _held("top-1 agreement", figures.top1_agreement, *limit):
             yield f"{miss} (the reference is decisive on no sample, so all of them count)"
+
+
+def _judge_kl(figures: Figures, limit: float | None) -> Iterator[str]:
+    if figures.logits and limit is not None:
+        yield from _held("mean KL divergence", figures.kl, "max_kl", limit)
+
+
+def most_kl_of_one_call(limits: Limits) -> float | None:
+    """A few tokens scatter far around the mean, while a broken graph is off by whole nats."""
+    return limits.max_kl and max(limits.max_kl, min(10 * limits.max_kl, 1.0))
 
 
 def _nothing_compared(figures: Figures) -> Iterator[str]:
@@ -127,6 +140,9 @@ def _judge_case(figures: Figures, validation: Figures, limits: Limits) -> Iterat
         yield figures.problem
     yield from _judge_matches(figures, least_matched_share(limits, of_one_batch=True))
     if not (values := figures.values):
+        return
+    yield from _judge_kl(figures, most_kl_of_one_call(limits))
+    if limits.by_kl_alone:
         return
     limits = _for_few_samples(limits, validation, figures.samples or 0)
     if values >= MIN_COSINE_VALUES:

@@ -52,7 +52,8 @@ class Deviation:
         self._goal = goal
         self._amplified: dict[float, Metrics] = {}  # by factor: each costs a pass over every output
         self._yardsticks = yardsticks
-        self._metrics = summarize(self._pairs, cases=self._corners)
+        logits = goal.logits if goal.tolerance.by_kl_alone else ()
+        self._metrics = summarize(self._pairs, logits, cases=self._corners)
         self._figures = self._metrics.outputs.values()
 
     def __str__(self) -> str:
@@ -67,6 +68,10 @@ class Deviation:
         return self._error(self._pairs, self._metrics.outputs) + sum(corners)
 
     def _error(self, pairs: Sequence[Pair], outputs: Mapping[str, Figures]) -> float:
+        if self._goal.tolerance.by_kl_alone:  # it grows with the square of the logits' error
+            return sum(
+                _BROKEN if each.problem or each.kl is None else each.kl or 0 for each in outputs.values()
+            )
         errors = (None if each.problem else each.relative_error for each in outputs.values())
         total = sum(_BROKEN if error is None else (error or 0) ** 2 for error in errors)
         tolerance = self._goal.tolerance
@@ -128,6 +133,8 @@ class Deviation:
         """Whether the tolerance should hold on unseen data whose error is this much larger."""
         if self.missed(factor):
             return False
+        if self._goal.tolerance.by_kl_alone:
+            return True
         allowed = (1 - self._goal.tolerance.min_decisive_agreement) / 2  # a count of rare events scatters
         if any(factor * (each.unequal_values or 0) > allowed * (each.values or 0) for each in self._figures):
             return False
