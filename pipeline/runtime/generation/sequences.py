@@ -49,6 +49,8 @@ class Generator:
     def batch(self) -> range:
         """The sizes of a batch that can go all the way."""
         sizes = [call.batch for call in self._calls]
+        if encoder := self.signatures.get(ENCODER):
+            sizes.append(range_of(encoder.inputs[0].shape[0], encoder.profiles[0]))
         return range(max(size.min for size in sizes), min(size.max for size in sizes) + 1)
 
     def start(self, source: Arrays | None = None, *, capacity: int | None = None) -> "Sequences":
