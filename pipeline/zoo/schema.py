@@ -255,6 +255,9 @@ class Model(Section):
     """Which state dict to take from a checkpoint that holds several."""
     submodule: v.Word | None = None
     """Only this part of the model is converted, such as `encoder`. By default all of it is."""
+    task: Literal["generate"] | None = None
+    """With `generate`, a transformers decoder gets a cache of keys and values, and its release generates
+    text. By default a decoder is one pass over a whole text, and an encoder-decoder generates."""
     trust_pickle: bool = False
     """Whether a pickled checkpoint may run its own code when it is loaded."""
     trust_remote_code: bool = False

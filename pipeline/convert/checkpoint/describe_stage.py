@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from pipeline.convert.checkpoint.model_stage import ModelStage
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import folder_of
+from pipeline.core.tasks import Generating, folder_of
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Dim, Input, Preprocess
@@ -15,6 +15,7 @@ from pipeline.zoo.schema import Dim, Input, Preprocess
 @dataclass(frozen=True)
 class Described:
     signatures: dict[str, Signature]  # of each graph, whose files are under `folder_of(graph)`
+    task: Generating | None = None  # of a model that generates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class Describe(ModelStage[Described]):
     tokenizer: Artifact | None = None
 
     def run(self, workspace: Workspace) -> Described:
-        from pipeline.convert.checkpoint.describing import describe, graphs_of
+        from pipeline.convert.checkpoint.describing import describe, graphs_of, task_of
         from pipeline.convert.checkpoint.description import Overrides
         from pipeline.convert.checkpoint.formats.architecture import write_architecture
         from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, kind_of
@@ -45,10 +46,11 @@ class Describe(ModelStage[Described]):
         overrides = Overrides(self.inputs, self.dims, self.preprocess, tokenizer, self.inherited_dims)
         signatures = {}
         with self.open_source(workspace) as source:
-            for graph in graphs_of(source):
+            task = task_of(source, overrides)
+            for graph in task.graphs if task else graphs_of(source):
                 folder = workspace.out / folder_of(graph)
                 signatures[graph] = describe(replace(source, graph=graph), overrides, folder / "assets")
                 signatures[graph].save(folder / "signature")
             if kind_of(source) in FOLDER_KINDS:
                 write_architecture(source, workspace.out / "architecture")
-        return Described(signatures)
+        return Described(signatures, task)

@@ -18,7 +18,21 @@ from pipeline.convert.data.preprocess.settings import (
 )
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import ONLY_GRAPH, OnePass, TwoTowers
+from pipeline.core.tasks import ONLY_GRAPH, Generating, OnePass, TwoTowers
+
+
+def task_of(source: Source, overrides: Overrides) -> Generating | None:
+    """Of a model that generates."""
+    if not source.loading.task:
+        return None
+    if (kind := kind_of(source)) is not Kind.TRANSFORMERS:
+        raise ModelError(
+            f"`task: generate` needs a transformers folder, and the source is {kind.value}",
+            "Remove `task`, or point `source:` at what `save_pretrained` wrote.",
+        )
+    from pipeline.convert.checkpoint.generation import decoder
+
+    return decoder.task_of(source)
 
 
 def graphs_of(source: Source) -> tuple[str, ...]:
@@ -33,6 +47,10 @@ def describe(source: Source, overrides: Overrides, assets: Path) -> Signature:
     """Of one graph. Writes `preprocess/` and `labels.json` under `assets`, if it has them."""
     folder = assets / "preprocess"
     folder.mkdir(parents=True)
+    if source.loading.task and source.graph == ONLY_GRAPH:
+        from pipeline.convert.checkpoint.generation import decoder
+
+        return decoder.describe(source, overrides, folder)
     if source.graph != ONLY_GRAPH:
         from pipeline.convert.checkpoint.formats import two_towers
 

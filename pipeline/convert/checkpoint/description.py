@@ -73,7 +73,7 @@ def resolve_signature(description: Description, overrides: Overrides) -> Signatu
     if not overrides.inputs:
         _refuse_unknown_dims(overrides, inputs, names)
     profiles = [{name: _range(name, dims, description) for name in names} for dims in overrides.dims or ({},)]
-    signature = _with_fixed_dims_folded(inputs, profiles)
+    signature = with_fixed_dims_folded(inputs, profiles)
     _refuse_absurd_sizes(signature)
     return signature
 
@@ -117,7 +117,7 @@ def _range(name: str, given: Mapping[str, Dim], description: Description) -> Dim
     return bounds
 
 
-def _with_fixed_dims_folded(inputs: tuple[TensorSpec, ...], profiles: list[dict[str, DimRange]]) -> Signature:
+def with_fixed_dims_folded(inputs: tuple[TensorSpec, ...], profiles: list[dict[str, DimRange]]) -> Signature:
     """A dim with a single size is static in the graph, so the signature must not call it dynamic."""
     fixed: dict[int | str, int] = {
         name: first.min

@@ -76,6 +76,10 @@ def _make(source: Source, signature: Signature, outputs: Sequence[str | int], wi
         image_sizes.interpolate_positions(module, signature)
         if source.graph != ONLY_GRAPH:
             call, outputs = two_towers.tower(source.graph, outputs), ()
+        elif source.loading.task:
+            from pipeline.convert.checkpoint.generation import decoder  # which imports transformers
+
+            call = decoder.with_cache(module, outputs)
         elif path:
             path = transformers_folder.submodule_path(module, path)
         elif sentence_embedding.is_present(source.folder):

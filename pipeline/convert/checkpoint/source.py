@@ -27,6 +27,7 @@ class Loading:
     submodule: str | None = None
     trust_pickle: bool = False
     trust_remote_code: bool = False
+    task: str | None = None
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ async def open_checkpoint(steps: Steps, model: Model) -> Opened:
     fetched, files, location = await _complete(steps, model, await steps.fetch(model.source, "source"))
     factory = model.architecture
     code = await steps.code(factory.factory, factory.args) if factory else None
-    loading = Loading(model.key, model.submodule, model.trust_pickle, model.trust_remote_code)
+    loading = Loading(model.key, model.submodule, model.trust_pickle, model.trust_remote_code, model.task)
     return Opened(fetched, files, code, loading, location)
 
 

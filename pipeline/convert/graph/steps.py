@@ -27,7 +27,7 @@ async def export(
     by_itself = Export(**opened.fields, signature=signature, outputs=model.outputs)
     if not (model.architecture or architecture.files or opened.is_hub_folder):
         return await run(by_itself)
-    loading = Loading(submodule=model.submodule, trust_remote_code=model.trust_remote_code)
+    loading = Loading(submodule=model.submodule, trust_remote_code=model.trust_remote_code, task=model.task)
     shared = replace(opened, source=architecture, loading=loading)
     result = await steps.run(ExportTemplate(**shared.fields, signature=signature, outputs=model.outputs))
     if not _declined(result):
