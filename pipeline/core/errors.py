@@ -38,6 +38,13 @@ class ModelError(FleetError):
     """One model cannot be converted; the others go on."""
 
 
+class SampleError(ModelError):
+    """What is wrong with one sample, raised where it is not known which sample that is."""
+
+    def at(self, where: str) -> ModelError:
+        return ModelError(f"{where}: {self.cause}", self.remedy)
+
+
 class UnschedulableError(FleetError):
     """The hardware that a target needs is not there."""
 

@@ -4,9 +4,10 @@ import os
 import warnings
 import weakref
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, Unpack
 
 import numpy as np
 
@@ -15,18 +16,26 @@ from pipeline.core.errors import ModelError, UnschedulableError, UsageError
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.nesting import dotted
 from pipeline.core.signature import Signature, TensorSpec
-from pipeline.core.tasks import Graph
+from pipeline.core.tasks import EncodeAndGenerate, Generating, Graph
 from pipeline.runtime.checkout import check_out
 from pipeline.runtime.current import CURRENT_FILE, Current
+from pipeline.runtime.generation.options import Options
+from pipeline.runtime.generation.prompts import is_one_prompt, listed
+from pipeline.runtime.generation.sequences import Generator
+from pipeline.runtime.generation.writer import Pieces, Writer
 from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.runners.protocol import Runner
 from pipeline.store import Buckets, open_store
 
+_PREPROCESS = "assets/preprocess"
+
 
 class LoadedRelease:
-    """Call it with a dict of arrays. `close`, or the end of a `with` block, frees the model."""
+    """Call it with a dict of arrays, or `generate`. `close`, or the end of a `with` block, frees it."""
 
-    def __init__(self, manifest: Manifest, runners: Mapping[str, Runner], resources: ExitStack) -> None:
+    def __init__(
+        self, manifest: Manifest, runners: Mapping[str, Runner], resources: ExitStack, folder: Path
+    ) -> None:
         self.manifest = manifest
         signatures = {name: graph.signature for name, graph in manifest.graphs.items()}
         self.inputs = tuple(spec for signature in signatures.values() for spec in signature.inputs)
@@ -35,6 +44,10 @@ class LoadedRelease:
             name: Graph([spec.name for spec in signature.inputs], partial(_run, runners[name], signature))
             for name, signature in signatures.items()
         }
+        self._writer: Writer | None = None
+        if isinstance(manifest.task, Generating):
+            writer = Writer(Generator(signatures, runners), manifest.task.decoding, folder / _PREPROCESS)
+            self._writer = resources.enter_context(closing(writer))
         self.close = weakref.finalize(self, resources.close)
 
     def __call__(self, inputs: Mapping[str, Any]) -> Arrays:
@@ -43,10 +56,14 @@ class LoadedRelease:
         An input with a dotted name may be given under that name, or nested as the model's forward() takes it.
         """
         variant, names = self.manifest.variant, [spec.name for spec in self.inputs]
-        if not self.close.alive:
-            raise ModelError(f"{variant} has been closed", "Load it again.")
+        self._require_open()
+        if isinstance(self.manifest.task, EncodeAndGenerate):
+            return self.manifest.task.run(self._graphs, {})  # which says to call `generate`
         if not isinstance(inputs, Mapping):
-            raise ModelError(f"{variant} takes a dict of arrays", f"Its keys are {', '.join(names)}.")
+            remedy = (
+                "For texts, call its `generate`." if self._writer else f"Its keys are {', '.join(names)}."
+            )
+            raise ModelError(f"{variant} takes a dict of arrays", remedy)
         flat = dotted(inputs, names)
         given = {name: np.asarray(flat[name]) for name in names if name in flat}
         if not given and len(self._graphs) > 1:
@@ -55,6 +72,45 @@ class LoadedRelease:
             )
             raise ModelError(f"No input of {variant} was given", f"It takes {'; and '.join(choices)}.")
         return self.manifest.task.run(self._graphs, given)
+
+    def generate(self, prompts: Any, **options: Unpack[Options]) -> Any:
+        """The new text for one prompt, or a list of them for a list of prompts."""
+        texts = self._open_writer().texts(listed(prompts), options)
+        return texts[0] if is_one_prompt(prompts) else texts
+
+    def generate_ids(self, prompts: Any, **options: Unpack[Options]) -> Any:
+        """As `generate`, with the ids of the new tokens in place of each text."""
+        tokens = self._open_writer().tokens(listed(prompts), options)
+        return tokens[0] if is_one_prompt(prompts) else tokens
+
+    def stream(self, prompt: Any, **options: Unpack[Options]) -> Pieces:
+        """One prompt's new text, in pieces as it is made. Closing the stream frees its cache."""
+        writer = self._open_writer()
+        if not is_one_prompt(prompt):
+            raise ModelError("`stream` takes one prompt", "Give a list of prompts to `generate`.")
+        return self._while_open(writer.pieces(prompt, options))
+
+    def _while_open(self, pieces: Pieces) -> Pieces:
+        """It also keeps the release alive, which a caller may hold only through its stream."""
+        with closing(pieces):
+            self._require_open()
+            for piece in pieces:
+                yield piece
+                self._require_open()
+
+    def _open_writer(self) -> Writer:
+        self._require_open()
+        if self._writer is None:
+            raise ModelError(
+                f"{self.manifest.variant} does not generate",
+                "Call it with a dict of arrays. To generate with a decoder, give it `task: generate` in the "
+                "zoo and run again.",
+            )
+        return self._writer
+
+    def _require_open(self) -> None:
+        if not self.close.alive:
+            raise ModelError(f"{self.manifest.variant} has been closed", "Load it again.")
 
     def __enter__(self) -> Self:
         return self
@@ -95,7 +151,7 @@ def load(
             graph: resources.enter_context(checkout.runner(graph, emulated=bool(refusal), threads=threads))
             for graph in checkout.manifest.graphs
         }
-        return LoadedRelease(checkout.manifest, runners, resources.pop_all())
+        return LoadedRelease(checkout.manifest, runners, resources.pop_all(), checkout.path)
 
 
 def _run(runner: Runner, signature: Signature, inputs: Arrays) -> Arrays:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pipeline.core.errors import ModelError
+from pipeline.core.errors import SampleError as SampleError
 
 RawKind = Literal["images", "text", "audio"]  # what a model's preprocessing takes
 MEDIA_SUFFIXES: dict[RawKind, tuple[str, ...]] = {
@@ -69,10 +69,3 @@ class FactorySource:
 
 
 DataSource = FileSource | FactorySource
-
-
-class SampleError(ModelError):
-    """What is wrong with one sample, raised where it is not known which sample that is."""
-
-    def at(self, where: str) -> ModelError:
-        return ModelError(f"{where}: {self.cause}", self.remedy)

@@ -1,7 +1,5 @@
 """Recordings to waveforms or spectrograms."""
 
-import io
-import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -12,17 +10,13 @@ import numpy as np
 from pipeline.convert.data.batches.batching import Padding
 from pipeline.convert.data.conforming import for_inputs
 from pipeline.convert.data.layout import Layout
-from pipeline.convert.data.readers.reading import unreadable
-from pipeline.convert.data.records import RawKind, SampleError
+from pipeline.convert.data.records import RawKind
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import import_extra
+from pipeline.runtime.media import read_recording
 
 MAX_SECONDS = 60  # of one recording; the rest is not read
 _MADE_UP_SECONDS = 10
-
-# libsndfile reads what is left of a cut-off WAV file, and only notes this in its log.
-_CUT_OFF = re.compile(r"^data *: (\d+) \(should be \d+\)", re.MULTILINE)
-_UNKNOWN_LENGTH = 0x7F000000  # programs that write to a pipe declare this many bytes or more
 
 
 class AudioPreprocessor:
@@ -45,7 +39,9 @@ class AudioPreprocessor:
         return isinstance(value, Path | bytes)
 
     def encode(self, value: Path | bytes) -> Arrays:
-        return for_inputs(self._products(self._wave(value)), self._layout, stretches=True)
+        return for_inputs(
+            self._products(read_recording(value, self._rate, MAX_SECONDS)), self._layout, stretches=True
+        )
 
     def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
         """Chords over noise, from a whisper to full scale."""
@@ -72,19 +68,3 @@ class AudioPreprocessor:
         specs = self._layout.signature.inputs
         is_masked = any(spec.name == "attention_mask" for spec in specs) and len(self._spec.shape) == 2
         return Padding({spec.name: 0 for spec in specs} if is_masked else {})
-
-    def _wave(self, value: Path | bytes) -> np.ndarray:
-        soundfile = import_extra("soundfile", "hub", "Reading audio")
-        try:
-            with soundfile.SoundFile(io.BytesIO(value) if isinstance(value, bytes) else value) as sound:
-                if (short := _CUT_OFF.search(sound.extra_info)) and int(short[1]) < _UNKNOWN_LENGTH:
-                    raise unreadable(value, EOFError("it is shorter than its header says"))
-                rate = sound.samplerate
-                wave = sound.read(MAX_SECONDS * rate, dtype="float32", always_2d=True).mean(axis=1)
-        except soundfile.SoundFileError as error:
-            raise unreadable(value, error) from None
-        if rate != self._rate:
-            wave = import_extra("soxr", "hub", "Resampling audio").resample(wave, rate, self._rate)
-        if not wave.size:
-            raise SampleError("the recording has no sound", "Remove it.")
-        return wave

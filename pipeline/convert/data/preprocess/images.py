@@ -1,34 +1,27 @@
 """Images to pixel arrays, as timm's and torchvision's evaluation transforms make them."""
 
-import io
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from pipeline.convert.data.batches.batching import Padding
 from pipeline.convert.data.conforming import as_array, for_inputs
-from pipeline.convert.data.layout import Layout, shown_inputs, shown_shape
+from pipeline.convert.data.layout import Layout, shown_inputs
 from pipeline.convert.data.preprocess.image_sizes import clamped, size_within
 from pipeline.convert.data.preprocess.settings import ImageSettings
-from pipeline.convert.data.readers.reading import unreadable
 from pipeline.convert.data.records import RawKind, SampleError, is_media
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import import_extra
 from pipeline.core.signature import DimRange
+from pipeline.runtime.media import CHANNEL_COUNTS, from_pixels, pillow, read_image
 
-_CHANNEL_COUNTS = (1, 3, 4)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MADE_UP_SIDE = 256
-
-
-def _pillow(module: str = "Image") -> ModuleType:
-    return import_extra(f"PIL.{module}", "hub", "Reading images")
 
 
 @dataclass
@@ -62,7 +55,7 @@ class ImagePreprocessor(_TakesImages):
 
     def encode(self, value: Any) -> Arrays:
         channels, axes = self._form()
-        image = decoded(value, _MODES.get(channels, "RGB"))
+        image = _decoded(value, _MODES.get(channels, "RGB"))
         return self._inputs(np.atleast_3d(self._resized(image, *self._size(image, axes))), self.layout)
 
     def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
@@ -78,7 +71,7 @@ class ImagePreprocessor(_TakesImages):
             raise SampleError(
                 f"the model takes {inputs}", "An image's input is [batch, channels, height, width]."
             )
-        channels_last = shape[3] in _CHANNEL_COUNTS and shape[1] not in _CHANNEL_COUNTS
+        channels_last = shape[3] in CHANNEL_COUNTS and shape[1] not in CHANNEL_COUNTS
         channels = shape[3 if channels_last else 1]
         return channels if isinstance(channels, int) else 3, (1, 2) if channels_last else (2, 3)
 
@@ -95,7 +88,7 @@ class ImagePreprocessor(_TakesImages):
         return clamped(self.settings.size or [allowed.opt for allowed in ranges], ranges)
 
     def _resized(self, image: Any, height: int, width: int) -> np.ndarray:
-        method = _pillow().Resampling[(self.settings.interpolation or "bilinear").upper()]
+        method = pillow().Resampling[(self.settings.interpolation or "bilinear").upper()]
         if not (crop_pct := self.settings.crop_pct):
             return np.asarray(image.resize((width, height), method))
         resized = self._size_before_crop(image, width, height, crop_pct)
@@ -110,7 +103,7 @@ class ImagePreprocessor(_TakesImages):
             return np.asarray(image.resize((width, height), method, box))
         means = (self.settings.crop_mode == "border" and self.settings.mean) or (0,)
         fill = tuple(round(255 * mean) for mean in np.resize(means, len(image.getbands())))
-        canvas = _pillow().new(image.mode, (width, height), fill)
+        canvas = pillow().new(image.mode, (width, height), fill)
         canvas.paste(image.resize(resized, method), (-left, -top))
         return np.asarray(canvas)
 
@@ -149,12 +142,12 @@ class ImageProcessor(_TakesImages):
         return transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
     def encode(self, value: Any) -> Arrays:
-        image = decoded(value, "L" if self._spec.shape[1:2] == (1,) else "RGB")
+        image = _decoded(value, "L" if self._spec.shape[1:2] == (1,) else "RGB")
         return for_inputs(self._products(image), self.layout)
 
     def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
         height, width = self._spec.shape_with(sizes)[2:] if self._has_range else [_MADE_UP_SIDE] * 2
-        image = _from_pixels(_picture(height, width, 1 if self._spec.shape[1:2] == (1,) else 3, generator))
+        image = from_pixels(_picture(height, width, 1 if self._spec.shape[1:2] == (1,) else 3, generator))
         products = self._at_size(image, height, width) if self._has_range else self._products(image)
         return for_inputs(products, self.layout.of_inputs(products))
 
@@ -164,7 +157,7 @@ class ImageProcessor(_TakesImages):
 
     @cached_property
     def _keeps_proportions(self) -> bool:
-        images = (_pillow().new("RGB", size) for size in ((64, 96), (96, 64)))
+        images = (pillow().new("RGB", size) for size in ((64, 96), (96, 64)))
         return len({self._size_of(self._processor(images=each, return_tensors="pt")) for each in images}) > 1
 
     def _products(self, image: Any) -> Any:
@@ -197,39 +190,5 @@ def _picture(height: int, width: int, channels: int, generator: np.random.Genera
     return (255 * picture.clip(0, 1)).round().astype(np.uint8)
 
 
-def decoded(value: Any, mode: str) -> Any:
-    """An upright PIL image in `mode`, from a file, its bytes, an array of pixels or an image."""
-    pillow = _pillow()
-    if not isinstance(value, Path | bytes):
-        return _converted(value if hasattr(value, "getbands") else _from_pixels(as_array(value)), mode)
-    try:
-        with pillow.open(io.BytesIO(value) if isinstance(value, bytes) else value) as image:
-            return _converted(_pillow("ImageOps").exif_transpose(image), mode)
-    except pillow.DecompressionBombError as error:
-        raise SampleError(str(error), "Scale the image down.") from None
-    except FileNotFoundError:
-        raise SampleError(f"there is no file {value!s}", "Give a path that every worker can read.") from None
-    except (OSError, ValueError, SyntaxError) as error:
-        raise unreadable(value, error) from None
-
-
-def _from_pixels(pixels: np.ndarray) -> Any:
-    if pixels.ndim == 3 and pixels.shape[0] in _CHANNEL_COUNTS and pixels.shape[2] not in _CHANNEL_COUNTS:
-        pixels = pixels.transpose(1, 2, 0)
-    if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNEL_COUNTS)):
-        raise SampleError(
-            f"its bytes have shape {shown_shape(pixels.shape)}, which is not one image",
-            "Give [height, width] or [height, width, channels].",
-        )
-    return _pillow().fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-
-
-def _converted(image: Any, mode: str) -> Any:
-    if image.mode.startswith("I;16"):
-        # Pillow would clip 16 bits to 255, which turns the picture white.
-        image = _pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise SampleError(
-            "its pixels are 32-bit, with no known range", "Save it with 8 or 16 bits, or as an array."
-        )
-    return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
+def _decoded(value: Any, mode: str) -> Any:
+    return read_image(value if is_media(value) else as_array(value), mode)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, is_dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.convert.data.conforming import Warnings, by_input, in_order, some
 from pipeline.convert.data.layout import Layout
 from pipeline.convert.data.records import DataFile, RawKind, Record, SampleError, is_media
 from pipeline.core.nesting import dotted, entries_of
+from pipeline.runtime.media import unreadable
 from pipeline.zoo.text.tree import suggestion
 
 T = TypeVar("T")
@@ -159,24 +159,6 @@ def blamed_on(file: DataFile, *parse_errors: type[Exception]) -> Iterator[None]:
         raise error.at(file.shown) from None
     except parse_errors as error:
         raise unreadable(file.path, error).at(file.shown) from None
-
-
-def unreadable(content: Path | bytes, error: Exception) -> SampleError:
-    detail = str(error)
-    if isinstance(content, Path):
-        detail = detail.replace(str(content), content.name)
-        with content.open("rb") as stream:
-            content = stream.read(64)
-    if not content:
-        return SampleError("the file is empty", "Upload it again, or remove it.")
-    if content.startswith(b"version https://git-lfs"):
-        return SampleError(
-            "the file is a Git LFS pointer, not the data", "Run git lfs pull, and copy it again."
-        )
-    return SampleError(
-        f"the file is cut off, corrupt or not what its name says ({detail[:200]})",
-        "Save it again, or remove it.",
-    )
 
 
 def too_large(what: str, limit: int = MAX_SAMPLE_BYTES) -> SampleError:

@@ -8,10 +8,8 @@ from cuda.bindings import runtime as cudart
 from pipeline.core.errors import FleetError
 
 
-class CudaStream:
+class Buffers:
     def __init__(self) -> None:
-        (self._stream,) = _checked(cudart.cudaStreamCreate())
-        self.handle = int(self._stream)
         self._buffers: dict[str, tuple[int, int]] = {}  # address and size
 
     def reserve(self, name: str, size: int) -> int:
@@ -24,25 +22,39 @@ class CudaStream:
             self._buffers[name] = (int(address), size)
         return self._buffers[name][0]
 
+    def close(self) -> None:
+        # Unchecked: after a kernel's fault this fails too, and must not hide the first error.
+        while self._buffers:
+            cudart.cudaFree(self._buffers.popitem()[1][0])
+
+
+class CudaStream(Buffers):
+    def __init__(self) -> None:
+        super().__init__()
+        (self._stream,) = _checked(cudart.cudaStreamCreate())
+        self.handle = int(self._stream)
+
+    def new_buffers(self) -> Buffers:
+        """Memory that its holder frees, and that any stream may use."""
+        return Buffers()
+
     def upload(self, name: str, array: np.ndarray) -> int:
         """Copy a C-ordered array to the named buffer, and return the buffer's address."""
         address = self.reserve(name, array.nbytes)
         self._copy(address, array.ctypes.data, array.nbytes, cudart.cudaMemcpyKind.cudaMemcpyHostToDevice)
         return address
 
-    def download(self, name: str, array: np.ndarray) -> None:
-        """Fill a C-ordered array from the named buffer, by the next `synchronize`."""
+    def download(self, name: str, array: np.ndarray, offset: int = 0) -> None:
+        """Fill a C-ordered array from this byte of the named buffer on, by the next `synchronize`."""
         if array.nbytes:
-            address = self._buffers[name][0]
+            address = self._buffers[name][0] + offset
             self._copy(array.ctypes.data, address, array.nbytes, cudart.cudaMemcpyKind.cudaMemcpyDeviceToHost)
 
     def synchronize(self) -> None:
         _checked(cudart.cudaStreamSynchronize(self._stream))
 
     def close(self) -> None:
-        # Unchecked: after a kernel's fault these fail too, and must not hide the first error.
-        while self._buffers:
-            cudart.cudaFree(self._buffers.popitem()[1][0])
+        super().close()
         cudart.cudaStreamDestroy(self._stream)
 
     def _copy(self, to: int, source: int, size: int, direction: Any) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,7 +11,8 @@ import numpy as np
 
 from pipeline.core.errors import FleetError, ModelError, import_extra
 from pipeline.core.filenames import SCALARS_FILE
-from pipeline.runtime.runners.protocol import Arrays
+from pipeline.runtime.runners.protocol import LOGITS, Arrays, past_of
+from pipeline.runtime.runners.tensorrt.device_cache import DeviceCache, OnDevice
 from pipeline.runtime.runners.tensorrt.library import get_logger, take_errors
 
 Shape = tuple[int, ...]
@@ -90,16 +91,48 @@ class Engine:
         with self._lock:
             return self._execute(feed)
 
-    def _execute(self, feed: Arrays) -> Arrays:
-        profile = choose_profile(self._profiles, {name: array.shape for name, array in feed.items()})
+    def new_cache(self, capacity: int) -> DeviceCache:
+        return DeviceCache(self._stream.new_buffers(), capacity)
+
+    def run_on_cache(self, inputs: Arrays, cache: DeviceCache, *, last_only: bool) -> np.ndarray:
+        """The logits. The past is read where it lies on the device, and the present is left there."""
+        kept = {name: cache.kept[name] for name in self._inputs if name in cache.kept}
+        feed = {name: self._input(name, inputs) for name in self._inputs if name not in kept}
+        with self._lock:
+            self._bind_inputs(feed, kept)
+            present = {}
+            for name in self._outputs:
+                if past := past_of(name):
+                    present[past] = cache.place(past, self._shape_of(name), self._dtypes[name].itemsize)
+                    self._bind(name, present[past].address)
+                else:
+                    self._bind_output(name)
+            batch, new, vocabulary = self._shape_of(LOGITS)
+            self._require(self._context.execute_async_v3(self._stream.handle), "run the engine")
+            logits = np.empty((batch, 1 if last_only else new, vocabulary), self._dtypes[LOGITS])
+            if logits.shape[1] == new:
+                self._stream.download(LOGITS, logits)
+            else:
+                for index, row in enumerate(logits):
+                    self._stream.download(LOGITS, row, offset=((index + 1) * new - 1) * row.nbytes)
+            self._stream.synchronize()
+        cache.kept |= present
+        return logits
+
+    def _bind_inputs(self, feed: Arrays, kept: Mapping[str, OnDevice]) -> None:
+        if self._engine is None:
+            raise ModelError("The engine has been closed", "Load it again.")
+        shapes = {name: (kept[name] if name in kept else feed[name]).shape for name in self._inputs}
+        profile = choose_profile(self._profiles, shapes)
         if profile != self._context.active_optimization_profile:
             switched = self._context.set_optimization_profile_async(profile, self._stream.handle)
             self._require(switched, f"switch to profile {profile}")
-        for name, array in feed.items():
-            self._require(self._context.set_input_shape(name, array.shape), f"take the shape of '{name}'")
-            address = self._stream.upload(name, array)
-            self._require(self._context.set_tensor_address(name, address), f"bind '{name}'")
+        for name, shape in shapes.items():
+            self._require(self._context.set_input_shape(name, shape), f"take the shape of '{name}'")
+            self._bind(name, kept[name].address if name in kept else self._stream.upload(name, feed[name]))
 
+    def _execute(self, feed: Arrays) -> Arrays:
+        self._bind_inputs(feed, {})
         shapes = {name: self._bind_output(name) for name in self._outputs}
         self._require(self._context.execute_async_v3(self._stream.handle), "run the engine")
         outputs = {}
@@ -111,9 +144,10 @@ class Engine:
         return outputs
 
     def close(self) -> None:
-        if self._engine is not None:
-            self._context = self._engine = self._runtime = None  # released in this order
-            self._stream.close()
+        with self._lock:
+            if self._engine is not None:
+                self._context = self._engine = self._runtime = None  # released in this order
+                self._stream.close()
 
     def _input(self, name: str, inputs: Arrays) -> np.ndarray:
         if name not in inputs:
@@ -132,8 +166,17 @@ class Engine:
             self._require(self._context.set_output_allocator(name, self._allocator), f"bind '{name}'")
             return None
         address = self._stream.reserve(name, int(np.prod(shape)) * self._dtypes[name].itemsize)
-        self._require(self._context.set_tensor_address(name, address), f"bind '{name}'")
+        self._bind(name, address)
         return shape
+
+    def _shape_of(self, output: str) -> Shape:
+        """Of one that has to be known before the engine runs."""
+        dims = self._context.get_tensor_shape(output)
+        self._require(dims.__len__() >= 0 and -1 not in tuple(dims), f"work out the shape of '{output}'")
+        return tuple(dims)
+
+    def _bind(self, name: str, address: int) -> None:
+        self._require(self._context.set_tensor_address(name, address), f"bind '{name}'")
 
     def _require(self, succeeded: bool, action: str) -> None:
         if not succeeded:

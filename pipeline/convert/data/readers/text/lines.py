@@ -9,10 +9,11 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from pipeline.convert.data.readers.reading import Reading, too_large, unreadable
+from pipeline.convert.data.readers.reading import Reading, too_large
 from pipeline.convert.data.readers.spread import Part, spread
 from pipeline.convert.data.records import DataFile, Record
 from pipeline.core.errors import ModelError
+from pipeline.runtime.media import unreadable
 
 T = TypeVar("T")
 
