@@ -98,7 +98,7 @@ TRAITS: dict[BackendName, Traits] = {
             module="onnxruntime",
             extra=None,
             distributions=("onnxruntime", "onnxruntime-gpu"),
-            precisions=("fp32", "fp16", "int8"),
+            precisions=("fp32", "fp16", "int8", "int4"),
             kernels=Kernels(
                 "cpu", zero_points=True, pair_limit=128, run_time_scales=True, tensor_cores=False
             ),

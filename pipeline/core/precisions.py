@@ -5,8 +5,15 @@ from typing import Literal
 
 from pipeline.core.variants import Precision
 
-ElementType = Literal["FLOAT", "FLOAT16", "BFLOAT16", "INT8", "FLOAT8E4M3FN"]  # as ONNX names them
-_BITS: dict[ElementType, int] = {"FLOAT": 32, "FLOAT16": 16, "BFLOAT16": 16, "INT8": 8, "FLOAT8E4M3FN": 8}
+ElementType = Literal["FLOAT", "FLOAT16", "BFLOAT16", "INT8", "FLOAT8E4M3FN", "INT4"]  # as ONNX names them
+_BITS: dict[ElementType, int] = {
+    "FLOAT": 32,
+    "FLOAT16": 16,
+    "BFLOAT16": 16,
+    "INT8": 8,
+    "FLOAT8E4M3FN": 8,
+    "INT4": 4,
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,7 @@ PRECISIONS: dict[Precision, Numerics] = {
         Numerics("bf16", "BFLOAT16", "BFLOAT16", min_compute_capability=80),
         Numerics("int8", "INT8", "INT8", is_quantized=True),
         Numerics("fp8", "FLOAT8E4M3FN", "FLOAT8E4M3FN", is_quantized=True, min_compute_capability=89),
+        Numerics("int4", "INT4", None, is_quantized=True, block_size=32, min_compute_capability=80),
     )
 }
 EXACT = PRECISIONS["fp32"]  # of the graph that every variant starts from

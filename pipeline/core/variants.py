@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, TypedDict
 
-Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8", "int4"]
 BackendName = Literal["tensorrt", "tensorrt-rtx", "onnxruntime", "vulkan"]
 # The form of graph that a backend takes. Backends of one dialect share their lowered graphs.
 DialectName = Literal["tensorrt", "onnxruntime", "vulkan"]

@@ -218,12 +218,20 @@ _MAX_KL = {"fp32": 0.0001, "fp16": 0.002, "bf16": 0.02, "int8": 0.02, "fp8": 0.0
 
 
 def _default_limits(precision: Numerics) -> dict[str, Any]:
-    keys = ("min_cosine", "max_relative_error", "max_signal_error", "min_decisive_agreement")
-    narrow = (0.99, 0.15, 0.4, 0.98) if precision.is_quantized else (0.999, 0.05, 0.15, 0.995)
-    limits = dict(zip(keys, (0.9999, 0.01, 0.03, 0.995) if precision.is_exact else narrow, strict=True))
-    return limits | {
-        "min_matched_share": 0.99 if precision.is_exact else 0.95 if precision.is_quantized else 0.98
+    keys = (
+        "min_cosine",
+        "max_relative_error",
+        "max_signal_error",
+        "min_decisive_agreement",
+        "min_matched_share",
+    )
+    by_bits = {
+        32: (0.9999, 0.01, 0.03, 0.995, 0.99),
+        16: (0.999, 0.05, 0.15, 0.995, 0.98),
+        8: (0.99, 0.15, 0.4, 0.98, 0.95),
+        4: (0.98, 0.2, 0.5, 0.97, 0.9),
     }
+    return dict(zip(keys, by_bits[precision.bits], strict=True))
 
 
 DEFAULT_TOLERANCES = {name: _default_limits(precision) for name, precision in PRECISIONS.items()}

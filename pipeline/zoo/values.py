@@ -33,7 +33,7 @@ _DTYPE_ALIASES = {
 }  # fmt: skip
 _PRECISION_ALIASES = {
     "float32": "fp32", "float": "fp32", "f32": "fp32", "float16": "fp16", "half": "fp16", "f16": "fp16",
-    "bfloat16": "bf16", "i8": "int8", "float8": "fp8",
+    "bfloat16": "bf16", "i8": "int8", "float8": "fp8", "i4": "int4",
 }  # fmt: skip
 _BACKEND_ALIASES = {"trt": "tensorrt", "rtx": "tensorrt-rtx", "ort": "onnxruntime"}
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"

@@ -4,7 +4,7 @@ const byId = (id) => document.getElementById(id);
 const { variants, stages } = JSON.parse(byId("data").textContent);
 const nameOf = (variant) => `${variant.model}/${variant.target}/${variant.precision}`;
 const byName = new Intl.Collator("en", { numeric: true }).compare;
-const PRECISIONS = ["fp16", "int8", "fp32", "bf16", "fp8"];
+const PRECISIONS = ["fp16", "int8", "fp32", "bf16", "fp8", "int4"];
 const SERIES_COUNT = 9;
 
 function fill(node, attributes, children) {
