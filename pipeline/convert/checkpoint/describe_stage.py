@@ -1,7 +1,7 @@
 """The stage that says what a model takes, and how raw data becomes that."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from pipeline.convert.checkpoint.model_stage import ModelStage
@@ -35,7 +35,7 @@ class Describe(ModelStage[Described]):
     tokenizer: Artifact | None = None
 
     def run(self, workspace: Workspace) -> Described:
-        from pipeline.convert.checkpoint.describing import describe, graphs_of, task_of
+        from pipeline.convert.checkpoint.describing import describe_graphs, task_of
         from pipeline.convert.checkpoint.description import Overrides
         from pipeline.convert.checkpoint.formats.architecture import write_architecture
         from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, kind_of
@@ -44,13 +44,11 @@ class Describe(ModelStage[Described]):
             workspace.open(self.tokenizer, shown_as="preprocess.tokenizer") if self.tokenizer else None
         )
         overrides = Overrides(self.inputs, self.dims, self.preprocess, tokenizer, self.inherited_dims)
-        signatures = {}
         with self.open_source(workspace) as source:
             task = task_of(source, overrides)
-            for graph in task.graphs if task else graphs_of(source):
-                folder = workspace.out / folder_of(graph)
-                signatures[graph] = describe(replace(source, graph=graph), overrides, folder / "assets")
-                signatures[graph].save(folder / "signature")
+            signatures = describe_graphs(source, overrides, task, workspace.out)
+            for graph, signature in signatures.items():
+                signature.save(workspace.out / folder_of(graph) / "signature")
             if kind_of(source) in FOLDER_KINDS:
                 write_architecture(source, workspace.out / "architecture")
         return Described(signatures, task)

@@ -18,21 +18,47 @@ from pipeline.convert.data.preprocess.settings import (
 )
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import ONLY_GRAPH, Generating, OnePass, TwoTowers
+from pipeline.core.tasks import (
+    ENCODER,
+    ONLY_GRAPH,
+    EncodeAndGenerate,
+    Generating,
+    OnePass,
+    TwoTowers,
+    folder_of,
+)
 
 
 def task_of(source: Source, overrides: Overrides) -> Generating | None:
     """Of a model that generates."""
-    if not source.loading.task:
-        return None
     if (kind := kind_of(source)) is not Kind.TRANSFORMERS:
+        if not source.loading.task:
+            return None
         raise ModelError(
             f"`task: generate` needs a transformers folder, and the source is {kind.value}",
             "Remove `task`, or point `source:` at what `save_pretrained` wrote.",
         )
-    from pipeline.convert.checkpoint.generation import decoder
+    from pipeline.convert.checkpoint.formats.transformers_folder import library
 
-    return decoder.task_of(source)
+    library()  # which says what to install, as the imports below would not
+    from pipeline.convert.checkpoint.generation import decoder, encoder_decoder
+
+    task = encoder_decoder.task_of(source, overrides)
+    return decoder.task_of(source) if source.loading.task and not task else task
+
+
+def describe_graphs(
+    source: Source, overrides: Overrides, task: Generating | None, out: Path
+) -> dict[str, Signature]:
+    """Writes each graph's `assets/` in its folder. An encoder-decoder's are all with its encoder."""
+    if isinstance(task, EncodeAndGenerate):
+        from pipeline.convert.checkpoint.generation import encoder_decoder
+
+        return encoder_decoder.describe(source, overrides, out / folder_of(ENCODER) / "assets/preprocess")
+    return {
+        graph: describe(replace(source, graph=graph), overrides, out / folder_of(graph) / "assets")
+        for graph in (task.graphs if task else graphs_of(source))
+    }
 
 
 def graphs_of(source: Source) -> tuple[str, ...]:

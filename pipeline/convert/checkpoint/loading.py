@@ -19,7 +19,7 @@ from pipeline.convert.checkpoint.formats.transformers_inputs import image_proces
 from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, Kind, kind_of, no_architecture
 from pipeline.convert.checkpoint.locating import find_checkpoint
 from pipeline.convert.checkpoint.module import factory, image_sizes, quantized
-from pipeline.convert.checkpoint.module.arguments import call_by_name
+from pipeline.convert.checkpoint.module.arguments import Call, call_by_name
 from pipeline.convert.checkpoint.module.network import Network, find_submodule
 from pipeline.convert.checkpoint.module.outputs import UNNAMED
 from pipeline.convert.checkpoint.module.reads import TensorReads
@@ -30,7 +30,7 @@ from pipeline.convert.checkpoint.weights.drawing import without_drawing_weights
 from pipeline.convert.checkpoint.weights.state_dicts import select
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import ONLY_GRAPH
+from pipeline.core.tasks import ONLY_GRAPH, TwoTowers
 from pipeline.core.wording import some_of
 
 
@@ -63,6 +63,7 @@ def _make(source: Source, signature: Signature, outputs: Sequence[str | int], wi
     kind, path = kind_of(source), source.loading.submodule or ""
     inputs = [spec.name for spec in signature.inputs]
     unsaved: dict[str, torch.Tensor] = {}
+    elsewhere: set[int] = set()
     call, pooling, output_name = None, None, UNNAMED
     if source.factory:
         module, unsaved = factory.build(source.factory)
@@ -74,12 +75,10 @@ def _make(source: Source, signature: Signature, outputs: Sequence[str | int], wi
     elif kind is Kind.TRANSFORMERS:
         module, unsaved = (transformers_folder.load if with_weights else transformers_folder.build)(source)
         image_sizes.interpolate_positions(module, signature)
-        if source.graph != ONLY_GRAPH:
+        if source.graph in TwoTowers.graphs:
             call, outputs = two_towers.tower(source.graph, outputs), ()
-        elif source.loading.task:
-            from pipeline.convert.checkpoint.generation import decoder  # which imports transformers
-
-            call = decoder.with_cache(module, outputs)
+        elif source.loading.task or source.graph != ONLY_GRAPH:
+            call, elsewhere = _with_cache(module, source.graph, outputs)
         elif path:
             path = transformers_folder.submodule_path(module, path)
         elif sentence_embedding.is_present(source.folder):
@@ -106,8 +105,19 @@ def _make(source: Source, signature: Signature, outputs: Sequence[str | int], wi
         default_output=output_name,
         unsaved=unsaved,
         folded=read.ids,
-        is_tower=source.graph != ONLY_GRAPH,
+        is_tower=source.graph in TwoTowers.graphs,
+        elsewhere=elsewhere,
     )
+
+
+def _with_cache(module: nn.Module, graph: str, outputs: Sequence[str | int]) -> tuple[Call, set[int]]:
+    """How to call a model that generates, and the ids of the weights that its other graphs answer for."""
+    from pipeline.convert.checkpoint.generation import decoder  # which imports transformers
+    from pipeline.convert.checkpoint.generation.encoder_decoder_calls import call_of, weights_elsewhere
+
+    if graph == ONLY_GRAPH:
+        return decoder.with_cache(module, outputs), set()
+    return call_of(graph, outputs), weights_elsewhere(module, graph)
 
 
 def _saved_module(source: Source) -> nn.Module:

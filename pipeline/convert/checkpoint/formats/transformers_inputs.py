@@ -67,7 +67,7 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
         case "pixel_values":
             found = image(source, overrides, config, folder, cls if is_detector(cls) else None)
         case "input_values" | "input_features":
-            found = _audio(source, parameters[0], folder)
+            found = audio(source, parameters[0], folder)
         case _:
             found = Description()
     vocabulary = getattr(config.get_text_config(decoder=True), "vocab_size", None)
@@ -190,7 +190,7 @@ def _image_shape(processor: Any, height: int, width: int) -> tuple[int, ...]:
     return tuple(processor(picture, return_tensors="np")["pixel_values"].shape[1:])
 
 
-def _audio(source: Source, name: str, folder: Path) -> Description:
+def audio(source: Source, name: str, folder: Path) -> Description:
     if not _has(source.folder, PROCESSOR_FILES):
         return Description()
     trusted = source.loading.trust_remote_code

@@ -12,6 +12,8 @@ PROMPT = "prompt"  # in the zoo, where SEQUENCE is the prompt and what is genera
 NEW, PAST = "new", "past"  # in the graph
 
 _DEFAULTS = {BATCH: DimRange(1, 1, 4), PROMPT: DimRange(1, 64, 512), SEQUENCE: DimRange(2, 256, 1024)}
+_WRITTEN = DimRange(2, 64, 512)
+_START = DimRange(1, 1, 8)  # the tokens of an encoder-decoder's first call
 
 
 def profiles_of(overrides: Overrides, positions: int | None) -> tuple[dict[str, DimRange], ...]:
@@ -38,6 +40,41 @@ def profiles_of(overrides: Overrides, positions: int | None) -> tuple[dict[str, 
         {BATCH: batch, NEW: replace(prompt, min=1), PAST: DimRange(0, 0, 0)},
         {BATCH: batch, NEW: DimRange(1, 1, 1), PAST: past},
     )
+
+
+def encoder_decoder_sizes(
+    overrides: Overrides, limits: Mapping[str, int | None], tokenized: int
+) -> dict[str, DimRange]:
+    """Here PROMPT is the text that the encoder reads, and SEQUENCE what the decoder writes.
+
+    `limits` has the longest of each that the model can take, and no PROMPT if it reads no text.
+    `tokenized` is the longest text that the tokenizer means to give.
+    """
+    given = _given(overrides)
+    if PROMPT not in limits and PROMPT in given.keys() - set(overrides.inherited_dims):
+        raise ModelError(
+            f"`dims` has {PROMPT}, but this model reads no text",
+            f"Use {BATCH}, and {SEQUENCE} for the tokens that it writes.",
+        )
+    sizes = {
+        BATCH: _DEFAULTS[BATCH],
+        PROMPT: _at_most(_DEFAULTS[PROMPT], min(limits.get(PROMPT) or tokenized, tokenized)),
+        SEQUENCE: _at_most(_WRITTEN, limits[SEQUENCE]),
+    } | given
+    for name, limit in limits.items():
+        if limit and sizes[name].max > limit:
+            raise ModelError(
+                f"`dims` lets {name} reach {sizes[name].max}, but the model takes at most {limit}",
+                "Lower its `max`.",
+            )
+    written = sizes[SEQUENCE]
+    if written.max < _START.max:
+        raise ModelError(
+            f"`dims` allows a {SEQUENCE} of {written.max} tokens, which counts those that start the output",
+            f"Give it a `max` of {_START.max} or more.",
+        )
+    past = DimRange(1, max(written.opt - 1, 1), written.max - 1)
+    return {BATCH: sizes[BATCH], PROMPT: replace(sizes[PROMPT], min=1), NEW: _START, PAST: past}
 
 
 def _given(overrides: Overrides) -> dict[str, DimRange]:

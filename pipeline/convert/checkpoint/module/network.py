@@ -40,6 +40,7 @@ class Network(nn.Module):
         unsaved: Mapping[str, Tensor] | None = None,
         folded: Set[int] = frozenset(),
         is_tower: bool = False,
+        elsewhere: Set[int] = frozenset(),
     ) -> None:
         super().__init__()
         self.model = model
@@ -52,6 +53,7 @@ class Network(nn.Module):
         self.unsaved = lambda: unsaved or {}
         self.folded = frozenset(folded)
         self.is_tower = is_tower  # `call` runs one part of the model, and other graphs have the rest
+        self.elsewhere = frozenset(elsewhere)  # the ids of weights that other graphs answer for
         self.call = call or with_any_detectors(model, call_by_name(model, self.input_names))
         # Not eval(), which a module from torch.export refuses.
         self.training = False

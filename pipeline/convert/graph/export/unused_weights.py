@@ -39,7 +39,7 @@ def unused_weights(model: ir.Model, network: Network, signature: Signature) -> d
         own_parts = {name.split(".")[1] for name in weights.keys() - unused}
         unused = [name for name in unused if name.split(".")[1] in own_parts]
     _refuse_skipped_cross_attention(unused, list(weights), network, signature)
-    exempt = network.folded | {id(tensor) for tensor in network.unsaved().values()}
+    exempt = network.folded | network.elsewhere | {id(tensor) for tensor in network.unsaved().values()}
     return {
         network.users_path(name): weights[name].numel() for name in unused if id(weights[name]) not in exempt
     }
