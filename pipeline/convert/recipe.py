@@ -22,7 +22,7 @@ from pipeline.convert.data.steps import sample
 from pipeline.convert.engine.steps import TargetNodes, build, require_buildable, require_possible
 from pipeline.convert.graph.export.export_stage import Exported
 from pipeline.convert.graph.rewrite_stage import Rewritten
-from pipeline.convert.graph.steps import export, rewrite
+from pipeline.convert.graph.steps import export, rewrite, with_own_data_file
 from pipeline.convert.precision.calibrate.steps import calibrate, has_calibration_data
 from pipeline.convert.precision.steps import lower
 from pipeline.convert.release.golden.steps import golden
@@ -130,6 +130,9 @@ async def _make_graph(steps: Steps, order: Order, prepared: Prepared) -> Made:
             steps, order.model, prepared, order.target.backend, order.variant.precision
         )
         require_buildable(order, lowered)
+        lowered = made.lowered = await with_own_data_file(
+            steps, prepared.name, lowered, order.variant.precision
+        )
 
         made.checked = await check(steps, order, prepared, lowered.artifact)
         await require_tolerance(steps, order, made)

@@ -6,7 +6,8 @@ from typing import TypeVar
 from pipeline.convert.attempt import Attempt, Made, Order
 from pipeline.convert.release.golden.steps import UNPROVABLE
 from pipeline.convert.release.steps import Settled
-from pipeline.core.tasks import ONLY_GRAPH, folder_of
+from pipeline.core.layout import release_path
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.fleet.discretion import hiding_args
 from pipeline.reports.rows import LayerRow, VariantRow
 from pipeline.runtime.judging.figures import Metrics
@@ -29,7 +30,7 @@ def variant_row(
     else:
         _show_measured(row, attempt)
     if manifest:
-        deployed = tuple(folder_of(graph) + order.traits.artifact for graph in manifest.graphs)
+        deployed = tuple(release_path(graph, order.traits.artifact) for graph in manifest.graphs)
         row.status, row.release = manifest.status, f"{variant.folder}/{settled.release}"
         row.artifact_bytes = sum(
             file.size for path, file in manifest.files.items() if path.startswith(deployed)

@@ -10,6 +10,7 @@ from typing import get_args
 
 from pipeline.core.errors import NotFoundError
 from pipeline.core.filenames import MANIFEST_FILE
+from pipeline.core.layout import is_named_at_top, release_path
 from pipeline.core.tasks import folder_of
 from pipeline.core.variants import Precision
 from pipeline.runtime.current import RELEASE_ID
@@ -49,8 +50,9 @@ class Checkout:
     @contextmanager
     def runner(self, graph: str, *, emulated: bool, threads: int | None = None) -> Iterator[Runner]:
         """A graph's artifact, or if `emulated` the graph itself, run on the CPU as it was when checked."""
-        folder, threads = self.folder(graph), threads or os.cpu_count() or 1
+        threads = threads or os.cpu_count() or 1
         with ExitStack() as stack:
+            folder = stack.enter_context(self._alone(graph))
             runner: Runner
             if emulated:
                 runner = faithful_session(
@@ -59,6 +61,18 @@ class Checkout:
             else:
                 runner = get_backend(self.manifest.backend).open(folder, threads)
             yield stack.enter_context(closing(runner))
+
+    @contextmanager
+    def _alone(self, graph: str) -> Iterator[Path]:
+        """A folder in which the graph's files have the names that runners look for."""
+        if not is_named_at_top(graph):
+            yield self.folder(graph)
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            for path in self.manifest.files_of(graph):
+                (link := Path(folder, path)).parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to((self.path / release_path(graph, path)).absolute())
+            yield Path(folder)
 
 
 @contextmanager

@@ -13,8 +13,9 @@ import msgspec
 
 from pipeline.core.errors import NotFoundError
 from pipeline.core.filenames import MANIFEST_FILE
+from pipeline.core.layout import own_path
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import ONLY_GRAPH, OnePass, Task, folder_of
+from pipeline.core.tasks import ONLY_GRAPH, OnePass, Task
 from pipeline.core.tolerance import Limits
 from pipeline.core.variants import BackendName, BuiltFor, Precision, Status, Variant
 from pipeline.runtime.current import RELEASE_ID, validation_path
@@ -83,11 +84,8 @@ class Manifest:
         return Variant(self.model, self.target, self.precision)
 
     def files_of(self, graph: str) -> dict[str, FileDigest]:
-        """By path within that graph's folder."""
-        folder = folder_of(graph)
-        return {
-            path.removeprefix(folder): file for path, file in self.files.items() if path.startswith(folder)
-        }
+        """By the path that each would have in a release of that graph alone."""
+        return {own: file for path, file in self.files.items() if (own := own_path(graph, path))}
 
     def to_bytes(self) -> bytes:
         return _sealed(self)

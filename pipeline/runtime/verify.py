@@ -7,7 +7,8 @@ from typing import Literal
 
 from pipeline.core.errors import FleetError, UsageError
 from pipeline.core.filenames import GRAPH_FILE, MANIFEST_FILE
-from pipeline.core.tasks import folder_of
+from pipeline.core.layout import release_path
+from pipeline.core.tasks import ENCODER, folder_of
 from pipeline.core.variants import Variant
 from pipeline.core.wording import plural
 from pipeline.runtime.checkout import Checkout, check_out
@@ -41,7 +42,7 @@ class _Replay:
 
 def verify(store: Store) -> Iterator[Finding]:
     """The store's root is an output, a folder under its `models/`, or a release."""
-    if any(store.stat(name) for name in (MANIFEST_FILE, GRAPH_FILE)):
+    if any(store.stat(name) for name in (MANIFEST_FILE, GRAPH_FILE, release_path(ENCODER, GRAPH_FILE))):
         yield from _release(store, "", store.uri(), with_cases=True)
         return
     found = False

@@ -6,6 +6,7 @@ from functools import partial
 from pipeline.convert.checkpoint.source import Loading
 from pipeline.convert.checkpoint.steps import Opened
 from pipeline.convert.context import Steps
+from pipeline.convert.graph.data_file_stage import RenameDataFile
 from pipeline.convert.graph.export.export_stage import (
     CHECKPOINT_FOLDER,
     Bind,
@@ -14,7 +15,12 @@ from pipeline.convert.graph.export.export_stage import (
     ExportTemplate,
 )
 from pipeline.convert.graph.rewrite_stage import Rewrite, Rewritten
-from pipeline.scheduler.results import Eventual
+from pipeline.convert.precision.lowered import Lowered
+from pipeline.core.filenames import GRAPH_FILE
+from pipeline.core.layout import data_file_of
+from pipeline.core.tasks import ONLY_GRAPH
+from pipeline.core.variants import Precision
+from pipeline.scheduler.results import Eventual, Pending
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Model
 
@@ -38,6 +44,21 @@ async def export(
 
 async def rewrite(steps: Steps, model: Model, exported: Artifact) -> Eventual[Rewritten]:
     return await steps.run(Rewrite(exported, model.skip_passes))
+
+
+async def with_own_data_file(
+    steps: Steps, graph: str, lowered: Eventual[Lowered], precision: Precision
+) -> Eventual[Lowered]:
+    """Before it is checked and built, so that what is measured is what a release holds."""
+    files, usual, own = dict(lowered.artifact.files), data_file_of(ONLY_GRAPH), data_file_of(graph)
+    if usual == own or usual not in files:
+        return lowered
+    stage = RenameDataFile(Artifact({GRAPH_FILE: files[GRAPH_FILE]}), own)
+    renamed = await steps.run(stage, precision=precision, part="data file")
+    if isinstance(renamed, Pending):
+        return renamed
+    files[own] = files.pop(usual)
+    return replace(lowered, artifact=Artifact({**files, **renamed.artifact.files}))
 
 
 def _declined(result: Eventual[Exported]) -> bool:

@@ -3,17 +3,15 @@
 from pipeline.convert.attempt import Attempt, Made, Order
 from pipeline.convert.release.holding import float_graph
 from pipeline.convert.release.inputs import library_versions
-from pipeline.core.tasks import folder_of
+from pipeline.core.layout import release_path
 from pipeline.runtime.manifest import FileDigest, GraphRecord, Hardware, Manifest, Provenance
 from pipeline.store.artifact import Artifact
 
 
-def parts_of(attempt: Attempt) -> tuple[tuple[str, Artifact], ...]:
-    """The release's files, each lot under its prefix."""
+def parts_of(attempt: Attempt) -> tuple[tuple[str, str, Artifact], ...]:
+    """The release's files, each lot with its graph and its prefix among that graph's files."""
     return tuple(
-        (folder_of(name) + prefix, files)
-        for name, made in attempt.graphs.items()
-        for prefix, files in made.parts
+        (name, prefix, files) for name, made in attempt.graphs.items() for prefix, files in made.parts
     )
 
 
@@ -24,7 +22,7 @@ def draft_manifest(order: Order, attempt: Attempt, run_id: str) -> Manifest | No
     together = attempt.task and attempt.task.info
     if not (prepared and prepared.task and prepared.source.info) or (attempt.task and not together):
         return None
-    if len(graphs) < len(attempt.graphs) or any(files.pending for _, files in parts):
+    if len(graphs) < len(attempt.graphs) or any(files.pending for *_, files in parts):
         return None
     source = prepared.source.artifact
     return Manifest(
@@ -33,8 +31,8 @@ def draft_manifest(order: Order, attempt: Attempt, run_id: str) -> Manifest | No
         status="validated" if attempt.validated_on else "built",
         run_id=run_id,
         files={
-            prefix + path: FileDigest(blob.sha256, blob.size)
-            for prefix, artifact in parts
+            release_path(name, prefix + path): FileDigest(blob.sha256, blob.size)
+            for name, prefix, artifact in parts
             for path, blob in artifact.files.items()
         },
         source=Provenance(

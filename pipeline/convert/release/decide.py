@@ -5,8 +5,8 @@ from enum import Enum, auto
 
 from pipeline.convert.release.standing import Standing
 from pipeline.core.backends import TRAITS
+from pipeline.core.layout import release_path
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import folder_of
 from pipeline.runtime.manifest import Manifest
 
 
@@ -44,6 +44,6 @@ def _calls(manifest: Manifest) -> dict[str, Signature]:
 def _is_built_alike(one: Manifest, other: Manifest) -> bool:
     """Two builds of one graph may differ in their bytes, and that is no reason for a new release."""
     traits = TRAITS[one.backend]
-    engines = dict.fromkeys(folder_of(name) + traits.artifact for name in one.graphs if traits.builds)
+    engines = dict.fromkeys(release_path(name, traits.artifact) for name in one.graphs if traits.builds)
     built_for = [{name: graph.built_for for name, graph in side.graphs.items()} for side in (one, other)]
     return built_for[0] == built_for[1] and {**one.files, **engines} == {**other.files, **engines}

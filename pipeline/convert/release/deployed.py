@@ -16,7 +16,8 @@ from pipeline.convert.validate.task_stage import CheckTask
 from pipeline.convert.validate.validate_stage import Validate
 from pipeline.core.backends import TRAITS
 from pipeline.core.filenames import GRAPH_FILE
-from pipeline.core.tasks import ONLY_GRAPH, TwoTowers, folder_of
+from pipeline.core.layout import release_path
+from pipeline.core.tasks import ONLY_GRAPH, TwoTowers
 from pipeline.core.wording import first_line, some_of
 from pipeline.runtime.judging.figures import finite, output_called
 from pipeline.runtime.judging.verdict import judge, judge_measured
@@ -71,7 +72,7 @@ def _has_the_rejected_files(standing: Standing, attempt: Attempt) -> bool:
         return False
     blamed = [name for name, made in attempt.graphs.items() if made.stop][:1] or attempt.graphs
     return all(
-        standing.manifest.files.get(folder_of(name) + path) == FileDigest(blob.sha256, blob.size)
+        standing.manifest.files.get(release_path(name, path)) == FileDigest(blob.sha256, blob.size)
         for name in blamed
         for result in filter(None, (attempt.graphs[name].lowered, attempt.graphs[name].built))
         for path, blob in result.artifact.files.items()

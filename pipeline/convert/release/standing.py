@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from pipeline.convert.release.withdrawals import Withdrawal
-from pipeline.core.tasks import folder_of
+from pipeline.core.filenames import GRAPH_FILE
+from pipeline.core.layout import data_file_of, release_path
 from pipeline.core.variants import Variant
 from pipeline.runtime.current import Current
 from pipeline.runtime.manifest import Manifest
@@ -23,9 +24,14 @@ class Standing:
 
     def artifact(self, graph: str, prefix: str) -> Artifact:
         """A graph's files whose names start so, for a stage to read from the release itself."""
-        folder, files = f"{self.uri}/{folder_of(graph)}", self.manifest.files_of(graph)
-        wanted = {path: file for path, file in files.items() if path.startswith(prefix)}
-        return Artifact({path: Blob(f.sha256, f.size, origin=folder + path) for path, f in wanted.items()})
+        starts = (prefix, data_file_of(graph)) if prefix == GRAPH_FILE else prefix
+        return Artifact(
+            {
+                path: Blob(file.sha256, file.size, origin=f"{self.uri}/{release_path(graph, path)}")
+                for path, file in self.manifest.files_of(graph).items()
+                if path.startswith(starts)
+            }
+        )
 
 
 @dataclass(frozen=True)

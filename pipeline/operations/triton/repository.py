@@ -9,7 +9,7 @@ from typing import Literal
 from pipeline.convert.release.withdrawals import is_withdrawn, read_withdrawals
 from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError, NotFoundError, UsageError
-from pipeline.core.tasks import folder_of
+from pipeline.core.tasks import Generating, folder_of
 from pipeline.core.variants import Precision, Variant
 from pipeline.operations.triton.model_folder import TritonModel, plans_in
 from pipeline.operations.triton.needs import conflicts, newer_onnx_runtime, one_server
@@ -95,7 +95,7 @@ class _Shipper:
         self._claims: dict[str, set[str]] = defaultdict(set)  # the models that want each folder
         for shipment in shipments:
             # What has left may be of a backend that the target no longer has.
-            if shipment.variant not in self._left:
+            if shipment.variant not in self._left and not isinstance(shipment.manifest.task, Generating):
                 _require_a_platform(shipment)
                 for name in shipment.names.values():
                     self._claims[name.casefold()].add(shipment.variant.model)
@@ -104,6 +104,8 @@ class _Shipper:
     def ship(self, shipment: Shipment) -> list[Shipped]:
         """Graphs work only with those of their own release, so all are checked before one is written."""
         variant, repository = shipment.variant, self._repository
+        if isinstance(shipment.manifest.task, Generating):
+            return [self._refusal_to_generate(shipment)]
         models = [TritonModel(repository, shipment, graph) for graph in shipment.names]
         if variant in self._left and not (
             TRAITS[shipment.manifest.backend].triton_platform and any(m.follows_this_output() for m in models)
@@ -138,6 +140,18 @@ class _Shipper:
                 outcome: Literal["written", "unchanged"] = "written" if is_new else "unchanged"
                 results.append(Shipped(model.name, outcome, "; ".join(notes), warnings))
         return results
+
+    def _refusal_to_generate(self, shipment: Shipment) -> Shipped:
+        """It fails if the repository goes on serving the model as it was before it generated."""
+        model, uri = shipment.variant.model, self._repository.uri
+        cause = (
+            "it generates text, and Triton would run one step for each request, with the whole cache sent "
+            "both ways. Serve it with `pipeline.load(release).generate`"
+        )
+        any_graph = TritonModel(self._repository, shipment, next(iter(shipment.names)))
+        if model in self._unclaimed and any_graph.wrote(model):
+            return Shipped(model, "failed", f"{cause}. Delete {uri(model)} to stop serving an older release")
+        return Shipped(model, "skipped", cause)
 
     def _require_names_of_its_own(self, shipment: Shipment, models: Sequence[TritonModel]) -> None:
         """A model named `clip-text` wants the folder of a graph of `clip`. Whichever has it keeps it."""

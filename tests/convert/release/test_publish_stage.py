@@ -25,7 +25,7 @@ def publish(tmp_path):
         node = NodeCache(tmp_path / "node", 2**30)
         with node.checkout(artifact, cache) as folder:
             spoil(folder / "model.plan")
-        outcome = execute(Publish("release", (("", artifact),), "{}"), "key", cache, node, 1)
+        outcome = execute(Publish("release", (("model", "", artifact),), "{}"), "key", cache, node, 1)
         return outcome, published.read_bytes() if published.exists() else None
 
     return run

@@ -62,7 +62,7 @@ def _decode(module: Any, inputs: Tensors, states: Tensor, kept: EncoderDecoderCa
     masks = {"attention_mask": inputs["encoder_attention_mask"]} if "encoder_attention_mask" in inputs else {}
     return module(
         decoder_input_ids=inputs["input_ids"],
-        encoder_outputs=BaseModelOutput(last_hidden_state=states),  # type: ignore[arg-type]
+        encoder_outputs=BaseModelOutput(last_hidden_state=states),
         use_cache=True,
         **{cache.cache_keyword(type(module)): kept, **masks},
     ).logits
