@@ -8,6 +8,7 @@ from pipeline.convert.checkpoint.steps import Opened
 from pipeline.convert.context import RejectedError, StageFailedError
 from pipeline.convert.data.samples_stage import Sampled
 from pipeline.convert.engine.build_stage import Built
+from pipeline.convert.engine.genai_stage import Configured
 from pipeline.convert.engine.options import options_refusal
 from pipeline.convert.graph.export.export_stage import Exported
 from pipeline.convert.graph.rewrite_stage import Rewritten
@@ -159,6 +160,7 @@ class Made:
     built: Eventual[Built] | None = None
     validated: Eventual[Measured] | None = None  # the artifact itself
     golden: Eventual[Cases] | None = None
+    configured: Eventual[Configured] | None = None  # for onnxruntime-genai
     timed: Timed | None = None  # against its fp32, if both ran
     warnings: list[str] = field(default_factory=list)
     stop: Stop | None = None
@@ -175,7 +177,7 @@ class Made:
     @property
     def parts(self) -> list[tuple[str, Artifact]]:
         """Its files so far, each lot with its prefix in a release."""
-        stages = (("", self.lowered), ("", self.built), ("golden/", self.golden))
+        stages = (("", self.lowered), ("", self.built), ("golden/", self.golden), ("", self.configured))
         made = [(prefix, result.artifact) for prefix, result in stages if result]
         return [*made, ("assets/", self.prepared.described.subfolder("assets"))]
 

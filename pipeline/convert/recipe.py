@@ -19,7 +19,7 @@ from pipeline.convert.attempt import Attempt, Made, Order, Prepared, PreparedMod
 from pipeline.convert.checkpoint.steps import Opened, describe, open_checkpoint
 from pipeline.convert.context import StageFailedError, Steps, all_of
 from pipeline.convert.data.steps import sample
-from pipeline.convert.engine.steps import TargetNodes, build, require_buildable, require_possible
+from pipeline.convert.engine.steps import TargetNodes, build, configure, require_buildable, require_possible
 from pipeline.convert.graph.export.export_stage import Exported
 from pipeline.convert.graph.rewrite_stage import Rewritten
 from pipeline.convert.graph.steps import export, rewrite, with_own_data_file
@@ -39,7 +39,7 @@ from pipeline.convert.validate.steps import (
     validate,
 )
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import ONLY_GRAPH, folder_of
+from pipeline.core.tasks import ONLY_GRAPH, Task, folder_of
 from pipeline.scheduler.results import Eventual
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Model
@@ -110,7 +110,7 @@ async def _prepare_graph(
 async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:
     """Every graph of the model in one precision for one target. If one of them fails, the variant does."""
     made = await all_of(
-        _make_graph(steps.for_graph(name), order.for_graph(name), graph)
+        _make_graph(steps.for_graph(name), order.for_graph(name), graph, prepared.task)
         for name, graph in prepared.graphs.items()
     )
     graphs = dict(zip(prepared.graphs, made, strict=True))
@@ -123,7 +123,7 @@ async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:
     return attempt
 
 
-async def _make_graph(steps: Steps, order: Order, prepared: Prepared) -> Made:
+async def _make_graph(steps: Steps, order: Order, prepared: Prepared, task: Task | None) -> Made:
     made, hardware = Made(prepared), TargetNodes(steps, order)
     try:
         lowered = made.lowered = await lower(
@@ -143,6 +143,7 @@ async def _make_graph(steps: Steps, order: Order, prepared: Prepared) -> Made:
         await require_tolerance(steps, order, made)
 
         made.golden = await golden(steps, order, prepared, lowered.artifact)
+        made.configured = await configure(steps, order, task, lowered.artifact, prepared.signature)
     except Exception as error:
         made.stop = Stop.of(error, made.doing)
     made.warnings = hardware.warnings

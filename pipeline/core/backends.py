@@ -22,6 +22,7 @@ class Traits:
     portable_among: tuple[int, ...] = ()  # the compute capabilities that one artifact can serve together
     kernels: Kernels = field(default_factory=Kernels)
     runs_on_cpu: bool = False  # in the thread that calls it, if it is given one thread
+    loads_in_genai: bool = False  # whether onnxruntime-genai can run its decoders
     triton_platform: str | None = None
     triton_refusal: str = "Triton has no backend that runs them"  # said where there is no platform
 
@@ -103,6 +104,7 @@ TRAITS: dict[BackendName, Traits] = {
                 "cpu", zero_points=True, pair_limit=128, run_time_scales=True, tensor_cores=False
             ),
             runs_on_cpu=True,
+            loads_in_genai=True,
             triton_platform="onnxruntime_onnx",
         ),
         Traits(

@@ -22,7 +22,7 @@ _WINDOW = 16
 _FLOW = (
     *("fetch", "unpack", "list-parts", "describe", "samples", "reference", "export", "bind", "rewrite"),
     *("calibrate", "merge", "ranges", "rehearse", "quantize", "lower", "check", "probe", "build"),
-    *("validate", "outline", "golden", "time"),
+    *("validate", "outline", "golden", "configure", "time"),
 )
 
 

@@ -60,7 +60,7 @@ def layer_rows(order: Order, attempt: Attempt) -> list[LayerRow]:
 
 
 def _warnings(made: Made) -> list[str]:
-    results = (made.prepared.exported, made.prepared.samples, made.lowered)
+    results = (made.prepared.exported, made.prepared.samples, made.lowered, made.configured)
     warnings = [text for result in results if result and result.info for text in result.info.warnings]
     is_unprovable = made.golden and made.golden.info and not made.golden.info.can_prove
     return [*warnings, *made.warnings, *([UNPROVABLE] if is_unprovable else [])]

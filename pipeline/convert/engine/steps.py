@@ -6,12 +6,14 @@ from typing import TypeVar
 from pipeline.convert.attempt import Order
 from pipeline.convert.context import RejectedError, StageFailedError, Steps
 from pipeline.convert.engine.build_stage import Build, Built
+from pipeline.convert.engine.genai_stage import Configured, ConfigureGenai
 from pipeline.convert.engine.obstacles import Obstacle
 from pipeline.convert.engine.probe_stage import Probe
 from pipeline.convert.precision.lower_stage import Lower
 from pipeline.convert.precision.lowered import Lowered
 from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError
+from pipeline.core.tasks import Generate, Task
 from pipeline.scheduler.execution import Failure
 from pipeline.scheduler.jobs import Pin
 from pipeline.scheduler.results import Eventual, Result
@@ -84,6 +86,17 @@ def builder_refusal(lint: list[Obstacle], target: Target, compute_capability: in
     remedies = dict.fromkeys(f"{each.remedy[0].upper()}{each.remedy[1:]}." for each in found)
     causes = "; ".join(each.text for each in found)
     return f"{target.backend} cannot build this graph: {causes}. {' '.join(remedies)}" if found else None
+
+
+async def configure(
+    steps: Steps, order: Order, task: Task | None, graph: Artifact, signature: Artifact
+) -> Eventual[Configured] | None:
+    if not (order.traits.loads_in_genai and isinstance(task, Generate)):
+        return None
+    _, target, precision = order.variant
+    return await steps.run(
+        ConfigureGenai(graph, signature, task.decoding), target=target, precision=precision
+    )
 
 
 async def build(

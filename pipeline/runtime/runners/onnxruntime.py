@@ -8,7 +8,9 @@ import numpy as np
 from pipeline.core.errors import ModelError
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.variants import BuiltFor
-from pipeline.runtime.runners.protocol import Arrays
+from pipeline.runtime.runners.array_cache import ArrayCache
+from pipeline.runtime.runners.protocol import Arrays, Cache, past_of
+from pipeline.runtime.runners.shared_cache import SHARES_BUFFER, SharedCache
 
 # Read once, as the library loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -26,6 +28,7 @@ class Session:
     With `optimize=False` the nodes run as they are written: no fusions, and Q/DQ in float arithmetic.
     With `quantized_kernels=False` Q/DQ stays in float arithmetic, and the rest is optimized.
     With `arena=False` it holds no working memory between calls, which suits many sessions open at once.
+    With `spin=True` its threads stay awake between the nodes of a call, though not between calls.
     """
 
     runs_on = f"onnxruntime {onnxruntime.__version__} on CPU"
@@ -37,13 +40,15 @@ class Session:
         optimize: bool = True,
         arena: bool = True,
         quantized_kernels: bool = True,
+        spin: bool = False,
     ) -> None:
         if isinstance(model, Path) and model.is_dir():
             model = model / GRAPH_FILE
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads  # it ignores OMP_NUM_THREADS
         options.log_severity_level = _FATAL_ONLY
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # nodes are shared
+        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # machines are shared
         options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
         if not quantized_kernels:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -78,6 +83,11 @@ class Session:
             raise ModelError(f"ONNX Runtime cannot run the graph on {shapes}: {error}") from error
         return dict(zip(self.output_names, outputs, strict=True))
 
+    def new_cache(self, capacity: int) -> Cache:
+        """Arrays go in and out without a copy, so they serve a graph that appends to its past by itself."""
+        shares = SHARES_BUFFER in self._session.get_modelmeta().custom_metadata_map
+        return SharedCache(self._session, capacity) if shares else ArrayCache()
+
     def close(self) -> None:
         self._session = None
 
@@ -92,4 +102,11 @@ class OnnxRuntime:
         return None
 
     def open(self, folder: Path, threads: int = 1) -> Session:
-        return Session(folder, threads)
+        return Session(folder, threads, spin=threads > 1 and _has_cache(folder))
+
+
+def _has_cache(folder: Path) -> bool:
+    """A step of such a graph is hundreds of products, each hardly longer than the waking of a thread."""
+    from pipeline.runtime.graph.storage import load_graph  # slow to import
+
+    return any(past_of(output.name or "") for output in load_graph(folder).graph.outputs)

@@ -5,7 +5,11 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from pipeline.convert.engine.dialect import Dialect, Extra
+from pipeline.convert.engine.onnxruntime.block_kernels import fuse_block_weights
 from pipeline.convert.engine.onnxruntime.cpu_form import CpuWriter
+from pipeline.convert.engine.onnxruntime.decoder.attention import fuse_cached_attention, mark_shared_buffer
+from pipeline.convert.engine.onnxruntime.decoder.rms_norms import fuse_rms_norms
+from pipeline.convert.engine.onnxruntime.decoder.rotary import fuse_rotary
 from pipeline.convert.engine.onnxruntime.integer_kernels import (
     fuse_integer_products,
     fuse_requantized_products,
@@ -28,6 +32,9 @@ from pipeline.core.precisions import Numerics
 
 class OnnxRuntimeDialect(Dialect):
     passes_after = (
+        fuse_block_weights,
+        fuse_rms_norms,
+        mark_shared_buffer,
         fuse_integer_products,
         fuse_requantized_products,
         pad_colour_channels,
@@ -41,7 +48,7 @@ class OnnxRuntimeDialect(Dialect):
     def passes_before(self, numerics: Numerics) -> list[Pass]:
         # In 8 bits the integer MatMul adds its bias for nothing, and the operator has no bf16 form.
         bias = [fold_attention_bias] if numerics.activations in ("FLOAT", "FLOAT16") else []
-        return [make_weights_unsigned, fuse_attention, *bias]
+        return [make_weights_unsigned, fuse_rotary, fuse_cached_attention, fuse_attention, *bias]
 
     def refuse(self, model: ir.Model) -> None:
         """It runs any valid graph."""

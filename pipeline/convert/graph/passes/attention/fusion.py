@@ -11,7 +11,7 @@ from pipeline.convert.graph.queries import is_op, only_consumer, operand, permut
 
 DOMAIN, OPERATOR = "com.microsoft", "MultiHeadAttention"
 
-_SWAP_HEADS_AND_LENGTH = (0, 2, 1, 3)
+SWAP_HEADS_AND_LENGTH = (0, 2, 1, 3)
 
 
 def fuse_attention(model: ir.Model) -> int:
@@ -27,15 +27,15 @@ def fuse_attention(model: ir.Model) -> int:
 
 def _fuse(block: Block, biases: Biases) -> None:
     anchor, rank = block.result, len(block.query.shape or ())
-    key = _transposed(anchor, block.transposed_key, (*range(rank - 2), rank - 1, rank - 2))
+    key = transposed(anchor, block.transposed_key, (*range(rank - 2), rank - 1, rank - 2))
     value, causal = block.value, is_causal(block)
-    query, scale = without_scale(_merge_heads(anchor, block.query))
+    query, scale = without_scale(merge_heads(anchor, block.query))
     caches = _cache_updates(block, key)
     if caches:
         key, value = (operand(concat, 1) for concat in caches)
     # Keys and values of one width may stay split into heads, which saves two copies.
     if caches or _unsplit(key) or _unsplit(value) or _width(value) != _width(block.query):
-        key, value = _merge_heads(anchor, key), _merge_heads(anchor, value)
+        key, value = merge_heads(anchor, key), merge_heads(anchor, value)
     pasts = [operand(concat, 0) for concat in caches]
     keys = [(key, len(key.shape or ()) - 2), *((past, 2) for past in pasts[:1])]
     bias = biases.of(block, query, keys) if block.masking and not causal else None
@@ -49,10 +49,10 @@ def _fuse(block: Block, biases: Biases) -> None:
         old = concat.outputs[0]
         present.name, present.type, present.shape = old.name, old.type, old.shape
         bypass(concat, present)
-    _replace_result(block, query, node.outputs[0])
+    replace_result(block, query, node.outputs[0])
 
 
-def _replace_result(block: Block, query: ir.Value, merged: ir.Value) -> None:
+def replace_result(block: Block, query: ir.Value, merged: ir.Value) -> None:
     anchor, width = block.result, _width(block.value)
     assert query.shape is not None
     merged.name, merged.type = f"{anchor.outputs[0].name}{LAYOUT_MARK}merged", query.type
@@ -68,14 +68,14 @@ def _replace_result(block: Block, query: ir.Value, merged: ir.Value) -> None:
     last = anchor
     while (reader := only_consumer(last.outputs[0])) and _keeps_shape(reader):
         last = reader
-    if reader and is_op(reader, "Transpose") and reader.attributes.get_ints("perm") == _SWAP_HEADS_AND_LENGTH:
+    if reader and is_op(reader, "Transpose") and reader.attributes.get_ints("perm") == SWAP_HEADS_AND_LENGTH:
         reshape = only_consumer(reader.outputs[0])
         if reshape and is_op(reshape, "Reshape") and dims_of(reshape.outputs[0]) == dims_of(merged):
             bypass(reshape, merged)
         else:
             bypass(reader, split)
     else:
-        bypass(anchor, _transposed(anchor, split, _SWAP_HEADS_AND_LENGTH))
+        bypass(anchor, transposed(anchor, split, SWAP_HEADS_AND_LENGTH))
 
 
 def _keeps_shape(node: ir.Node) -> bool:
@@ -113,14 +113,14 @@ def _depends_on(values: list[ir.Value], nodes: set[ir.Node]) -> bool:
     return bool(seen & nodes)
 
 
-def _merge_heads(anchor: ir.Node, value: ir.Value) -> ir.Value:
+def merge_heads(anchor: ir.Node, value: ir.Value) -> ir.Value:
     """[batch, heads, length, width] as [batch, length, heads * width]."""
     if merged := _unsplit(value):
         return merged
     assert value.shape is not None
     batch, heads, length, width = value.shape
     assert isinstance(heads, int) and isinstance(width, int)
-    by_position = _transposed(anchor, value, _SWAP_HEADS_AND_LENGTH)
+    by_position = transposed(anchor, value, SWAP_HEADS_AND_LENGTH)
     shape = add_ints(anchor, 0, 0, heads * width)
     merged = insert_before(anchor, "Reshape", [by_position, shape], f"{value.name}{LAYOUT_MARK}merged")
     merged.shape = ir.Shape([batch, length, heads * width])
@@ -134,7 +134,7 @@ def _unsplit(value: ir.Value) -> ir.Value | None:
         return value
     source, order = permutation(value)
     reshape = producer(source, "Reshape")
-    if not reshape or order != _SWAP_HEADS_AND_LENGTH:
+    if not reshape or order != SWAP_HEADS_AND_LENGTH:
         return None
     batch, heads, length, width = dims
     whole = dims_of(operand(reshape)) or []
@@ -145,7 +145,7 @@ def _unsplit(value: ir.Value) -> ir.Value | None:
     return operand(reshape) if is_split else None
 
 
-def _transposed(anchor: ir.Node, value: ir.Value, order: tuple[int, ...]) -> ir.Value:
+def transposed(anchor: ir.Node, value: ir.Value, order: tuple[int, ...]) -> ir.Value:
     """With at most one Transpose, counting those that lead to `value`."""
     assert value.shape is not None
     shape = ir.Shape([value.shape[axis] for axis in order])
