@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import socket
 from contextlib import suppress
 
 import pytest
@@ -72,6 +73,34 @@ def fleet(tmp_path):
     from tests.support.fleet import Fleet
 
     return Fleet(tmp_path / "fleet")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub on this machine, which is the only one that the client can then reach."""
+    from huggingface_hub import constants
+
+    from tests.support.hub import Hub
+
+    def loopback_only(host, *arguments, look_up=socket.getaddrinfo, **options):
+        assert host == "127.0.0.1"
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    with Hub() as hub:
+        hub.files = {"config.json": b"{}", "model.safetensors": b"weights"}
+        hub.home = tmp_path / "hf"
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        for name, value in {
+            "ENDPOINT": hub.endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(hub.home / "hub"),
+            "HF_ASSETS_CACHE": str(hub.home / "assets"),
+            "HF_TOKEN_PATH": str(hub.home / "token"),
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        yield hub
 
 
 @pytest.fixture

@@ -20,7 +20,8 @@ _ACTIONS: dict[str, Action] = {"ran": "run", "cached": "cached", "skipped": "ski
 _WINDOW = 16
 # Stages are asked for in parallel, so a plan sorts them. One that is not named here comes last.
 _FLOW = (
-    *("fetch", "unpack", "list-parts", "describe", "samples", "reference", "export", "bind", "rewrite"),
+    *("fetch", "unpack", "list-parts", "read-adapter", "adapt"),
+    *("describe", "samples", "reference", "export", "bind", "rewrite"),
     *("calibrate", "merge", "ranges", "rehearse", "quantize", "lower", "check", "probe", "build"),
     *("validate", "outline", "golden", "configure", "time"),
 )

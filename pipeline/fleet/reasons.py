@@ -12,6 +12,7 @@ _FIELDS = {
     "the files that were drawn": ("drawn",),
     "the number of samples": ("limit",),
     "the checkpoint": ("source", "loading", "task"),
+    "the adapter": ("adapter",),
     "your code": ("code",),
     "the model's inputs": ("signature",),
     "the preprocessing": ("preprocess", "tokenizer"),

@@ -66,7 +66,9 @@ def _locations(zoo: Zoo) -> Iterator[Remark]:
         yield "ok", "output", f"{zoo.output} can be written"
     except FleetError as error:
         yield "problem", "output", str(error)
-    named = ((model.source, model.data.calibration, model.data.validation) for model in zoo.models)
+    named = (
+        (model.source, model.base, model.data.calibration, model.data.validation) for model in zoo.models
+    )
     uris, problems = dict.fromkeys(uri for group in named for uri in group if isinstance(uri, str)), 0
     for uri in uris:
         try:

@@ -40,6 +40,7 @@ class Provenance:
     files: dict[str, str]  # the SHA-256 of each
     commit: str | None = None  # of a hub source
     graph: str | None = None  # a digest of the float graphs that it gave; older releases have none
+    base_commit: str | None = None  # of an adapter's base on the hub, whose files are under `.base/`
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,10 @@ def model_problems(model: Model) -> Iterator[Problem]:
         yield "name", f"each match of the * in the source needs its own name. Write {model.name}-{MATCH}."
     elif MATCH in model.name and "*" not in model.source:
         yield "name", f"the name has {MATCH}, and the source has no *. Remove the one or add the other."
+    if model.base and "*" in model.base:
+        yield "base", "a base cannot hold a *. Name one folder."
+    elif model.base and model.architecture:
+        yield "base", "an adapter's base says what its architecture is. Remove architecture:, or base:."
     if model.inputs:
         yield from _dim_problems(model)
 
@@ -85,7 +89,7 @@ def model_warnings(model: Model, written: Entries) -> Iterator[str]:
                 f"{name} gives its factory {key}: {shown} as text, which Python takes for true. "
                 f"If no text is meant, write {meant}."
             )
-    for keys in (("source",), ("architecture",), ("data", "calibration"), ("data", "validation")):
+    for keys in (("source",), ("base",), ("architecture",), ("data", "calibration"), ("data", "validation")):
         named: Any = reduce(getattr, keys, model)
         path = named.factory.rpartition(":")[0] if isinstance(named, Factory) else named
         if path and path.startswith("/") and "*" not in path and not os.path.exists(path):  # noqa: PTH110

@@ -38,6 +38,7 @@ def _inputs(zoo: Zoo) -> dict[str, str]:
     for model in zoo.models:
         named = {
             "source": model.source,
+            "base": model.base,
             "calibration data": model.data.calibration,
             "validation data": model.data.validation,
             "tokenizer": model.preprocess and model.preprocess.tokenizer,

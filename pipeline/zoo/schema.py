@@ -257,6 +257,9 @@ class Model(Section):
     source: SourceLocation
     """The checkpoint, model folder or ONNX file: a path, an `s3://` address or `hf://name[@revision]`.
     A `*` in it makes one model for each match."""
+    base: SourceLocation | None = None
+    """For a PEFT adapter, the transformers folder that it was trained on. By default this is the hub model
+    that its `adapter_config.json` names."""
     architecture: Factory | None = None
     """The code that makes the PyTorch module. A source that holds only weights needs it."""
     key: v.Word | None = None

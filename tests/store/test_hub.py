@@ -1,6 +1,5 @@
 import hashlib
 import shutil
-import socket
 
 import huggingface_hub
 import pytest
@@ -11,30 +10,7 @@ from pipeline.scheduler.inputs.listing import list_source
 from pipeline.store import open_source
 from tests.support.certificates import server_context
 from tests.support.flaky_proxy import FlakyProxy
-from tests.support.hub import COMMIT, Hub
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    def loopback_only(host, *arguments, look_up=socket.getaddrinfo, **options):
-        assert host == "127.0.0.1"
-        return look_up(host, *arguments, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
-    with Hub() as hub:
-        hub.files = {"config.json": b"{}", "model.safetensors": b"weights"}
-        hub.home = tmp_path / "hf"
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        for name, value in {
-            "ENDPOINT": hub.endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(hub.home / "hub"),
-            "HF_ASSETS_CACHE": str(hub.home / "assets"),
-            "HF_TOKEN_PATH": str(hub.home / "token"),
-            "HF_HUB_OFFLINE": False,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        yield hub
+from tests.support.hub import COMMIT
 
 
 @pytest.fixture

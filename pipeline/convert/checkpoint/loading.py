@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import nn
 
+from pipeline.convert.checkpoint.adapters.loading import load_transformer
 from pipeline.convert.checkpoint.detection.image_inputs import is_detector
 from pipeline.convert.checkpoint.detection.queries import decoding_of, with_detections
 from pipeline.convert.checkpoint.formats import (
@@ -73,7 +74,7 @@ def _make(source: Source, signature: Signature, outputs: Sequence[str | int], wi
         if not path:
             output_name = "logits" if getattr(module, "num_classes", 0) else "features"
     elif kind is Kind.TRANSFORMERS:
-        module, unsaved = (transformers_folder.load if with_weights else transformers_folder.build)(source)
+        module, unsaved = load_transformer(source, with_weights)
         image_sizes.interpolate_positions(module, signature)
         if source.graph in TwoTowers.graphs:
             call, outputs = two_towers.tower(source.graph, outputs), ()

@@ -17,6 +17,8 @@ from pipeline.store.artifact import Artifact
 @dataclass(frozen=True, kw_only=True)
 class ModelStage(Stage[Info]):
     libraries: ClassVar[tuple[str, ...]] = ("torch", "transformers", "timm")
+    # Only for making the graph. What it is compared with is the adapter as it was trained.
+    merges_adapter: ClassVar[bool] = False
 
     source: Artifact
     code: Code | None = None  # the architecture's factory
@@ -31,6 +33,5 @@ class ModelStage(Stage[Info]):
             if self.loading.trust_pickle or self.loading.trust_remote_code:
                 stack.enter_context(workspace.watch.over())
             factory = stack.enter_context(self.code.load(workspace)) if self.code else None
-            yield Source(
-                workspace.open(self.source, shown_as=self.location), factory, self.loading, self.graph
-            )
+            folder = workspace.open(self.source, shown_as=self.location)
+            yield Source(folder, factory, self.loading, self.graph, self.merges_adapter)

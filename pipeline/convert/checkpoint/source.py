@@ -36,6 +36,7 @@ class Source:
     factory: Callable[[], Any] | None = None
     loading: Loading = Loading()
     graph: str = ONLY_GRAPH
+    is_merged: bool = False  # whether an adapter is merged into its base, or runs beside it as in training
 
 
 def holds_weights(path: str) -> bool:

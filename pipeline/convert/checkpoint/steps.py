@@ -4,6 +4,17 @@ import posixpath
 from dataclasses import dataclass, replace
 from typing import TypedDict
 
+from pipeline.convert.checkpoint.adapters.base_location import SET_BASE, base_within, hub_base
+from pipeline.convert.checkpoint.adapters.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FOLDER,
+    ADAPTER_WEIGHTS,
+    BASE_FOLDER,
+    only,
+    with_adapters_settings,
+    without,
+)
+from pipeline.convert.checkpoint.adapters.merge_stage import Merge, ReadAdapter
 from pipeline.convert.checkpoint.describe_stage import Describe, Described
 from pipeline.convert.checkpoint.source import (
     CONFIG_FILE,
@@ -14,7 +25,7 @@ from pipeline.convert.checkpoint.source import (
     may_be_a_model,
 )
 from pipeline.convert.checkpoint.unpack_stage import ListParts, Unpack
-from pipeline.convert.context import Steps
+from pipeline.convert.context import StageFailedError, Steps
 from pipeline.core.errors import ModelError
 from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.scheduler.inputs.code import Code
@@ -43,6 +54,7 @@ class Opened:
     loading: Loading
     location: str  # what messages call the folder of `source`
     graph: str = ONLY_GRAPH
+    base_commit: str | None = None  # of an adapter's base on the hub
 
     @property
     def fields(self) -> ModelStageFields:
@@ -60,7 +72,8 @@ async def open_checkpoint(steps: Steps, model: Model) -> Opened:
     factory = model.architecture
     code = await steps.code(factory.factory, factory.args) if factory else None
     loading = Loading(model.key, model.submodule, model.trust_pickle, model.trust_remote_code, model.task)
-    return Opened(fetched, files, code, loading, location)
+    opened = Opened(fetched, files, code, loading, location)
+    return await _on_its_base(steps, model, opened) if _is_adapter(model, opened) else opened
 
 
 async def describe(steps: Steps, model: Model, opened: Opened) -> Eventual[Described]:
@@ -71,7 +84,7 @@ async def describe(steps: Steps, model: Model, opened: Opened) -> Eventual[Descr
     if model.architecture:
         opened = replace(opened, source=Artifact(), loading=Loading())
     elif opened.is_hub_folder:
-        opened = replace(opened, source=_without_weights(opened.source))
+        opened = replace(opened, source=_without_weights(without(opened.source, f"{ADAPTER_FOLDER}/*")))
     stage = Describe(
         **opened.fields,
         inputs=model.inputs,
@@ -83,6 +96,66 @@ async def describe(steps: Steps, model: Model, opened: Opened) -> Eventual[Descr
     return await steps.run(stage)
 
 
+def _is_adapter(model: Model, opened: Opened) -> bool:
+    """A factory's checkpoint or an exported graph is the model, whatever lies beside it."""
+    names = opened.source.files
+    is_exported = any(name.endswith(".onnx") for name in names) and names.keys().isdisjoint(ADAPTER_WEIGHTS)
+    has_settings = ADAPTER_CONFIG in names and not (model.architecture or is_exported)
+    if model.base and not has_settings and not opened.source.pending:
+        raise ModelError(f"{opened.location} has no {ADAPTER_CONFIG}, so it has no base", "Remove `base:`.")
+    if has_settings and opened.is_hub_folder and not model.base:
+        raise ModelError(
+            f"{opened.location} holds both an adapter and a whole model, which may have it merged in already",
+            f"Remove {ADAPTER_CONFIG} to convert that model, or set `base:` to convert the adapter.",
+        )
+    return has_settings or bool(model.base)
+
+
+async def _on_its_base(steps: Steps, model: Model, adapter: Opened) -> Opened:
+    """The base's folder as the adapter changes it. `fetched` has both, so provenance and rollbacks do too."""
+    read = await steps.run(ReadAdapter(only(adapter.source, ADAPTER_CONFIG), adapter.location))
+    settings = read.info
+    if model.base:
+        base = await _open_base(steps, model, adapter, model.base)
+    elif settings is None:  # a plan cannot yet tell which it is
+        base = replace(adapter, source=read.artifact)
+    elif folder := base_within(settings, adapter.source):
+        base = replace(
+            adapter, source=adapter.source.subfolder(folder), location=f"{adapter.location}/{folder}"
+        )
+    else:
+        base = await _open_base(steps, model, adapter, hub_base(settings, model, adapter.location))
+    if not base.source.pending and not (base.is_hub_folder and ADAPTER_CONFIG not in base.source.files):
+        raise ModelError(f"The adapter's base {base.location} is not the folder of a whole model", SET_BASE)
+    pools = settings is None or settings.task_type in (None, "FEATURE_EXTRACTION")
+    files = with_adapters_settings(base.source, adapter.source, pools=pools)
+    own = only(adapter.source, ADAPTER_CONFIG, CONFIG_FILE, *ADAPTER_WEIGHTS)
+    merged = await steps.run(
+        Merge(
+            source=files,
+            loading=replace(adapter.loading, submodule=None, task=None),
+            location=base.location,
+            adapter=own,
+            adapter_location=adapter.location,
+        )
+    )
+    return replace(
+        base, source=files | own.under(ADAPTER_FOLDER) | merged.artifact, location=adapter.location
+    )
+
+
+async def _open_base(steps: Steps, model: Model, adapter: Opened, uri: str) -> Opened:
+    try:
+        fetched = await steps.fetch(uri, "source base")
+    except StageFailedError as error:
+        message = f"The base of {adapter.location} cannot be read. {error} {SET_BASE}"
+        raise StageFailedError(error.stage, replace(error.failure, message=message), error.log) from error
+    fetched, files, location = await _complete(steps, model.model_copy(update={"source": uri}), fetched)
+    both = replace(adapter.fetched, artifact=adapter.fetched.artifact | fetched.artifact.under(BASE_FOLDER))
+    commit = fetched.info.commit if fetched.info else None
+    return replace(adapter, fetched=both, source=files, location=location, base_commit=commit)
+
+
 async def _complete(
     steps: Steps, model: Model, fetched: Eventual[Fetched]
 ) -> tuple[Eventual[Fetched], Artifact, str]:
@@ -91,12 +164,12 @@ async def _complete(
     parent, name = posixpath.split(uri)
     is_file = list(files.files) == [name]
     location = parent if is_file else uri
-    only = next(iter(files.files)).lower() if len(files.files) == 1 else ""
+    single = next(iter(files.files)).lower() if len(files.files) == 1 else ""
     if archive := _archive(list(files.files), model):
         unpacked = await steps.run(Unpack(replace(files, files={archive: files.files[archive]}), location))
         if unpacked.info is not False:
             return fetched, unpacked.artifact, posixpath.join(location, archive)
-    elif is_file and only.endswith((".onnx", INDEX_SUFFIX)):
+    elif is_file and single.endswith((".onnx", INDEX_SUFFIX)):
         listed = await steps.run(ListParts(files, location))
         files |= listed.artifact  # nothing, but in a plan it may be pending
         for part in listed.info or ():

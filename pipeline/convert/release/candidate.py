@@ -40,6 +40,7 @@ def draft_manifest(order: Order, attempt: Attempt, run_id: str) -> Manifest | No
             {path: blob.sha256 for path, blob in source.files.items()},
             prepared.source.info.commit,
             float_graph(prepared),
+            next(iter(prepared.graphs.values())).opened.base_commit,
         ),
         versions=library_versions(),
         hardware=Hardware(order.target.gpu, order.compute_capability),

@@ -26,7 +26,7 @@ _LIBRARIES = (
     "timm",
 )
 # Keys of a model that say where its inputs are, or how to run it, and not what comes out.
-_NOT_OPTIONS = {"name", "source", "targets", "precisions", "tolerance", "resources", "timeout"}
+_NOT_OPTIONS = {"name", "source", "base", "targets", "precisions", "tolerance", "resources", "timeout"}
 _MAKING_THE_MODEL = {stage.name for stage in (Describe, Samples, Export, Bind, Reference)}
 _LOCATIONS = {"factory", "function", "tokenizer", "plugins"}
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pipeline.convert.checkpoint.adapters.files import BASE_FOLDER
 from pipeline.core.errors import NotFoundError
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.variants import Precision, Variant
@@ -43,7 +44,13 @@ class Withdrawal:
         # A trainer's folder keeps the last weights in a subfolder when it writes the next.
         is_overwritten = any(checkpoint.get(path, sha) != sha for path, sha in self.checkpoint.items())
         has_files = (ours <= theirs or theirs <= ours) and not is_overwritten
+        # An adapter's files include its base's, and yet the two are different models.
+        has_files &= _has_base(self.checkpoint) == _has_base(checkpoint)
         return bool(ours and theirs) and (has_files or self.graph == graph)
+
+
+def _has_base(checkpoint: Mapping[str, str]) -> bool:
+    return any(path.startswith(f"{BASE_FOLDER}/") for path in checkpoint)
 
 
 def checkpoint_of(source_files: Mapping[str, str]) -> dict[str, str]:

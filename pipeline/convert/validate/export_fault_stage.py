@@ -16,6 +16,7 @@ class FindExportFault(ModelStage[str]):
 
     name: ClassVar[str] = "diagnose"
     libraries: ClassVar[tuple[str, ...]] = (*ModelStage.libraries, "onnxruntime")
+    merges_adapter: ClassVar[bool] = True
 
     signature: Artifact
     exported: Artifact

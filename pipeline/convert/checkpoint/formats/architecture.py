@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+from pipeline.convert.checkpoint.adapters.files import LAYOUT_FILE
 from pipeline.convert.checkpoint.locating import read_json
 from pipeline.convert.checkpoint.source import CONFIG_FILE, PROCESSOR_FILES, Source
 
@@ -19,7 +20,7 @@ def write_architecture(source: Source, folder: Path) -> None:
     folder.mkdir()
     (folder / CONFIG_FILE).write_text(json.dumps(config, sort_keys=True))
     code = ["*.py"] if source.loading.trust_remote_code else []
-    patterns = ["modules.json", f"[0-9]*_*/{CONFIG_FILE}", *code]
+    patterns = ["modules.json", LAYOUT_FILE, f"[0-9]*_*/{CONFIG_FILE}", *code]
     if any(name.endswith("ForObjectDetection") for name in config.get("architectures") or ()):
         patterns += PROCESSOR_FILES  # the processor says how its queries become detections
     for file in (file for pattern in patterns for file in source.folder.glob(pattern)):

@@ -34,10 +34,10 @@ def read_config(source: Source) -> Any:
             f"{file} names code that comes with the model ({', '.join(_remote_classes(raw).values())})",
             "If you have read that code and trust it, set `trust_remote_code: true` on this model.",
         )
-    if raw.get("quantization_config") or (source.folder / "adapter_config.json").exists():
+    if raw.get("quantization_config"):
         raise ModelError(
-            f"{source.folder} holds an adapter, or weights packed by a quantization library",
-            "Save the merged model in a float dtype.",
+            f"{source.folder} holds weights packed by a quantization library",
+            "Save the model in a float dtype. For an adapter, set `base:` to such a model.",
         )
     try:
         config = library().AutoConfig.from_pretrained(source.folder, trust_remote_code=trusted)
@@ -87,9 +87,8 @@ def submodule_path(module: Any, wanted: str) -> str:
 
 def load(source: Source) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     """The model, and those of its tensors that the checkpoint may lack as long as nothing uses them."""
-    file, key = find_checkpoint(source)
-    state = unwrapped_state(read_checkpoint(file, source.loading.trust_pickle), key, file)
-    module, report = _from_state(source, state)
+    file, state = read_state(source)
+    module, report = from_state(source, state, read_config(source))
     _refuse_mismatch(module, report, source, file)
     own = module.state_dict(keep_vars=True)
     absent = {name: own[name] for name in report["missing_keys"] if own[name].is_floating_point()}
@@ -104,13 +103,18 @@ def build(source: Source) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # it would list every weight as missing
     try:
-        return _from_state(source, {})[0], {}
+        return from_state(source, {}, read_config(source))[0], {}
     finally:
         logging.set_verbosity(verbosity)
 
 
-def _from_state(source: Source, state: dict[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
-    config = read_config(source)
+def read_state(source: Source) -> tuple[Path, dict[str, torch.Tensor]]:
+    file, key = find_checkpoint(source)
+    return file, unwrapped_state(read_checkpoint(file, source.loading.trust_pickle), key, file)
+
+
+def from_state(source: Source, state: dict[str, torch.Tensor], config: Any) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report of the weights that did not fit."""
     cls = model_class(source, config)
     try:
         return cls.from_pretrained(
@@ -133,9 +137,8 @@ def _from_state(source: Source, state: dict[str, torch.Tensor]) -> tuple[Any, di
 def _refuse_mismatch(module: Any, report: dict[str, Any], source: Source, file: Path) -> None:
     submodule = source.loading.submodule
     kept = f"{submodule_path(module, submodule)}." if submodule else ""
-    missing = [name for name in sorted(report["missing_keys"]) if name.startswith(kept) and _matters(name)]
-    extra = sorted(report["unexpected_keys"])
-    unexpected = [name for name in extra if _matters(name) and name.rpartition(".")[2] not in _COMPUTED]
+    missing = [name for name in sorted(report["missing_keys"]) if name.startswith(kept) and matters(name)]
+    unexpected = unexpected_in(report)
     if module.base_model is module and sentence_embedding.is_present(source.folder):
         # The embedding is by definition computed without the heads that the checkpoint may have.
         prefix = f"{module.base_model_prefix}."
@@ -149,7 +152,12 @@ def _refuse_mismatch(module: Any, report: dict[str, Any], source: Source, file: 
         raise mismatch(file, missing, unexpected, misfits, remedy)
 
 
-def _matters(name: str) -> bool:
+def unexpected_in(report: dict[str, Any]) -> list[str]:
+    extra = sorted(report["unexpected_keys"])
+    return [name for name in extra if matters(name) and name.rpartition(".")[2] not in _COMPUTED]
+
+
+def matters(name: str) -> bool:
     return not is_counter(name) and _OPTIONAL_PARTS.isdisjoint(name.split("."))
 
 

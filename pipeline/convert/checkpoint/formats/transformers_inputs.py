@@ -75,13 +75,22 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
     return replace(found, labels=labels, ranges=ranges)
 
 
-def save_tokenizer(origin: Path, folder: Path, trusted: bool = False, longest: int | None = None) -> Any:
-    if not _has(origin, _TOKENIZER_FILES):
+def has_tokenizer(folder: Path) -> bool:
+    return _has(folder, _TOKENIZER_FILES)
+
+
+def load_tokenizer(origin: Path, trusted: bool) -> Any:
+    if not has_tokenizer(origin):
         raise ModelError(f"{origin} has no tokenizer", "Save one there with `tokenizer.save_pretrained`.")
     _refuse_broken(origin, ("tokenizer*.json", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model"))
     tokenizer = library().AutoTokenizer.from_pretrained(origin, trust_remote_code=trusted)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    return tokenizer
+
+
+def save_tokenizer(origin: Path, folder: Path, trusted: bool = False, longest: int | None = None) -> Any:
+    tokenizer = load_tokenizer(origin, trusted)
     tokenizer.model_max_length = longest or tokenizer.model_max_length
     tokenizer.save_pretrained(folder)
     # It notes where it was read from, which is no part of the result.

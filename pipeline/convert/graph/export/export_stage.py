@@ -27,6 +27,7 @@ class Exported:
 @dataclass(frozen=True, kw_only=True)
 class _GraphStage(ModelStage[Exported]):
     libraries: ClassVar[tuple[str, ...]] = (*ModelStage.libraries, "onnx", "onnx-ir", "onnxscript")
+    merges_adapter: ClassVar[bool] = True
 
     signature: Artifact
     outputs: tuple[str | int, ...] = ()
