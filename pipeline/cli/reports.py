@@ -72,7 +72,7 @@ def diff(
     output: Output,
     run_a: Annotated[str | None, argument("RUN_A", "The earlier run. By default, the last but one.")] = None,
     run_b: Annotated[str | None, argument("RUN_B", "The later run. By default, the latest.")] = None,
-    error: Annotated[float, _growth("the relative error")] = Thresholds.error,
+    error: Annotated[float, _growth("the relative error or the KL divergence")] = Thresholds.error,
     signal: Annotated[float, _growth("the signal error")] = Thresholds.signal,
     size: Annotated[float, _growth("the size of what is deployed")] = Thresholds.size,
     latency: Annotated[float, _growth("latency")] = Thresholds.latency,

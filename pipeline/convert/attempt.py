@@ -16,13 +16,14 @@ from pipeline.convert.precision.lowered import Lowered
 from pipeline.convert.release.golden.golden_stage import Cases
 from pipeline.convert.speed.time_stage import Timed
 from pipeline.convert.validate.check_stage import Measured
+from pipeline.convert.validate.generation.stream_stage import Streamed
 from pipeline.convert.validate.reference_stage import Referenced
 from pipeline.core import hardware
 from pipeline.core.backends import TRAITS, Traits
 from pipeline.core.errors import FleetError
 from pipeline.core.precisions import PRECISIONS, Numerics
 from pipeline.core.signature import Signature
-from pipeline.core.tasks import ONLY_GRAPH, OnePass, Task, TwoTowers
+from pipeline.core.tasks import ONLY_GRAPH, Generating, OnePass, Task, TwoTowers
 from pipeline.core.tolerance import Limits
 from pipeline.core.variants import Precision, Status, Variant
 from pipeline.scheduler.execution import failure_of
@@ -54,6 +55,9 @@ class Order:
     @property
     def tolerance(self) -> Tolerance:
         return self.model.tolerance[self.variant.precision]
+
+    def limits(self, *, generates: bool) -> Limits:
+        return self.tolerance.limits_of_generation(self.numerics) if generates else self.tolerance.limits
 
     @property
     def compute_capability(self) -> int | None:
@@ -114,14 +118,29 @@ class Prepared:
 
 
 @dataclass(frozen=True)
+class Recorded:
+    """What PyTorch made of the samples of a model that generates."""
+
+    task: Generating
+    samples: Eventual[Sampled]
+    artifact: Artifact  # trials/, continuations/, and a folder for each graph
+
+    def calls_of(self, graph: str) -> Eventual[Sampled]:
+        return replace(self.samples, artifact=self.artifact.subfolder(graph))
+
+
+@dataclass(frozen=True)
 class PreparedModel:
     source: Eventual[Fetched]
     graphs: dict[str, Prepared]  # in a plan, one until `describe` has run
-    whole: Eventual[TwoTowers] | None  # the outputs of the whole model, where it has several graphs
+    whole: Eventual[TwoTowers] | None  # the outputs of the whole model, where it has two towers
+    recorded: Recorded | None = None  # where it generates
 
     @property
     def task(self) -> Task | None:
         """None until it is known."""
+        if self.recorded:
+            return self.recorded.task
         return self.whole.info if self.whole else OnePass()
 
 
@@ -190,16 +209,22 @@ class Attempt:
     graphs: dict[str, Made] = field(default_factory=dict)
     task: Eventual[Measured] | None = None  # of what the task computes from several graphs together
     stop: Stop | None = None
+    streamed: Eventual[Streamed] | None = None  # of a model that generates: the last that was measured
+    timed_tokens: Timed | None = None
 
     @property
     def validated_on(self) -> str | None:
-        """None unless the artifact of every graph ran."""
+        """None unless the artifact of every graph ran: for a model that generates, through the cache."""
+        if self.prepared and self.prepared.recorded:
+            return self.streamed.info.validated_on if self.streamed and self.streamed.info else None
         places = [made.measured.validated_on if made.measured else None for made in self.graphs.values()]
         return ", ".join(dict.fromkeys(filter(None, places))) if places and all(places) else None
 
     @property
     def timed(self) -> Timed | None:
         """All its graphs together. None unless each was timed."""
+        if self.timed_tokens:
+            return self.timed_tokens
         each = [made.timed for made in self.graphs.values() if made.timed]
         return Timed.total(each) if each and len(each) == len(self.graphs) else None
 

@@ -6,6 +6,8 @@
     for each variant                        lower ─ check ─ build ─ validate ─ golden ─ time ─ release
 
 A model of several graphs also gets a `reference` and a `check` for what its task computes from them together.
+A model that generates has one `samples`, from which PyTorch records a few calls of each graph. Its gate is
+one more `check` and `validate`, which step all its graphs through the cache.
 A key depends on earlier results, so the stages are not known beforehand, and the flow is ordinary async code.
 `run` and `plan` both go through it. In a plan, what is not cached is `Pending`, and so is all that follows.
 """
@@ -15,7 +17,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from pipeline.convert.attempt import Attempt, Made, Order, Prepared, PreparedModel, Stop
+from pipeline.convert.attempt import Attempt, Made, Order, Prepared, PreparedModel, Recorded, Stop
 from pipeline.convert.checkpoint.steps import Opened, describe, open_checkpoint
 from pipeline.convert.context import StageFailedError, Steps, all_of
 from pipeline.convert.data.steps import sample
@@ -30,6 +32,7 @@ from pipeline.convert.release.holding import require_not_withdrawn
 from pipeline.convert.release.standing import Published
 from pipeline.convert.release.steps import Releaser, Settled, ThisRun
 from pipeline.convert.speed.steps import time_against_fp32
+from pipeline.convert.validate.generation.steps import prove_generation, record_calls
 from pipeline.convert.validate.steps import (
     check,
     check_task,
@@ -71,12 +74,21 @@ async def prepare(steps: Steps, model: Model, *, will_calibrate: bool = False) -
     opened = await open_checkpoint(steps, model)
     described = await describe(steps, model, opened)
     signatures = described.info.signatures if described.info else {ONLY_GRAPH: None}
+    recorded = await record_calls(steps, model, opened, described)  # None unless it generates
     graphs = await all_of(
-        _prepare_graph(steps.for_graph(name), model, opened, described.artifact, name, takes, will_calibrate)
+        _prepare_graph(
+            steps.for_graph(name),
+            model,
+            replace(opened, graph=name),
+            described.artifact,
+            takes,
+            recorded,
+            will_calibrate,
+        )
         for name, takes in signatures.items()
     )
-    whole = await reference_of_task(steps, opened, graphs)
-    return PreparedModel(opened.fetched, {graph.name: graph for graph in graphs}, whole)
+    whole = None if recorded else await reference_of_task(steps, opened, graphs)
+    return PreparedModel(opened.fetched, {graph.name: graph for graph in graphs}, whole, recorded)
 
 
 async def _prepare_graph(
@@ -84,13 +96,14 @@ async def _prepare_graph(
     model: Model,
     opened: Opened,
     described: Artifact,
-    graph: str,
     takes: Signature | None,
+    recorded: Recorded | None,
     will_calibrate: bool,
 ) -> Prepared:
-    own = described.subfolder(folder_of(graph))
-    opened, signature = replace(opened, graph=graph), own.subfolder("signature")
-    samples = await sample(steps, model, own, graph)  # before the slow export, so that bad data fails first
+    graph, own = opened.graph, described.subfolder(folder_of(opened.graph))
+    signature = own.subfolder("signature")
+    # Before the slow export, so that bad data fails first.
+    samples = recorded.calls_of(graph) if recorded else await sample(steps, model, own, graph)
 
     async def float_graph() -> tuple[Eventual[Exported], Eventual[Rewritten]]:
         exported = await export(steps, model, opened, signature, described.subfolder("architecture"))
@@ -104,7 +117,7 @@ async def _prepare_graph(
     graphs = asyncio.create_task(float_graph())
     truth = asyncio.create_task(reference(steps, model, opened, signature, samples.artifact))
     await all_of([graphs, truth])
-    return Prepared(graph, own, takes, samples, *graphs.result(), truth.result(), opened)
+    return Prepared(graph, own, takes, samples, *graphs.result(), truth.result(), opened, bool(recorded))
 
 
 async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:
@@ -117,10 +130,8 @@ async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:
     stops = (graph.stop.in_graph(name) for name, graph in graphs.items() if graph.stop)
     attempt = Attempt(prepared, graphs, stop=next(stops, None))
     if not attempt.stop:
-        attempt = await check_task(steps, order, attempt)
-    if not attempt.stop:
-        await all_of(time_against_fp32(steps.for_graph(name), order, made) for name, made in graphs.items())
-    return attempt
+        attempt = await (prove_generation if prepared.recorded else check_task)(steps, order, attempt)
+    return attempt if attempt.stop else await time_against_fp32(steps, order, attempt)
 
 
 async def _make_graph(steps: Steps, order: Order, prepared: Prepared, task: Task | None) -> Made:

@@ -1,18 +1,20 @@
 """What the recipe returned for a variant, as rows of the report. Of several graphs, a row shows the worst."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import astuple
 from typing import TypeVar
 
 from pipeline.convert.attempt import Attempt, Made, Order
 from pipeline.convert.release.golden.steps import UNPROVABLE
 from pipeline.convert.release.steps import Settled
 from pipeline.core.layout import release_path
-from pipeline.core.tasks import ONLY_GRAPH
+from pipeline.core.tasks import ONLY_GRAPH, Generating
 from pipeline.fleet.discretion import hiding_args
 from pipeline.reports.rows import LayerRow, VariantRow
-from pipeline.runtime.judging.figures import Metrics
+from pipeline.runtime.judging.figures import Metrics, finite
 from pipeline.runtime.judging.verdict import headline
 from pipeline.runtime.manifest import Manifest
+from pipeline.runtime.runners.protocol import LOGITS
 
 T = TypeVar("T")
 _STILL_DEPLOYED = "The current release no longer passes, and is still deployed."
@@ -24,6 +26,7 @@ def variant_row(
     variant, stop, manifest, hidden = order.variant, settled.stop, settled.manifest, hiding_args(order.model)
     row = VariantRow(**variant._asdict(), status="failed", backend=order.target.backend, inputs=inputs)
     warnings = [text for made in attempt.graphs.values() for text in _warnings(made)]
+    warnings += _ignored_settings(attempt)
     row.warnings = list(dict.fromkeys(map(hidden, [*warnings, *settled.warnings])))
     if manifest and not settled.is_measured_now:
         _show_recorded(row, manifest)
@@ -66,6 +69,13 @@ def _warnings(made: Made) -> list[str]:
     return [*warnings, *made.warnings, *([UNPROVABLE] if is_unprovable else [])]
 
 
+def _ignored_settings(attempt: Attempt) -> list[str]:
+    recorded = attempt.prepared and attempt.prepared.recorded
+    if not (recorded and (ignored := recorded.task.decoding.ignored)):
+        return []
+    return [f"Its generation settings have {', '.join(ignored)}, which `generate` does not carry out."]
+
+
 def _show_measured(row: VariantRow, attempt: Attempt) -> None:
     graphs = attempt.graphs.values()
     lowered = [made.lowered.info if made.lowered else None for made in graphs]
@@ -74,6 +84,15 @@ def _show_measured(row: VariantRow, attempt: Attempt) -> None:
     row.latency_ms = _over(sum, (each.latency_ms if each else None for each in measured))
     row.quantized_share = _over(min, (each.quantized_share if each else None for each in lowered))
     row.calibration_samples = _over(min, (each.calibration_samples if each else None for each in lowered))
+    if attempt.prepared and attempt.prepared.recorded:
+        streamed = attempt.streamed.info if attempt.streamed else None
+        _show_generation(
+            row, streamed.metrics if streamed else None, streamed.tokens_per_second if streamed else None
+        )
+        row.continuations = (
+            [text for each in streamed.continuations for text in astuple(each)] if streamed else []
+        )
+        return
     together = attempt.task and attempt.task.info
     _show_errors(row, [each.metrics for each in (*measured, together) if each])
 
@@ -84,7 +103,24 @@ def _show_recorded(row: VariantRow, manifest: Manifest) -> None:
     row.latency_ms = _over(sum, (graph.latency_ms for graph in graphs))
     row.quantized_share = _over(min, (graph.quantized_share for graph in graphs))
     row.calibration_samples = _over(min, (graph.calibration_samples for graph in graphs))
-    _show_errors(row, [*(graph.metrics for graph in graphs), manifest.task_metrics])
+    if isinstance(manifest.task, Generating):
+        _show_generation(row, manifest.task_metrics, manifest.tokens_per_second)
+    else:
+        _show_errors(row, [*(graph.metrics for graph in graphs), manifest.task_metrics])
+
+
+def _show_generation(row: VariantRow, metrics: Metrics | None, tokens_per_second: float | None) -> None:
+    """What counts is the next token, so the figures of single calls are left out."""
+    row.tokens_per_second = tokens_per_second
+    row.latency_ms = tokens_per_second and 1000 / tokens_per_second
+    if metrics:
+        figures = metrics.outputs[LOGITS]
+        row.kl, row.top1_agreement, row.tokens_compared = (
+            finite(figures.kl),
+            figures.top1_agreement,
+            figures.samples,
+        )
+        row.perplexity, row.reference_perplexity = figures.perplexity, figures.reference_perplexity
 
 
 def _show_errors(row: VariantRow, metrics: Iterable[Metrics | None]) -> None:

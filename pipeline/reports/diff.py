@@ -150,6 +150,8 @@ def _worse_figures(old: VariantRow, new: VariantRow, limits: Thresholds) -> Iter
         yield f"relative error {old.relative_error:.3g} -> {new.relative_error:.3g}"
     if _grew(old.signal_error, new.signal_error, limits.signal, SIGNAL_NOISE):
         yield f"signal error {old.signal_error:.3g} -> {new.signal_error:.3g}"
+    if _grew(old.kl, new.kl, limits.error, ERROR_NOISE):
+        yield f"mean KL divergence {old.kl:.3g} -> {new.kl:.3g}"
     if _fell(old.cosine, new.cosine, limits.cosine):
         yield f"cosine {old.cosine:.5f} -> {new.cosine:.5f}"
     if _fell(old.top1_agreement, new.top1_agreement, limits.top1):

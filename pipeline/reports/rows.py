@@ -38,6 +38,13 @@ class VariantRow:
     deployed_error: str | None = None  # why the release that stays current no longer passes
     speedup: float | None = None  # over the same model's fp32 on the same target
     matched_share: float | None = None  # of a detector's detections
+    # Of a model that generates, over `tokens_compared` next tokens:
+    kl: float | None = None
+    perplexity: float | None = None
+    reference_perplexity: float | None = None
+    tokens_compared: int | None = None
+    tokens_per_second: float | None = None
+    continuations: list[str] = field(default_factory=list)  # in threes: a prompt, PyTorch's, and its own
 
     @property
     def variant(self) -> Variant:

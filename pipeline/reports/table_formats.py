@@ -38,9 +38,9 @@ def to_json(table: pa.Table) -> bytes:
 
 
 def to_markdown(table: pa.Table) -> bytes:
-    """For people, so without the digests and the columns that no row fills."""
+    """For people, so without the digests, the user's texts and the columns that no row fills."""
     records = to_records(table)
-    names = [name for name in table.column_names if name != "inputs"]
+    names = [name for name in table.column_names if name not in ("inputs", "continuations")]
     names = [name for name in names if any(record[name] not in (None, []) for record in records)] or names
     rows = [
         names,

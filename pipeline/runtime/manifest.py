@@ -1,7 +1,7 @@
 """`manifest.json`: what a release holds, what it was made from, and what was measured.
 
 A release that has since run on its hardware has a later proof under `validations/`. Both files are format 1
-for a model of one graph, whose keys lie at the top, and format 2 for a model of several.
+for one pass of one graph, whose keys lie at the top, and format 2 for any other task.
 """
 
 import hashlib
@@ -78,6 +78,7 @@ class Manifest:
     task: Task = field(default_factory=OnePass)
     graphs: dict[str, GraphRecord]
     task_metrics: Metrics | None = None  # of what the task computes from the graphs together
+    tokens_per_second: float | None = None  # of a model that generates, where its artifacts ran
     shows_args: bool = False  # whether the file holds the `args` of a metric, as only older ones do
 
     @property
@@ -89,7 +90,7 @@ class Manifest:
         return {own: file for path, file in self.files.items() if (own := own_path(graph, path))}
 
     def to_bytes(self) -> bytes:
-        return _sealed(self)
+        return _sealed(self, self.task)
 
     @classmethod
     def from_bytes(cls, data: bytes, uri: str) -> "Manifest":
@@ -111,14 +112,16 @@ class _Proof:
     validated_on: str | None
     graphs: dict[str, _GraphProof]
     task_metrics: Metrics | None = None
+    tokens_per_second: float | None = None
 
 
-def _sealed(record: Manifest | _Proof) -> bytes:
+def _sealed(record: Manifest | _Proof, task: Task) -> bytes:
     content = msgspec.to_builtins(record)
     content.pop("shows_args", None)
-    if list(record.graphs) != [ONLY_GRAPH]:
+    if not isinstance(task, OnePass):
         return seal(content, NEWEST_FORMAT)
-    flat = {key: value for key, value in content.items() if key not in ("task", "graphs", "task_metrics")}
+    of_format_2 = ("task", "graphs", "task_metrics", "tokens_per_second")
+    flat = {key: value for key, value in content.items() if key not in of_format_2}
     return seal(flat | content["graphs"][ONLY_GRAPH])
 
 
@@ -148,8 +151,15 @@ def read_manifests(store: Store, variant: Variant) -> dict[str, Manifest]:
 def write_validation(store: Store, release: str, measured: Manifest) -> None:
     """Record that a release's very files have run on their hardware, with the figures that `measured` has."""
     graphs = {name: _GraphProof(graph.metrics, graph.latency_ms) for name, graph in measured.graphs.items()}
-    proof = _Proof(release, measured.run_id, measured.validated_on, graphs, measured.task_metrics)
-    store.write(validation_path(measured.variant, release), _sealed(proof))
+    proof = _Proof(
+        release,
+        measured.run_id,
+        measured.validated_on,
+        graphs,
+        measured.task_metrics,
+        measured.tokens_per_second,
+    )
+    store.write(validation_path(measured.variant, release), _sealed(proof, measured.task))
 
 
 def as_proven(store: Store, release: str, manifest: Manifest) -> Manifest:
@@ -164,4 +174,5 @@ def as_proven(store: Store, release: str, manifest: Manifest) -> Manifest:
         validated_on=proof.validated_on,
         graphs={name: replace(graph, **vars(proof.graphs[name])) for name, graph in manifest.graphs.items()},
         task_metrics=proof.task_metrics,
+        tokens_per_second=proof.tokens_per_second,
     )

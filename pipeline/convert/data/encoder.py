@@ -32,7 +32,12 @@ _SORTED_STREAM_TIMES = 16
 
 class Encoder:
     def __init__(
-        self, signature: Signature, preprocess: Path | None, columns: tuple[str, ...], is_tower: bool
+        self,
+        signature: Signature,
+        preprocess: Path | None,
+        columns: tuple[str, ...],
+        is_tower: bool,
+        takes_chats: bool = False,
     ) -> None:
         """A tower takes its own part of data that it shares with another."""
         self.layout = Layout(signature)
@@ -44,7 +49,7 @@ class Encoder:
         text = settings if isinstance(settings, TextSettings) else TextSettings()
         self.stand_ins = StandIns(self.layout, self._preprocessor, text.end_token_id, text.counts_end_tokens)
         self._reading = TowerReading if is_tower else Reading
-        self._columns = columns
+        self._columns, self._takes_chats = columns, takes_chats
         self._preprocessed = False
 
     @cached_property
@@ -65,7 +70,9 @@ class Encoder:
 
     def reading(self, limit: int) -> Reading:
         raw = self._preprocessor.takes if self._preprocessor else None
-        return self._reading(self.layout, raw, self._columns, limit, self.warnings)
+        return self._reading(
+            self.layout, raw, self._columns, limit, self.warnings, takes_chats=self._takes_chats
+        )
 
     def read(self, source: DataSource, limit: int, spool: IO[bytes]) -> list[Parked]:
         """At most `limit` samples from all over the source, and at least one."""

@@ -25,6 +25,17 @@ class Record(NamedTuple):
     value: Any
 
 
+@dataclass(frozen=True)
+class Chat:
+    """A conversation, which a decoder's chat template makes a text of."""
+
+    messages: list[dict[str, Any]]
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(m, dict) and "role" in m for m in value)
+
+
 def is_media(value: Any) -> bool:
     """A file, its bytes, or a PIL image."""
     return isinstance(value, Path | bytes) or hasattr(value, "getbands")

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from pipeline.convert.data.records import DataSource, FactorySource, FileSource
 from pipeline.core.installed import installed_version
-from pipeline.core.signature import Signature
-from pipeline.core.tasks import ONLY_GRAPH
+from pipeline.core.signature import DimRange, Signature, range_of
+from pipeline.core.tasks import ONLY_GRAPH, TwoTowers
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.results import Info
 from pipeline.scheduler.stage import NOT_IN_KEY, Stage
@@ -18,6 +18,9 @@ from pipeline.store.artifact import Artifact
 if TYPE_CHECKING:
     from pipeline.convert.data.encoder import Encoder
 
+# Of a model that generates: a few short calls, for the searches that keep each call's outputs.
+CALIBRATION_CALLS = "calibration-calls"
+_LONGEST_TEXT, _MADE_UP_TEXT = 256, 64  # in tokens
 _PREPROCESSING_LIBRARIES = ("pillow", "soundfile", "soxr", "tokenizers", "transformers")
 
 
@@ -60,6 +63,7 @@ class DataStage(Stage[Info]):
     preprocess: Artifact
     columns: tuple[str, ...] = ()
     graph: str = ONLY_GRAPH
+    generates: bool = False
 
     def library_versions(self) -> dict[str, str | None]:
         names = self.libraries + (_PREPROCESSING_LIBRARIES if self.preprocess.files else ())
@@ -70,7 +74,17 @@ class DataStage(Stage[Info]):
 
         signature = Signature.load(workspace.open(self.signature))
         preprocess = workspace.open(self.preprocess) if self.preprocess.files else None
-        return Encoder(signature, preprocess, self.columns, is_tower=self.graph != ONLY_GRAPH)
+        if self.generates and self.graph == ONLY_GRAPH:
+            return Encoder(_of_texts(signature), preprocess, self.columns, is_tower=False, takes_chats=True)
+        return Encoder(signature, preprocess, self.columns, is_tower=self.graph in TwoTowers.graphs)
+
+
+def _of_texts(decoder: Signature) -> Signature:
+    """A decoder's samples are whole texts, from which its calls are recorded later."""
+    ids = next(spec for spec in decoder.inputs if spec.name == "input_ids")
+    most = min(range_of(ids.shape[1], decoder.profiles[0]).max, _LONGEST_TEXT)
+    profile = {"batch": DimRange(1, 4, 4), "sequence": DimRange(1, min(most, _MADE_UP_TEXT), most)}
+    return Signature((replace(ids, shape=tuple(profile)),), (profile,))
 
 
 @dataclass(frozen=True)

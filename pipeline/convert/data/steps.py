@@ -19,9 +19,12 @@ class _Reader(TypedDict):
     preprocess: Artifact
     columns: tuple[str, ...]
     graph: str
+    generates: bool
 
 
-async def sample(steps: Steps, model: Model, described: Artifact, graph: str) -> Eventual[Sampled]:
+async def sample(
+    steps: Steps, model: Model, described: Artifact, graph: str, *, generates: bool = False
+) -> Eventual[Sampled]:
     """Reads nothing of the weights, so the fine-tunes of one architecture share their samples."""
     data, to_calibrate, to_validate = model.data, model.calibration.samples, model.validation.samples
     reader = _Reader(
@@ -29,6 +32,7 @@ async def sample(steps: Steps, model: Model, described: Artifact, graph: str) ->
         preprocess=described.subfolder("assets/preprocess"),
         columns=data.columns,
         graph=graph,
+        generates=generates,
     )
     to_hold_out = 0 if data.validation else to_validate
     calibration, validation = await asyncio.gather(

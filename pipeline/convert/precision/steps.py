@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pipeline.convert.attempt import Prepared
 from pipeline.convert.context import Steps
-from pipeline.convert.data.samples_stage import Sampled
+from pipeline.convert.data.samples_stage import CALIBRATION_CALLS, Sampled
 from pipeline.convert.precision.calibrate.steps import calibrate, has_calibration_data
 from pipeline.convert.precision.lower_stage import Lower
 from pipeline.convert.precision.lowered import Chosen, Lowered
@@ -69,6 +69,12 @@ def _require_a_form(model: Model, prepared: Prepared, precision: Precision) -> N
             f"{model.name} is already quantized, so it has no {precision} form",
             f"Set `precisions: [{PREQUANTIZED.name}]` for it.",
         )
+    is_made_up = prepared.samples.info and prepared.samples.info.validation_data == "random"
+    if prepared.generates and is_made_up and not PRECISIONS[precision].is_exact:
+        raise ModelError(
+            f"{precision} cannot be proved on made-up inputs: {model.name} generates, and has no data",
+            "Give real texts, recordings or images under `data`.",
+        )
     is_float = prepared.exported.info and not prepared.came_quantized
     if is_float and PRECISIONS[precision].is_quantized and not has_calibration_data(model, prepared.samples):
         raise ModelError(
@@ -96,7 +102,8 @@ async def _audition(
     steps: Steps, model: Model, prepared: Prepared, ranges: Artifact, precision: Precision
 ) -> Audition:
     has_data = has_calibration_data(model, prepared.samples)
-    folders = ("calibration", "calibration-shapes") if has_data else ("validation", "shapes")
+    tried_on = CALIBRATION_CALLS if prepared.generates else "calibration"
+    folders = (tried_on, "calibration-shapes") if has_data else ("validation", "shapes")
     samples, corners = map(prepared.samples.artifact.subfolder, folders)
     stage = Rehearse(prepared.rewritten.artifact, prepared.signature, ranges, samples, corners)
     tolerance = model.tolerance[precision]

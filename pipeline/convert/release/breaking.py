@@ -13,7 +13,7 @@ from pipeline.convert.release.standing import Standing
 from pipeline.core.errors import ModelError
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.signature import OutputSpec, Signature
-from pipeline.core.tasks import ONLY_GRAPH
+from pipeline.core.tasks import Generating, OnePass
 from pipeline.store.artifact import Artifact
 from pipeline.zoo.schema import Model
 
@@ -24,7 +24,8 @@ async def require_compatible(steps: Steps, order: Order, standing: Standing, att
     for name, published in standing.manifest.graphs.items():
         if made := attempt.graphs.get(name):
             old, new = published.signature, made.prepared.declared
-            breaks += input_breaks(old, new or (_foreseen(order.model, old) if name == ONLY_GRAPH else old))
+            is_foreseeable = isinstance(standing.manifest.task, OnePass)
+            breaks += input_breaks(old, new or (_foreseen(order.model, old) if is_foreseeable else old))
             if new and new.outputs:
                 outputs = old.outputs or await _outputs_of(steps.for_graph(name), order, standing, name, made)
                 breaks += output_breaks(replace(old, outputs=outputs), new)
@@ -32,6 +33,10 @@ async def require_compatible(steps: Steps, order: Order, standing: Standing, att
             breaks = [
                 f"its graphs were {', '.join(standing.manifest.graphs)} and are {', '.join(attempt.graphs)}"
             ]
+    generated = isinstance(standing.manifest.task, Generating)
+    generates = bool(attempt.prepared and attempt.prepared.recorded)
+    if generated != generates and (is_described or generates):
+        breaks = ["it generated, and is now one pass" if generated else "it was one pass, and now generates"]
     needs = new_needs(order, standing.manifest, attempt, unasked=True)
     if breaks:
         raise HeldBackError(

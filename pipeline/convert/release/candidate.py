@@ -19,8 +19,9 @@ def draft_manifest(order: Order, attempt: Attempt, run_id: str) -> Manifest | No
     """None in a plan, while any stage that it rests on has yet to run."""
     prepared, parts = attempt.prepared, parts_of(attempt)
     graphs = {name: record for name, made in attempt.graphs.items() if (record := _record(made))}
-    together = attempt.task and attempt.task.info
-    if not (prepared and prepared.task and prepared.source.info) or (attempt.task and not together):
+    whole, streamed = attempt.task or attempt.streamed, attempt.streamed and attempt.streamed.info
+    together = whole and whole.info
+    if not (prepared and prepared.task and prepared.source.info) or (whole and not together):
         return None
     if len(graphs) < len(attempt.graphs) or any(files.pending for *_, files in parts):
         return None
@@ -44,12 +45,13 @@ def draft_manifest(order: Order, attempt: Attempt, run_id: str) -> Manifest | No
         ),
         versions=library_versions(),
         hardware=Hardware(order.target.gpu, order.compute_capability),
-        tolerance=order.tolerance.limits,
+        tolerance=order.limits(generates=bool(prepared.recorded)),
         validation_data=attempt.validation_data,
         validated_on=attempt.validated_on,
         task=prepared.task,
         graphs=graphs,
         task_metrics=together.metrics if together else None,
+        tokens_per_second=streamed.tokens_per_second if streamed else None,
     )
 
 

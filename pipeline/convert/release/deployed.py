@@ -10,6 +10,8 @@ from pipeline.convert.context import StageFailedError, Steps
 from pipeline.convert.release.compatibility import input_breaks
 from pipeline.convert.release.standing import Standing
 from pipeline.convert.validate.check_stage import Check, Measured
+from pipeline.convert.validate.generation.steps import check_of
+from pipeline.convert.validate.generation.stream_stage import ValidateGeneration
 from pipeline.convert.validate.remeasure_stage import Remeasure
 from pipeline.convert.validate.steps import MISSES_SHOWN, gather_evidence
 from pipeline.convert.validate.task_stage import CheckTask
@@ -17,9 +19,10 @@ from pipeline.convert.validate.validate_stage import Validate
 from pipeline.core.backends import TRAITS
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.layout import release_path
-from pipeline.core.tasks import ONLY_GRAPH, TwoTowers
+from pipeline.core.tasks import ONLY_GRAPH, Generating, TwoTowers
 from pipeline.core.wording import first_line, some_of
 from pipeline.runtime.judging.figures import finite, output_called
+from pipeline.runtime.judging.next_token import judge_generation
 from pipeline.runtime.judging.verdict import judge, judge_measured
 from pipeline.runtime.manifest import FileDigest, GraphRecord
 from pipeline.scheduler.results import Eventual
@@ -53,6 +56,11 @@ async def judge_deployed(
             return (fault if graph.name == ONLY_GRAPH else f"has a {graph.name} graph that {fault}"), warnings
 
     task, together, evidence = standing.manifest.task, standing.manifest.task_metrics, _ON_RECORD
+    if isinstance(task, Generating):
+        is_measurable = all(graph.measured for graph in graphs)
+        return await _fault_in_generation(
+            steps, order, standing, attempt if is_measurable else None, warnings
+        ), warnings
     answers = {graph.name: graph.measured.artifact for graph in graphs if graph.measured}
     truth = attempt.prepared and attempt.prepared.whole
     if isinstance(task, TwoTowers) and truth and len(answers) == len(graphs):
@@ -63,6 +71,26 @@ async def judge_deployed(
             warnings.append(_not_measured(error))
     missed = judge_measured(together, replace(order.tolerance.limits, metric=None)) if together else []
     return _worded(missed, evidence), warnings
+
+
+async def _fault_in_generation(
+    steps: Steps, order: Order, standing: Standing, attempt: Attempt | None, warnings: list[str]
+) -> str | None:
+    """Its graphs through the cache, on a CPU, if there is an attempt whose source and data fit them."""
+    metrics, evidence, manifest = standing.manifest.task_metrics, _ON_RECORD, standing.manifest
+    if attempt and attempt.prepared:
+        graphs = {name: standing.artifact(name, GRAPH_FILE) for name in manifest.graphs}
+        stage = check_of(attempt.prepared, graphs)
+        if not TRAITS[manifest.backend].is_emulated(manifest.precision):
+            stage = ValidateGeneration(**vars(stage), backend=manifest.backend)
+        try:
+            if streamed := (await _run(steps, order, stage, "current release's generation")).info:
+                metrics, evidence = streamed.metrics, _TODAY
+        except StageFailedError as error:
+            warnings.append(_not_measured(error))
+    if metrics is None:
+        return "was never measured through its cache."
+    return _worded(judge_generation(metrics, order.limits(generates=True)), evidence)
 
 
 def _has_the_rejected_files(standing: Standing, attempt: Attempt) -> bool:
@@ -95,13 +123,17 @@ class _Graph:
         return self.standing.manifest.graphs[self.name]
 
     async def fault(self, attempt: Attempt) -> str | None:
-        model, limits, on_record = attempt.prepared, self.order.tolerance.limits, self._record.metrics
+        model, on_record = attempt.prepared, self._record.metrics
+        generates = isinstance(self.standing.manifest.task, Generating)
+        limits = self.order.limits(generates=generates)
         prepared = model.graphs.get(self.name) if model else None
         is_same_source = model and model.source.artifact.digest == self.standing.manifest.source.digest
         # Made-up values of these inputs say nothing of what a narrow precision loses.
         sampled = prepared.samples.info if prepared and not self.order.numerics.is_exact else None
         undescribed = sampled.undescribed_inputs if sampled else []
-        if prepared and is_same_source and not undescribed and self._is_measured_by(prepared):
+        is_telling = not undescribed and not (generates and sampled and sampled.validation_data == "random")
+        is_alike = is_same_source and prepared and prepared.generates == generates
+        if prepared and is_alike and is_telling and self._is_measured_by(prepared):
             try:
                 self.measured = await self._measure(prepared)
                 today = self.measured.info
@@ -166,9 +198,9 @@ class _Graph:
         return None
 
 
-async def _run(steps: Steps, order: Order, stage: Stage[T]) -> Eventual[T]:
+async def _run(steps: Steps, order: Order, stage: Stage[T], part: str = "current release") -> Eventual[T]:
     _, target, precision = order.variant
-    return await steps.run(stage, target=target, precision=precision, part="current release")
+    return await steps.run(stage, target=target, precision=precision, part=part)
 
 
 def _not_measured(error: StageFailedError) -> str:

@@ -6,6 +6,8 @@ from dataclasses import astuple, dataclass, field
 from typing import Self
 
 from pipeline.convert.speed.latency import clock_for, latencies_ms
+from pipeline.convert.speed.tokens import opened, token_latencies_ms
+from pipeline.convert.validate.generation.trials import read_trials
 from pipeline.core.backends import TRAITS
 from pipeline.core.batches import read_batches
 from pipeline.core.variants import BackendName
@@ -53,9 +55,40 @@ class Time(Stage[Timed]):
             closing(backend.open(workspace.open(self.exact), threads=1)) as exact,
         ):
             variant_ms, fp32_ms = latencies_ms([variant, exact], optimum.arrays, clock_for(self.backend))
-        deployed = TRAITS[self.backend].artifact
-        size = sum(blob.size for path, blob in self.exact.files.items() if path.startswith(deployed))
-        return Timed(variant_ms, fp32_ms, size)
+        return Timed(variant_ms, fp32_ms, _deployed_bytes(self.backend, self.exact))
+
+
+@dataclass(frozen=True)
+class TimeTokens(Stage[Timed]):
+    """The same for a model that generates: what counts is the time of a token, through the cache."""
+
+    name = Time.name
+
+    backend: BackendName
+    signatures: Mapping[str, Artifact]  # these three by graph
+    variant: Mapping[str, Artifact]
+    exact: Mapping[str, Artifact]
+    trials: Artifact
+    gpu: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+    def library_versions(self) -> dict[str, str | None]:
+        return TRAITS[self.backend].versions_that_run_it()
+
+    def run(self, workspace: Workspace) -> Timed:
+        trial = next(read_trials(workspace.open(self.trials)))
+        with (
+            opened(workspace, self.backend, self.signatures, self.variant, threads=1) as variant,
+            opened(workspace, self.backend, self.signatures, self.exact, threads=1) as exact,
+        ):
+            variant_ms, fp32_ms = token_latencies_ms([variant, exact], trial, clock_for(self.backend))
+        return Timed(
+            variant_ms, fp32_ms, sum(_deployed_bytes(self.backend, each) for each in self.exact.values())
+        )
+
+
+def _deployed_bytes(backend: BackendName, files: Artifact) -> int:
+    return sum(blob.size for path, blob in files.files.items() if path.startswith(TRAITS[backend].artifact))
 
 
 @dataclass(frozen=True)

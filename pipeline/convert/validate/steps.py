@@ -74,8 +74,8 @@ async def check_task(steps: Steps, order: Order, attempt: Attempt) -> Attempt:
 async def gather_evidence(steps: Steps, order: Order, prepared: Prepared) -> Evidence:
     metric = order.tolerance.metric
     code = await steps.code(metric.function, metric.args) if metric else None
-    inputs, is_one_of_several = _held_out(prepared.samples.artifact), prepared.name != ONLY_GRAPH
-    return Evidence(inputs, prepared.reference.artifact, prepared.logits, code, is_one_of_several)
+    inputs, is_tower = _held_out(prepared.samples.artifact), prepared.name in TwoTowers.graphs
+    return Evidence(inputs, prepared.reference.artifact, prepared.logits, code, is_tower)
 
 
 async def check(steps: Steps, order: Order, prepared: Prepared, graph: Artifact) -> Eventual[Measured] | None:
@@ -101,8 +101,8 @@ async def validate(
 
 async def require_tolerance(steps: Steps, order: Order, made: Made) -> None:
     """Judges what was measured last. No measuring stage has the tolerance in its key, so this is the gate."""
-    measured = made.measured
-    missed = judge(measured.metrics, order.tolerance.limits) if measured else []
+    measured, limits = made.measured, order.limits(generates=made.prepared.generates)
+    missed = judge(measured.metrics, limits) if measured else []
     if not (measured and missed and made.lowered):
         return
     reason = f"It misses the {order.variant.precision} tolerance: {some_of(missed, MISSES_SHOWN, '; ')}."
@@ -117,6 +117,7 @@ async def require_tolerance(steps: Steps, order: Order, made: Made) -> None:
 async def diagnose(steps: Steps, order: Order, prepared: Prepared, lowered: Artifact) -> str | None:
     """Where a graph that missed its tolerance on the CPU first diverges."""
     dialect, precision = order.traits.dialect, order.variant.precision
+    limits = order.limits(generates=prepared.generates)
     stage = Diagnose(
         prepared.exported.artifact,
         prepared.rewritten.artifact,
@@ -124,7 +125,7 @@ async def diagnose(steps: Steps, order: Order, prepared: Prepared, lowered: Arti
         replace(await gather_evidence(steps, order, prepared), metric=None, keeps_answers=False),
         dialect,
         precision,
-        replace(order.tolerance.limits, metric=None, min_top1_agreement=None),  # one batch shows neither
+        replace(limits, metric=None, min_top1_agreement=None),  # one batch shows neither
         _remedy(order, prepared),
         order.model.skip_passes,
     )

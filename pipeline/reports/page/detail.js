@@ -16,6 +16,16 @@ function worstLayers(variant) {
   ];
 }
 
+function continuations(variant) {
+  if (!variant.continuations.length) return [];
+  const row = (tag, cells) => html("tr", {}, cells.map((text) => html(tag, { class: "prose" }, text)));
+  const heading = row("th", ["Prompt", "PyTorch", variant.precision]);
+  return [
+    html("h3", {}, "Greedy continuations"),
+    html("table", { class: "list" }, heading, variant.continuations.map((texts) => row("td", texts))),
+  ];
+}
+
 function showDetail(variant) {
   const status = html("span", { class: `status ${variant.status}` }, variant.status);
   const close = html("button", { onclick: () => dialog.close() }, "Close");
@@ -31,6 +41,7 @@ function showDetail(variant) {
       variant.cause && quote(variant.status, variant.cause),
       variant.warnings.map((text) => quote("warning", text)),
       html("dl", {}, facts),
+      continuations(variant),
       worstLayers(variant),
     ),
   );

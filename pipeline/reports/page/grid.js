@@ -29,7 +29,9 @@ function sortedModels(shown) {
 function cell(variant) {
   if (!variant) return html("td", {});
   const { "Relative error": error, Size: size, Latency: latency, "Speedup over fp32": speedup } = variant.facts;
-  const figures = [error && `error ${error}`, size, latency, speedup].filter(Boolean);
+  const { "Mean KL divergence": kl, "Tokens a second": rate } = variant.facts;
+  const speed = rate ? `${rate} tokens/s` : latency;
+  const figures = [error && `error ${error}`, kl && `KL ${kl}`, size, speed, speedup].filter(Boolean);
   const summary = figures.join(" · ") || (variant.stage ? `in ${variant.stage}` : "not published");
   const attributes = { class: `cell ${variant.status}`, "data-variant": nameOf(variant) };
   const status = html("span", { class: "status" }, variant.status);

@@ -1,7 +1,7 @@
 """The words that every view of a run shares."""
 
 from pipeline.core.precisions import EXACT
-from pipeline.core.wording import ABSENT, duration, plural, tally
+from pipeline.core.wording import ABSENT, duration, number, plural, tally
 from pipeline.reports.rows import SHARED_WITH, RunReport, VariantRow
 
 BUILT_MEANS = "the engine's graph met the tolerance on a CPU; no matching GPU ran the engine."
@@ -19,6 +19,12 @@ def headline(report: RunReport) -> str:
 def deployed_alarm(report: RunReport) -> str:
     count = len(report.deployed_failing)
     return f"{plural(count, 'deployed release')} no longer pass{'es' if count == 1 else ''}." if count else ""
+
+
+def perplexities(row: VariantRow) -> str:
+    if row.perplexity is None:
+        return ABSENT
+    return f"{row.perplexity:.2f} ({number(row.reference_perplexity, '.2f')})"
 
 
 def speedup(row: VariantRow) -> str:

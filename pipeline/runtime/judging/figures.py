@@ -39,6 +39,8 @@ class Figures(Struct, frozen=True, kw_only=True, omit_defaults=True):
     decisive_samples: int | None = None
     decisive_agreement: Figure = UNSET
     kl: Figure = UNSET  # of logits: the mean KL divergence from the reference's distribution, in nats
+    perplexity: float | None = None  # this and the next only of a generating model's next token
+    reference_perplexity: float | None = None
     # The reference's, for an output with a row for each. The figures above are then of the matched rows.
     detections: int | None = None
     matched_share: float | None = None  # this and the next only of a detector's boxes

@@ -15,10 +15,11 @@ from pipeline.runtime.judging.figures import (
     finite,
     output_called,
 )
-from pipeline.runtime.judging.verdict import least_matched_share
+from pipeline.runtime.judging.verdict import least_matched_share, most_kl_of_one_call
 
 FEWEST_SAMPLES = 8  # that show how an output varies
 MOST_UNMATCHED = 0.25  # a case that lost more of its detections would let a broken engine pass
+_MOST_KL = 0.2  # that another machine may add: a limit on the mean of 4 bits would let a broken one pass
 _LABELS_SIGNAL_LIMIT = 0.9  # labels are counted case by case; this only catches a constant
 
 
@@ -34,6 +35,8 @@ def figures_on(
 
 def signal_misses(cases: Sequence[GoldenCase], answers: Sequence[Arrays], limits: Limits) -> Iterator[str]:
     """An offset or a large neighbour hides an error from a norm. It takes all the cases to see it."""
+    if limits.by_kl_alone:  # which no offset deceives
+        return
     together = figures_on(cases, answers)
     for name, recorded in (cases[0].signal_errors or {}).items():
         figures, most = together[name], _limit(limits.max_signal_error or 0, recorded)
@@ -60,7 +63,8 @@ def replay(case: GoldenCase, answer: Arrays, metrics: Metrics, limits: Limits) -
         before, usual = recorded.get(name, Figures()), metrics.outputs.get(name, Figures())
         misses += _matches(now, before, limits)
         if now.values:
-            misses += [*_distances(now, before, usual, limits), *_decisions(now, before, limits)]
+            misses += [*_distances(now, before, usual, limits), *_next_token(now, before, limits)]
+            misses += () if limits.by_kl_alone else _decisions(now, before, limits)
         missed += [f"{output_called(name)} {miss}" for miss in misses]
     return missed
 
@@ -98,6 +102,13 @@ def _distances(now: Figures, recorded: Figures, usual: Figures, limits: Limits) 
     most = _limit(limits.max_relative_error * size, known_error)
     if (error := finite(now.rms_error)) is None or error > most:
         yield f"has relative error {_share(error, size):.3g}, above {_share(most, size):.3g}"
+
+
+def _next_token(now: Figures, recorded: Figures, limits: Limits) -> Iterator[str]:
+    if now.logits and limits.max_kl is not None:
+        tolerated = max(limits.max_kl, min(most_kl_of_one_call(limits) or 0, _MOST_KL))
+        if (kl := _share(now.kl, 1)) > (most := _limit(tolerated, finite(recorded.kl) or 0)):
+            yield f"has mean KL divergence {kl:.3g}, above {most:.3g}"
 
 
 def _decisions(now: Figures, recorded: Figures, limits: Limits) -> Iterator[str]:

@@ -51,15 +51,29 @@ def headline(*metrics: Metrics) -> Headline:
 
 
 def judge(metrics: Metrics, limits: Limits) -> list[str]:
-    """What was missed, in words. Empty is a pass."""
+    """What was missed, in words. Empty is a pass.
+
+    A graph of a model that generates has a few short calls, so its limits are those of a single call.
+    """
     unmeasured = [] if metrics.shapes else ["nothing was compared at the min, opt and max shapes"]
-    return judge_measured(metrics, limits) + unmeasured
+    if limits.max_kl is None:
+        return judge_measured(metrics, limits) + unmeasured
+    of_a_call = replace(limits, max_kl=most_kl_of_one_call(limits), min_top1_agreement=None)
+    return _judge_samples(metrics, of_a_call) + _judge_cases(metrics, limits) + unmeasured
 
 
 def judge_measured(metrics: Metrics, limits: Limits) -> list[str]:
     """The verdict on the samples, and on those corner cases that the metrics have."""
+    return _judge_samples(metrics, limits) + _judge_cases(metrics, limits)
+
+
+def _judge_samples(metrics: Metrics, limits: Limits) -> list[str]:
     missed = judge_outputs(metrics.outputs, limits)
-    missed += _judge_metric(metrics.metric, limits.metric) if limits.metric else []
+    return missed + (_judge_metric(metrics.metric, limits.metric) if limits.metric else [])
+
+
+def _judge_cases(metrics: Metrics, limits: Limits) -> list[str]:
+    missed = []
     for case, outputs in metrics.shapes.items():
         for name in metrics.outputs | outputs:
             figures = outputs.get(name, Figures(problem="is missing"))
@@ -92,17 +106,17 @@ def _judge_set(figures: Figures, limits: Limits) -> Iterator[str]:
     limit = "min_decisive_agreement", limits.min_decisive_agreement
     if figures.unequal_values is not None:
         # Labels and indices are right or wrong: class 900 is no closer to 901 than to 3.
-        yield from _held("share of equal values", 1 - figures.unequal_values / figures.values, *limit)
+        yield from held("share of equal values", 1 - figures.unequal_values / figures.values, *limit)
     elif figures.logits and figures.decisive_samples:
-        yield from _held("decisive agreement", figures.decisive_agreement, *limit)
+        yield from held("decisive agreement", figures.decisive_agreement, *limit)
     elif figures.logits:
-        for miss in _held("top-1 agreement", figures.top1_agreement, *limit):
+        for miss in held("top-1 agreement", figures.top1_agreement, *limit):
             yield f"{miss} (the reference is decisive on no sample, so all of them count)"
 
 
 def _judge_kl(figures: Figures, limit: float | None) -> Iterator[str]:
     if figures.logits and limit is not None:
-        yield from _held("mean KL divergence", figures.kl, "max_kl", limit)
+        yield from held("mean KL divergence", figures.kl, "max_kl", limit)
 
 
 def most_kl_of_one_call(limits: Limits) -> float | None:
@@ -130,7 +144,7 @@ def least_matched_share(limits: Limits, *, of_one_batch: bool = False) -> float:
 
 def _judge_matches(figures: Figures, least: float) -> Iterator[str]:
     if figures.matched_share is not None:
-        for miss in _held("matched share", figures.matched_share, "min_matched_share", least):
+        for miss in held("matched share", figures.matched_share, "min_matched_share", least):
             yield f"{miss} (detections are missing, extra, moved or of another label)"
 
 
@@ -151,7 +165,7 @@ def _judge_case(figures: Figures, validation: Figures, limits: Limits) -> Iterat
         # A lone score may happen to lie near zero: its error is taken relative to the output's usual size.
         size = max(figures.rms_reference or 0, validation.rms_reference or 0)
         error = figures.rms_error and (figures.rms_error / size if size else None)
-        yield from _held("relative error", error, "max_relative_error", limits.max_relative_error)
+        yield from held("relative error", error, "max_relative_error", limits.max_relative_error)
     if figures.unequal_values is None:
         yield from _judge_signal(figures, limits.max_signal_error)
     elif figures.unequal_values > math.ceil(values * (1 - limits.min_decisive_agreement)):
@@ -178,17 +192,15 @@ def _for_few_samples(limits: Limits, validation: Figures, samples: int) -> Limit
 
 
 def _judge_distance(figures: Figures, limits: Limits) -> Iterator[str]:
-    yield from _held("cosine", figures.cosine, "min_cosine", limits.min_cosine)
-    yield from _held(
-        "relative error", figures.relative_error, "max_relative_error", limits.max_relative_error
-    )
+    yield from held("cosine", figures.cosine, "min_cosine", limits.min_cosine)
+    yield from held("relative error", figures.relative_error, "max_relative_error", limits.max_relative_error)
 
 
 def _judge_signal(figures: Figures, limit: float | None) -> Iterator[str]:
     if limit is None:
         return
     where = f" at index {part.index} of axis {part.axis}" if (part := figures.worst_part) else ""
-    for miss in _held("signal error", figures.signal_error, "max_signal_error", limit):
+    for miss in held("signal error", figures.signal_error, "max_signal_error", limit):
         yield f"{miss} (the error{where}, over how much the output varies there between samples)"
 
 
@@ -199,19 +211,19 @@ def _judge_top1(outputs: Mapping[str, Figures], limit: float) -> Iterator[str]:
     if not names:
         yield "min_top1_agreement cannot be measured: no output holds class scores. List one under `logits:`"
     for name in names:
-        for miss in _held("top-1 agreement", outputs[name].top1_agreement, "min_top1_agreement", limit):
+        for miss in held("top-1 agreement", outputs[name].top1_agreement, "min_top1_agreement", limit):
             yield f"{output_called(name)} {miss}"
 
 
 def _judge_metric(value: float | None, bounds: MetricBounds) -> list[str]:
     if value is None:
         return ["the tolerance's metric gave no finite value"]
-    misses = [] if bounds.min is None else list(_held("value", value, "min", bounds.min))
-    misses += [] if bounds.max is None else _held("value", value, "max", bounds.max)
+    misses = [] if bounds.min is None else list(held("value", value, "min", bounds.min))
+    misses += [] if bounds.max is None else held("value", value, "max", bounds.max)
     return [f"the tolerance's metric {miss}" for miss in misses]
 
 
-def _held(figure: str, value: Figure, option: str, limit: float) -> Iterator[str]:
+def held(figure: str, value: Figure, option: str, limit: float) -> Iterator[str]:
     """`option` is the limit's key in the zoo, which starts with `min` or `max`."""
     is_least = option.startswith("min")
     if (value := finite(value)) is None:

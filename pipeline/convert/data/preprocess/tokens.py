@@ -11,7 +11,7 @@ from pipeline.convert.data.batches.batching import Padding
 from pipeline.convert.data.conforming import for_inputs
 from pipeline.convert.data.layout import Layout
 from pipeline.convert.data.preprocess.settings import TextSettings
-from pipeline.convert.data.records import RawKind, SampleError
+from pipeline.convert.data.records import Chat, RawKind, SampleError
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import import_extra
 
@@ -41,10 +41,11 @@ class TextPreprocessor:
         return transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
 
     def is_raw(self, value: Any) -> bool:
-        return bool(_texts(value))
+        return isinstance(value, Chat) or bool(_texts(value))
 
     def encode(self, value: Any) -> Arrays:
-        texts = _texts(value)
+        is_chat = isinstance(value, Chat)
+        texts = [self._text_of(value)] if is_chat else _texts(value)
         if len(texts) > 2:
             raise SampleError(f"it is {len(texts)} texts", "Give one text, or one pair, at a time.")
         if self._ids is None or not self._ids.shape:
@@ -59,6 +60,7 @@ class TextPreprocessor:
         texts[0] = self._settings.prompt + texts[0]
         tokens = self._tokenizer(
             *(text.lower() if self._settings.lower_case else text for text in texts),
+            add_special_tokens=not is_chat,  # a template writes its own
             truncation=True,
             padding=self._settings.padding or False,
             max_length=self._layout.axis_range(self._ids, -1).max,
@@ -73,6 +75,19 @@ class TextPreprocessor:
         named = {self._ids.name: "input_ids", **named}
         produced = {name: np.array([tokens[product]]) for name, product in named.items()}
         return for_inputs(produced, self._layout, stretches=True)
+
+    def _text_of(self, chat: Chat) -> str:
+        if not self._tokenizer.chat_template:
+            raise SampleError("it is a chat, and the model has no chat template", "Give plain texts.")
+        is_unanswered = chat.messages[-1]["role"] != "assistant"
+        try:
+            return self._tokenizer.apply_chat_template(
+                chat.messages, tokenize=False, add_generation_prompt=is_unanswered
+            )
+        except Exception as error:  # a template raises what it likes
+            raise SampleError(
+                f"the model's chat template refuses it ({error})", "Give each message a role and a content."
+            ) from error
 
     def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
         row = {}

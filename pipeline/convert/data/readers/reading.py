@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pipeline.convert.data.conforming import Warnings, by_input, in_order, some
 from pipeline.convert.data.layout import Layout
-from pipeline.convert.data.records import DataFile, RawKind, Record, SampleError, is_media
+from pipeline.convert.data.records import Chat, DataFile, RawKind, Record, SampleError, is_chat, is_media
 from pipeline.core.nesting import dotted, entries_of
 from pipeline.runtime.media import unreadable
 from pipeline.zoo.text.tree import suggestion
@@ -38,6 +38,7 @@ class Reading:
     limit: int
     warnings: Warnings
     file_count: int = 1
+    takes_chats: bool = False
 
     def has_inputs(self, names: Sequence[str]) -> bool:
         """Whether the data is the model's inputs already."""
@@ -66,6 +67,9 @@ class Reading:
         """For records that may be rows with labels and ids: only what the model takes of each."""
         first_keys: list[str] = []
         for where, nested in records:
+            if chat := self.chat_in(nested):
+                yield Record(where, chat)
+                continue
             row = self.dotted(nested)
             try:
                 if keys := self._text_keys(row):
@@ -78,6 +82,15 @@ class Reading:
                 raise error.at(where) from None
             if value is not None:
                 yield Record(where, value)
+
+    def chat_in(self, row: Any) -> Chat | None:
+        """A list of messages: the row itself, or its only such cell among the zoo's `columns`."""
+        if not self.takes_chats:
+            return None
+        is_row = isinstance(row, Mapping)
+        cells = [row.get(key) for key in self.columns or row] if is_row else [row]
+        chats = [cell for cell in cells if is_chat(cell)]
+        return Chat(chats[0]) if len(chats) == 1 else None
 
     def _text_keys(self, row: Any) -> list[str]:
         if self.raw != "text" or not isinstance(row, Mapping) or self.has_inputs(list(row)):

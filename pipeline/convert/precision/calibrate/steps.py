@@ -4,7 +4,7 @@ import asyncio
 import math
 
 from pipeline.convert.context import Steps
-from pipeline.convert.data.samples_stage import Sampled
+from pipeline.convert.data.samples_stage import CALIBRATION_CALLS, Sampled
 from pipeline.convert.precision.calibrate.calibrate_stage import (
     Calibrate,
     Calibrated,
@@ -29,6 +29,8 @@ async def calibrate(
 ) -> Eventual[Calibrated]:
     if not has_calibration_data(model, samples):
         return await steps.run(MeasureRanges(graph, signature, samples.artifact.subfolder("validation")))
+    if (few := samples.artifact.subfolder(CALIBRATION_CALLS)).files:
+        return await steps.run(Calibrate(graph, signature, few))
     batches = samples.artifact.subfolder("calibration")
     total = samples.info.calibration_samples if samples.info else 0
     count = min(math.ceil(total / _SAMPLES_IN_A_SHARD), _MOST_SHARDS)

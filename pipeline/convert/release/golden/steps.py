@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pipeline.convert.attempt import Order, Prepared
 from pipeline.convert.context import Steps
+from pipeline.convert.release.golden.calls_stage import GoldenCalls
 from pipeline.convert.release.golden.golden_stage import Cases, MadeUpGolden, OutlineSamples, SampledGolden
 from pipeline.scheduler.results import Eventual
 from pipeline.store.artifact import Artifact
@@ -20,6 +21,8 @@ async def golden(steps: Steps, order: Order, prepared: Prepared, lowered: Artifa
     if order.model.golden == "validation":
         sampled = SampledGolden(samples, reference, lowered)
         return await steps.run(sampled, target=target, precision=precision)
+    if prepared.generates:
+        return await steps.run(GoldenCalls(prepared.signature, lowered), target=target, precision=precision)
     outlines = (await steps.run(OutlineSamples(prepared.signature, samples))).artifact
     stage = MadeUpGolden(
         prepared.signature, outlines, reference.subfolder("validation"), prepared.rewritten.artifact

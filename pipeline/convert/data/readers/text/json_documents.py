@@ -14,6 +14,8 @@ _USUAL_KEYS = frozenset(
 
 
 def samples_of(document: Any, reading: Reading) -> list[Any]:
+    if reading.chat_in(document):
+        return [document]
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     if _is_a_sample(document, reading):
