@@ -32,6 +32,8 @@ class Dialect:
 
     # Those that change the shape of a weight, which has been calibrated as it was, or that read its type.
     passes_after: tuple[Pass, ...] = ()
+    # Where only the weights are quantized: whether those in 8 bits repeat their scales block by block.
+    int8_in_blocks = False
 
     def passes_before(self, numerics: Numerics) -> list[Pass]:
         return [restore_float_biases, make_weights_symmetric, make_activations_symmetric]

@@ -81,6 +81,11 @@ class Layer:
         return _dequantized_type(self.input) and _dequantized_type(self.weight)
 
     @property
+    def stored_type(self) -> ir.DataType | None:
+        """The type of its weights before any DequantizeLinear."""
+        return _dequantized_type(self.weight) or self.weight.dtype
+
+    @property
     def groups(self) -> int:
         return self.node.attributes.get_int("group", 1)
 

@@ -25,10 +25,11 @@ class Lower(Stage[Lowered]):
     keep_float: tuple[str, ...] = ()
     skip_passes: tuple[str, ...] = ()
     audition: Audition | None = None
+    weights: Artifact | None = None  # in place of a scheme, where only they are quantized
 
     def run(self, workspace: Workspace) -> Lowered:
         from pipeline.convert.precision.calibrate.statistics import Ranges
-        from pipeline.convert.precision.lowering import AS_ASKED, Form, Written, lower_model
+        from pipeline.convert.precision.lowering import AS_ASKED, Form, Written, lower_model, lower_weights
         from pipeline.convert.precision.quantize.scheme import Scheme
         from pipeline.convert.precision.search.settling import Settling
         from pipeline.runtime.graph.storage import load_graph, save_graph
@@ -44,9 +45,12 @@ class Lower(Stage[Lowered]):
 
         def write(form: Form) -> Written:
             model = load_graph(workspace.open(self.graph))
-            written = lower_model(
-                model, dialect, self.precision, *numbers(), self.keep_float, self.skip_passes, form
-            )
+            (ranges, scheme), rest = numbers(), (self.keep_float, self.skip_passes, form)
+            if self.weights:
+                folder = workspace.open(self.weights)
+                written = lower_weights(model, dialect, self.precision, ranges, folder, *rest)
+            else:
+                written = lower_model(model, dialect, self.precision, ranges, scheme, *rest)
             save_graph(model, workspace.out)
             return written
 
@@ -61,5 +65,10 @@ class Lower(Stage[Lowered]):
             with self.audition.load(workspace) as (rehearsal, goal):
                 assert goal
                 ranges, scheme = numbers()
-                lowered = Settling(write, load, rehearsal, goal, ranges).settle(self.precision, scheme)
+                settling = Settling(write, load, rehearsal, goal, ranges)
+                lowered = (
+                    settling.settle_beside_weights()
+                    if self.weights
+                    else settling.settle(self.precision, scheme)
+                )
         return replace(lowered, lint=dialect.lint(workspace.out))

@@ -2,12 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx_ir as ir
 
 from pipeline.convert.engine.dialect import Dialect, Extra
 from pipeline.convert.graph.names import layer_name, original_name
 from pipeline.convert.graph.queries import operand, producer
+from pipeline.convert.precision.blocks.scheme import WeightScheme
+from pipeline.convert.precision.blocks.writing import write_weights
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer, find_layers
 from pipeline.convert.precision.lowered import LayerAccount, Lowered
@@ -31,6 +34,10 @@ class Form:
 
 
 AS_ASKED = Form()
+_UNCOUNTED = (
+    "The quantized share is not known: an If or a Loop holds {} of the layers, "
+    "whose work cannot be counted and which convert-fleet does not quantize."
+)
 
 
 @dataclass(frozen=True)
@@ -54,12 +61,7 @@ def lower_model(
 ) -> Written:
     """Rewrite in place. With no scheme, a graph keeps the Q/DQ that it has, if any."""
     numerics = PRECISIONS[precision]
-    peaks = {layer.name: ranges.peak(original_name(layer.input)) for layer in find_layers(model.graph)}
-    warnings = [
-        f"keep_float: {glob} matches no module. The run's layers.arrow lists the modules' paths."
-        for glob in keep_float
-        if not any(is_kept_float(node, [glob]) for node in model.graph)
-    ]
+    peaks, warnings = _peaks(model, ranges), _unmatched(model, keep_float)
     tables = {
         name: lookups_of(model.graph.initializers[name])[0] for name in (scheme.tables if scheme else ())
     }
@@ -78,10 +80,7 @@ def lower_model(
     # A graph that came quantized stays in fp32, which holds its trained scales exactly.
     dtype = dialect.type_beside_scheme(model) if scheme else None
     dtype = ir.DataType[numerics.weights] if numerics.is_narrow_float else dtype
-    narrowed = Narrowed({}, [])
-    if dtype and form.narrows:
-        too_coarse = dict.fromkeys(form.wide, f"in {precision_of(dtype.name)} it adds too much error")
-        narrowed = narrow(model, dtype, ranges, keep_float, too_coarse | dialect.wide_nodes(layers))
+    narrowed = _narrow(model, dtype, ranges, keep_float, form, dialect.wide_nodes(layers))
 
     reasons = narrowed.reasons
     if numerics.is_quantized:
@@ -93,10 +92,7 @@ def lower_model(
         quantized_share = None  # of a model that is all tables
     if quantized_share and inner:
         quantized_share = None
-        warnings.append(
-            f"The quantized share is not known: an If or a Loop holds {inner} of the layers, "
-            "whose work cannot be counted and which convert-fleet does not quantize."
-        )
+        warnings.append(_UNCOUNTED.format(inner))
     warnings += [extra.warning_without for extra in form.without if extra.warning_without]
     narrow_share = None
     if numerics.is_narrow_float and work(layers, ranges):
@@ -105,6 +101,68 @@ def lower_model(
     rejection = scheme.rejection if scheme else None  # its last table may have followed a layer into float
     lowered = Lowered(quantized_share, narrow_share, passes, accounts, warnings, rejection=rejection)
     return Written(lowered, extras, narrowed)
+
+
+def lower_weights(
+    model: ir.Model,
+    dialect: Dialect,
+    precision: Precision,
+    ranges: Ranges,
+    scheme_folder: Path,
+    keep_float: Collection[str] = (),
+    skip_passes: Collection[str] = (),
+    form: Form = AS_ASKED,
+) -> Written:
+    """As `lower_model`, where only the weights are quantized."""
+    scheme = WeightScheme.load(scheme_folder)
+    peaks, warnings = _peaks(model, ranges), _unmatched(model, keep_float)
+    initializers = model.graph.initializers
+    names = [each.table for each in scheme.matrices if each.table]
+    names += [name for name in scheme.reasons if name in initializers and name not in names]
+    tables = {name: lookups[0] for name in names if (lookups := lookups_of(initializers[name]))}
+    passes = dialect.before_precision(model, precision, skip_passes)
+    write_weights(model, scheme, scheme_folder, dialect.int8_in_blocks)
+    layers = find_layers(model.graph)
+    dtype = dialect.type_beside_scheme(model)
+    narrowed = _narrow(model, dtype, ranges, keep_float, form, dialect.wide_nodes(layers))
+
+    accounts = [_table_account(name, lookup, scheme.reasons) for name, lookup in tables.items()]
+    for layer in layers:
+        facts = peaks.get(layer.name), scheme.errors.get(layer.name), scheme.reasons.get(layer.name)
+        accounts.append(LayerAccount(layer.path, layer.op, _shown(layer.stored_type), *facts))
+    asked = [layer for layer in layers if _shown(layer.stored_type) == precision]
+    quantized_share = share(asked, layers, ranges) if layers else None
+    if quantized_share and (inner := len(find_layers(model.graph.all_nodes())) - len(layers)):
+        quantized_share = None
+        warnings.append(_UNCOUNTED.format(inner))
+    passes |= dialect.after_precision(model, skip_passes)
+    return Written(Lowered(quantized_share, None, passes, accounts, warnings), [], narrowed)
+
+
+def _peaks(model: ir.Model, ranges: Ranges) -> dict[str, float | None]:
+    return {layer.name: ranges.peak(original_name(layer.input)) for layer in find_layers(model.graph)}
+
+
+def _unmatched(model: ir.Model, keep_float: Collection[str]) -> list[str]:
+    return [
+        f"keep_float: {glob} matches no module. The run's layers.arrow lists the modules' paths."
+        for glob in keep_float
+        if not any(is_kept_float(node, [glob]) for node in model.graph)
+    ]
+
+
+def _narrow(
+    model: ir.Model,
+    dtype: ir.DataType | None,
+    ranges: Ranges,
+    keep_float: Collection[str],
+    form: Form,
+    wide_nodes: dict[str, str],
+) -> Narrowed:
+    if not dtype or not form.narrows:
+        return Narrowed({}, [])
+    too_coarse = dict.fromkeys(form.wide, f"in {precision_of(dtype.name)} it adds too much error")
+    return narrow(model, dtype, ranges, keep_float, too_coarse | wide_nodes)
 
 
 def _table_account(name: str, lookup: ir.Node, reasons: dict[str, str]) -> LayerAccount:

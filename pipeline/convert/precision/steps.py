@@ -5,6 +5,7 @@ from dataclasses import replace
 from pipeline.convert.attempt import Prepared
 from pipeline.convert.context import Steps
 from pipeline.convert.data.samples_stage import CALIBRATION_CALLS, Sampled
+from pipeline.convert.precision.blocks.round_stage import RoundWeights
 from pipeline.convert.precision.calibrate.steps import calibrate, has_calibration_data
 from pipeline.convert.precision.lower_stage import Lower
 from pipeline.convert.precision.lowered import Chosen, Lowered
@@ -13,6 +14,7 @@ from pipeline.convert.precision.search.rehearse_stage import Audition, Rehearse
 from pipeline.core.backends import TRAITS
 from pipeline.core.errors import ModelError
 from pipeline.core.precisions import PRECISIONS, PREQUANTIZED
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.variants import BackendName, Precision
 from pipeline.scheduler.results import Eventual, Result
 from pipeline.store.artifact import Artifact
@@ -36,7 +38,12 @@ async def lower(
     ranges = statistics.artifact.subfolder("ranges")
     stage = replace(stage, ranges=ranges, keep_float=model.keep_float)
     needs_scheme, chosen = numerics.is_quantized and not prepared.came_quantized, Chosen()
-    if needs_scheme or (tolerance.search and not prepared.came_quantized):
+    if needs_scheme and (numerics.activations is None or (prepared.generates and precision == "int8")):
+        weights = await _round_weights(steps, model, prepared, ranges, precision)
+        stage, chosen = replace(stage, weights=weights.artifact), weights.info or chosen
+        if tolerance.search and stage.emulated and not prepared.generates and not chosen.rejection:
+            stage = replace(stage, audition=await _audition(steps, model, prepared, ranges, precision))
+    elif needs_scheme or (tolerance.search and not prepared.came_quantized):
         audition = await _audition(steps, model, prepared, ranges, precision)
         if needs_scheme:
             method, percentile = model.calibration.method, model.calibration.percentile
@@ -61,6 +68,25 @@ async def lower(
         warning = f"Only {share:.1%} of the work is in {precision}. The run's layers.arrow says why."
         info = replace(info, warnings=[*info.warnings, warning])
     return Result(lowered.artifact, info)
+
+
+async def _round_weights(
+    steps: Steps, model: Model, prepared: Prepared, ranges: Artifact, precision: Precision
+) -> Eventual[Chosen]:
+    graph, samples = prepared.rewritten.artifact, prepared.samples.artifact.subfolder("calibration")
+    stage = RoundWeights(graph, prepared.signature, ranges, samples, precision, model.keep_float)
+    if (tolerance := model.tolerance[precision]).search:
+        metric = (
+            await steps.code(tolerance.metric.function, tolerance.metric.args) if tolerance.metric else None
+        )
+        stage = replace(
+            stage,
+            tolerance=prepared.limits(model, precision),
+            logits=prepared.logits,
+            metric=metric,
+            is_alone=prepared.name == ONLY_GRAPH,
+        )
+    return await steps.run(stage, precision=precision)
 
 
 def _require_a_form(model: Model, prepared: Prepared, precision: Precision) -> None:

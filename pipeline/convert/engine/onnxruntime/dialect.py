@@ -24,6 +24,7 @@ from pipeline.convert.graph.passes.framework import Pass
 from pipeline.convert.graph.passes.quantized.weights import make_weights_unsigned
 from pipeline.convert.graph.passes.tied_weights import share_tied_weights
 from pipeline.convert.graph.queries import name_of, producer
+from pipeline.convert.precision.blocks.writing import store_scales_in_fp16
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.layers import Layer
 from pipeline.convert.precision.quantize.scheme import Scheme
@@ -43,7 +44,9 @@ class OnnxRuntimeDialect(Dialect):
         keep_residuals_out_of_norms,
         share_repeated_weights,
         share_tied_weights,
+        store_scales_in_fp16,
     )
+    int8_in_blocks = True
 
     def passes_before(self, numerics: Numerics) -> list[Pass]:
         # In 8 bits the integer MatMul adds its bias for nothing, and the operator has no bf16 form.

@@ -11,7 +11,7 @@ from pipeline.convert.engine.obstacles import Obstacle
 from pipeline.convert.engine.tensorrt.refusals import ALL, ELSEWHERE, RTX, refusals
 from pipeline.convert.engine.tensorrt.shape_values import decided_by_values
 from pipeline.convert.graph.names import module_path
-from pipeline.convert.graph.queries import constant, input_of, is_op, operand, producer
+from pipeline.convert.graph.queries import constant, constant_tensor, input_of, is_op, operand, producer
 from pipeline.convert.precision.layers import Layer
 from pipeline.runtime.graph.operators import CONVOLUTIONS, QUANTIZERS
 
@@ -69,7 +69,11 @@ def _quantization_rules(node: ir.Node) -> Iterator[str]:
         return
     scale, zero_point = constant(node.inputs[1]), input_of(node, 2)
     stored = operand(node) if node.op_type == "DequantizeLinear" else node.outputs[0]
-    if stored.dtype is not None and stored.dtype not in _EIGHT_BITS:
+    block = node.attributes.get_int("block_size", 0)
+    if stored.dtype == ir.DataType.INT4 and block and (weights := constant_tensor(stored)) is not None:
+        if weights.shape.numpy()[node.attributes.get_int("axis", 1)] % block:
+            yield f"has weights that its blocks of {block} do not divide"
+    elif stored.dtype is not None and stored.dtype not in _EIGHT_BITS:
         yield f"is for {stored.dtype.name.lower()}, and TensorRT takes int8 or fp8, with biases in float"
     if scale is None:
         yield "has a scale that is not a constant"
@@ -84,7 +88,9 @@ def _quantization_rules(node: ir.Node) -> Iterator[str]:
 def _layer_rules(layer: Layer) -> Iterator[str]:
     def has_many_scales(value: ir.Value) -> bool:
         node = producer(value, "DequantizeLinear")
-        return node is not None and (scale := constant(node.inputs[1])) is not None and scale.size > 1
+        if node is None or "block_size" in node.attributes:
+            return False
+        return (scale := constant(node.inputs[1])) is not None and scale.size > 1
 
     if has_many_scales(layer.input):
         yield "has an input with a scale for each channel, and an activation takes one scale"

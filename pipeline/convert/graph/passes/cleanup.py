@@ -22,12 +22,16 @@ _MIN_IR_VERSION = 10  # the first with metadata on nodes
 
 
 def upgrade_opset(model: ir.Model) -> int:
-    before = model.opset_imports.get("", MIN_OPSET)
-    if before >= MIN_OPSET:
+    return raise_opset(model, MIN_OPSET)
+
+
+def raise_opset(model: ir.Model, least: int) -> int:
+    before = model.opset_imports.get("", least)
+    if before >= least:
         return 0
     # ONNX's converter keeps the names of nodes, and not their metadata.
     modules = {node.name: dict(node.metadata_props) for node in model.graph.all_nodes()}
-    version_converter.convert_version(model, MIN_OPSET, fallback=True)
+    version_converter.convert_version(model, least, fallback=True)
     for node in model.graph.all_nodes():
         node.metadata_props.update(modules.get(node.name, {}))
     return int(model.opset_imports[""] != before)

@@ -14,6 +14,7 @@ from pipeline.convert.precision.quantize.placement import is_kept_float
 from pipeline.convert.precision.quantize.scheme import Scheme
 
 FLOAT = ir.DataType.FLOAT
+TIED_TO_FLOAT = "it shares its weights with a layer that stays in float"
 _LEAST_VALUES = 4096
 _LEAST_WIDTH = 8  # a row's scale takes as much room as four of its values
 
@@ -50,9 +51,9 @@ def quantize_tables(model: ir.Model, scheme: Scheme) -> None:
         table = model.graph.initializers[name]
         array, lookups = constant(table), lookups_of(table)
         assert array is not None
-        tied = next((layer for layer in layers if _is_tied(layer, array)), None)
+        tied = next((layer for layer in layers if is_tied(layer, array)), None)
         if tied and tied.name not in scheme.layers:
-            scheme.leave_in_float([name], "it shares its weights with a layer that stays in float")
+            scheme.leave_in_float([name], TIED_TO_FLOAT)
             continue
         if tied:
             numbers = scheme.layers[tied.name]
@@ -72,7 +73,7 @@ def quantize_tables(model: ir.Model, scheme: Scheme) -> None:
     model.graph.sort()
 
 
-def _is_tied(layer: Layer, table: np.ndarray) -> bool:
+def is_tied(layer: Layer, table: np.ndarray) -> bool:
     if layer.is_convolution or layer.obstacle():
         return False
     return same_values(layer.grouped(layer.read_weight())[0, :, :, 0], table)

@@ -78,6 +78,18 @@ class Settling:
         lowered = self._write(form).lowered
         return replace(lowered, rejection=self._rejection(precision, miss)) if miss else lowered
 
+    def settle_beside_weights(self) -> Lowered:
+        """The weights are rounded for good, so only the narrow nodes between them can still be spared."""
+        form = AS_ASKED
+        if self._write(form).narrowed.parts and (best := self._first_try()):
+            unnarrowed = self._try(Form(narrows=False))
+            is_harmful = best.outcome.error > _NOTABLE_GROWTH * unnarrowed.outcome.error
+            if is_harmful and not unnarrowed.outcome.missed():
+                few = self._rehearsal.first(self._few, best.outcome.corners_at_risk())
+                few = few.against(self._try(unnarrowed.form, few).outcome.outputs)
+                form = Form(wide=self._nodes_to_spare(best, 0, few)[0])
+        return self._write(form).lowered
+
     def _first_try(self) -> _Tried | None:
         """None if the graph is fine as it is."""
         written = self._write(AS_ASKED)

@@ -1,0 +1,144 @@
+"""From a float graph and its calibration samples to its rounded weights."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from pipeline.convert.graph.queries import name_of
+from pipeline.convert.precision.blocks.bench import Bench
+from pipeline.convert.precision.blocks.fitting import fit
+from pipeline.convert.precision.blocks.matrices import Matrix, find_matrices
+from pipeline.convert.precision.blocks.raising import Raising, Trial
+from pipeline.convert.precision.blocks.scheme import WeightScheme
+from pipeline.convert.precision.blocks.trials import ByDivergence, ByLimits
+from pipeline.convert.precision.calibrate.statistics import Ranges
+from pipeline.convert.precision.lowered import Chosen
+from pipeline.convert.precision.quantize.placement import work
+from pipeline.convert.precision.rebatch import Rebatcher
+from pipeline.convert.precision.search.goal import Goal
+from pipeline.core.batches import Batch
+from pipeline.core.precisions import Numerics
+
+_ROWS = 20_000  # of a usual layer's input. More would hardly change how it is rounded.
+_VALUES_HELD = 1 << 25  # of one layer's input, over all the samples
+_LEAST_SAMPLES, _MOST_SAMPLES = 8, 4096
+_HELD_OUT = 1 / 6
+_RANKING_WORK = 3e10  # multiply-accumulates, of the samples on which each group is tried alone
+_RANKING_TOKENS = 96
+# Of max_kl, in an encoder-decoder. Each graph is tried by itself, on what the others give in float.
+_DECODER_SHARE, _ENCODER_SHARE = 0.5, 0.1
+
+
+@dataclass(frozen=True)
+class WeightOptions:
+    numerics: Numerics
+    keep_float: tuple[str, ...] = ()
+    goal: Goal | None = None  # without one, nothing is raised
+    is_alone: bool = True
+    threads: int = 1
+
+
+def round_weights(
+    model: ir.Model,
+    ranges: Ranges,
+    batches: Iterable[Batch],
+    rebatcher: Rebatcher,
+    options: WeightOptions,
+    out: Path,
+    scratch: Path,
+) -> Chosen:
+    """Writes a `WeightScheme` to `out`, and uses the model up."""
+    name, goal = options.numerics.name, options.goal
+    is_shared = False  # then only the whole task's validation can tell a miss
+    if goal and goal.tolerance.max_kl is not None and not options.is_alone:
+        part = goal.tolerance.max_kl * (_DECODER_SHARE if goal.logits else _ENCODER_SHARE)
+        goal, is_shared = replace(goal, tolerance=replace(goal.tolerance, max_kl=part)), True
+    matrices, reasons = find_matrices(model.graph, ranges, options.keep_float)
+    scheme = WeightScheme(reasons=reasons)
+    if not matrices:
+        scheme.save(out)
+        why = "; ".join(sorted(set(reasons.values()))) or "it has no Gemm or MatMul with weights"
+        return Chosen(rejection=f"No layer can be {name}: {why}. Use another precision for this model.")
+
+    samples = rebatcher.subset(batches, _samples_needed(matrices, ranges))
+    held = max(round(len(samples) * _HELD_OUT), min(len(samples) // 2, _LEAST_SAMPLES)) if goal else 0
+    bench = Bench(model, matrices, options.threads, _judged_outputs(model, goal))
+    calls = [batch.arrays for batch in rebatcher.batches(samples[held:])]
+    fits = fit(bench, matrices, calls, options.numerics.bits)
+
+    raised: list[Matrix] = []
+    rejection = None
+    if goal:
+        unseen = rebatcher.batches(samples[:held] or samples)
+        few = _few(unseen, rebatcher, ranges, goal)
+        least = goal.tolerance.min_quantized_share
+        trials = (_trial(bench, some, goal, scratch) for some in (unseen, few))
+        raised, missed = Raising(bench, fits, ranges, least).search(*trials)
+        if missed and not is_shared:
+            rejection = (
+                f"In {name}, on calibration samples, {missed[0]}. To keep the tolerance, the share of the "
+                f"work in {name} would have to fall below min_quantized_share, which is {least:g}. "
+                "The run's layers.arrow names the layers. "
+                "Allow more error or a smaller share, give more calibration data, or use a wider precision."
+            )
+    for matrix, each in fits.items():
+        layers = [layer.name for layer in matrix.layers]
+        if rounded := each.wide if matrix in raised else each.narrow:
+            scheme.add(out, layers, name_of(matrix.table) if matrix.table else None, rounded)
+        if matrix in raised:
+            scheme.reasons |= dict.fromkeys(matrix.names, f"in {name} it adds too much error")
+        if each.error is not None:
+            scheme.errors |= dict.fromkeys(layers, each.error)
+    scheme.save(out)
+    return Chosen("gptq", rejection)
+
+
+def _samples_needed(matrices: Sequence[Matrix], ranges: Ranges) -> int:
+    layers = [(layer, matrix.weights) for matrix in matrices for layer in matrix.layers]
+    if not layers:
+        return _MOST_SAMPLES
+    rows = sum(work([layer], ranges) for layer, _ in layers) / sum(weights.size for _, weights in layers)
+    values = max(work([layer], ranges) / weights.shape[1] for layer, weights in layers)
+    wanted = ranges.samples * min(_ROWS / rows, _VALUES_HELD / values)
+    return int(min(max(wanted, _LEAST_SAMPLES), _MOST_SAMPLES))
+
+
+def _judged_outputs(model: ir.Model, goal: Goal | None) -> list[str]:
+    """None stands for all. Of a graph that generates, the cache is left out."""
+    if goal and goal.tolerance.max_kl is not None:
+        return list(goal.logits)[:1] or [name_of(model.graph.outputs[0])]
+    return []
+
+
+def _trial(bench: Bench, batches: Sequence[Batch], goal: Goal, scratch: Path) -> Trial:
+    calls = [batch.arrays for batch in batches]
+    if (limit := goal.tolerance.max_kl) is None:
+        return Trial(calls, ByLimits(batches, bench.run(calls), goal))
+    return Trial(calls, ByDivergence(batches, bench.run(calls), limit, bool(goal.logits), scratch))
+
+
+def _few(batches: Sequence[Batch], rebatcher: Rebatcher, ranges: Ranges, goal: Goal) -> list[Batch]:
+    """Enough to rank the groups. The starts of several prompts say more than all of one."""
+    affordable = _RANKING_WORK * ranges.samples / max(sum(ranges.multiply_accumulates.values()), 1)
+    few: list[Batch] = []
+    samples = 0.0
+    for batch in batches:
+        if samples >= affordable and sum(each.count for each in few) >= 3:
+            break
+        few.append(rebatcher.thinned(batch, max(int(affordable), 3)))
+        length = _prompt_length(batch) if goal.tolerance.max_kl is not None else 0
+        if length > _RANKING_TOKENS:
+            arrays = {
+                k: v[:, :_RANKING_TOKENS].copy() if v.ndim == 2 else v for k, v in few[-1].arrays.items()
+            }
+            few[-1] = replace(few[-1], arrays=arrays)
+        samples += few[-1].count * _RANKING_TOKENS / max(length, _RANKING_TOKENS)
+    return few
+
+
+def _prompt_length(batch: Batch) -> int:
+    """Zero unless its inputs are only tokens, their masks and positions, and an empty cache."""
+    shapes = {array.shape for array in batch.arrays.values() if array.size}
+    return shape[1] if len(shapes) == 1 and len(shape := shapes.pop()) == 2 else 0

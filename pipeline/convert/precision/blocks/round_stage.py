@@ -1,0 +1,53 @@
+"""Rounding a graph's weights, once for all targets."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from pipeline.convert.precision.lowered import Chosen
+from pipeline.core.batches import read_batches
+from pipeline.core.precisions import PRECISIONS
+from pipeline.core.signature import Signature
+from pipeline.core.tolerance import Limits
+from pipeline.core.variants import Precision
+from pipeline.scheduler.inputs.code import Code
+from pipeline.scheduler.stage import Stage
+from pipeline.scheduler.workspace import Workspace
+from pipeline.store.artifact import Artifact
+
+
+@dataclass(frozen=True)
+class RoundWeights(Stage[Chosen]):
+    name = "quantize"
+    libraries = ("onnxruntime",)
+
+    graph: Artifact
+    signature: Artifact
+    ranges: Artifact
+    samples: Artifact
+    precision: Precision
+    keep_float: tuple[str, ...] = ()
+    tolerance: Limits | None = None  # without one there is no search
+    logits: tuple[str, ...] = ()
+    metric: Code | None = None
+    is_alone: bool = True  # whether it is the model's only graph
+
+    def run(self, workspace: Workspace) -> Chosen:
+        from pipeline.convert.precision.blocks.choosing import WeightOptions, round_weights
+        from pipeline.convert.precision.calibrate.statistics import Ranges
+        from pipeline.convert.precision.rebatch import Rebatcher
+        from pipeline.convert.precision.search.goal import Goal
+        from pipeline.runtime.graph.storage import load_graph
+
+        with self.metric.load(workspace) if self.metric else nullcontext() as metric:
+            goal = Goal(self.tolerance, self.logits, metric) if self.tolerance else None
+            return round_weights(
+                load_graph(workspace.open(self.graph)),
+                Ranges.load(workspace.open(self.ranges)),
+                read_batches(workspace.open(self.samples)),
+                Rebatcher(Signature.load(workspace.open(self.signature))),
+                WeightOptions(
+                    PRECISIONS[self.precision], self.keep_float, goal, self.is_alone, workspace.threads
+                ),
+                workspace.out,
+                workspace.scratch,
+            )
