@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -57,18 +57,23 @@ def _takes(stand_in: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[
 
 @contextmanager
 def standing_in(network: nn.Module) -> Iterator[None]:
-    forward = network.forward
+    modes = ExitStack()
 
-    # The mode is entered within the trace, so that it comes before the exporter's own.
-    def traced(*tensors: torch.Tensor) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # the exporter's second try
-            return forward(*tensors)
-        selections = Selections()
-        with packed_sequences(selections), _StandIns(selections):
-            return forward(*tensors)
+    # They are entered within the trace, so that they come before the exporter's own.
+    def enter(*_: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():  # the exporter's second try does without
+            selections = Selections()
+            modes.enter_context(packed_sequences(selections))
+            modes.enter_context(_StandIns(selections))
+
+    def leave(*_: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            modes.close()
 
     with (
-        mock.patch.object(network, "forward", traced),
+        modes,
+        network.register_forward_pre_hook(enter),
+        network.register_forward_hook(leave, always_call=True),
         mock.patch(private_api.CAUSAL_MASK_DETECTOR, _is_said_to_be_causal),
         dynamic_lengths(),
     ):
