@@ -43,7 +43,9 @@ STORED_COLUMNS = {
     "variants": "status failed_stage error release validated_on cosine:double relative_error:double "
     "signal_error:double top1_agreement:double quantized_share:double calibration_samples:int64 "
     "artifact_bytes:int64 latency_ms:double backend validation_data warnings:list<item:string> "
-    "inputs:map<string,string> deployed_error speedup:double matched_share:double",
+    "inputs:map<string,string> deployed_error speedup:double matched_share:double kl:double "
+    "perplexity:double reference_perplexity:double tokens_compared:int64 tokens_per_second:double "
+    "continuations:list<item:string>",
     "stages": "stage outcome reason node attempts:int64 wall_s:double cpu_s:double gpu_s:double "
     "peak_rss_bytes:int64 started_at:double log saved_s:double graph",
     "layers": "layer op dtype range:double error:double reason graph",

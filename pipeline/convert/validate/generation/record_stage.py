@@ -1,7 +1,7 @@
 """The stage that runs PyTorch on the user's samples, for each graph's calls and for the trials."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import ClassVar
@@ -42,14 +42,13 @@ class RecordCalls(ModelStage[None]):
     validation_tokens: int
 
     def run(self, workspace: Workspace) -> None:
-        from pipeline.convert.checkpoint.loading import load_network, torch_threads
+        from pipeline.convert.checkpoint.generation.original import runs_of
+        from pipeline.convert.checkpoint.loading import torch_threads
 
         signatures = {name: Signature.load(workspace.open(files)) for name, files in self.signatures.items()}
         samples, out = workspace.open(self.samples), workspace.out
         with self.open_source(workspace) as source, torch_threads(workspace.threads):
-            runs = {
-                name: load_network(replace(source, graph=name), own).run for name, own in signatures.items()
-            }
+            runs = runs_of(source, signatures)
             generator = Generator(signatures, runs)
             if (samples / "calibration").is_dir():
                 texts = self._texts(generator, samples / "calibration", self.calibration_tokens)
