@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
@@ -66,13 +67,15 @@ def require_keys_and_values(cache: Any, cls: Any) -> None:
 
 
 def hollow(cls: Any, config: Any) -> Any:
-    """A model whose weights are all one zero. Unlike one on the meta device, it can branch on values."""
+    """A model whose weights are zeros that take no memory. Unlike one on the meta device, it can branch."""
     with torch.device("meta"):
         module = cls(config)
+    # Pages that are only read are never given memory.
+    zeros = torch.from_numpy(np.zeros(max(weight.numel() for weight in module.parameters()), np.float32))
     for layer in module.modules():
-        for name, meta in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)):
-            dtype = torch.float32 if meta.is_floating_point() else meta.dtype
-            zeros = torch.zeros((), dtype=dtype).expand(meta.shape)
-            is_parameter = isinstance(meta, torch.nn.Parameter)
-            setattr(layer, name, torch.nn.Parameter(zeros, requires_grad=False) if is_parameter else zeros)
+        for name, meta in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(layer, name, torch.nn.Parameter(zeros[: meta.numel()].view(meta.shape), False))
+        for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
+            dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+            setattr(layer, name, torch.zeros(buffer.shape, dtype=dtype))
     return module.eval()

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from pipeline.convert.checkpoint.description import BATCH, Overrides, with_fixed
 from pipeline.convert.checkpoint.formats import transformers_inputs
 from pipeline.convert.checkpoint.formats.transformers_folder import library, model_class, read_config
 from pipeline.convert.checkpoint.generation import cache, settings
+from pipeline.convert.checkpoint.generation.positions import longest_text, steady_frequencies
 from pipeline.convert.checkpoint.generation.sizes import NEW, PAST, profiles_of
 from pipeline.convert.checkpoint.module.arguments import Call
 from pipeline.convert.checkpoint.module.user_errors import located
@@ -38,12 +40,14 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Signature:
             f"{source.folder / CONFIG_FILE} names {cls.__name__}, which has no head that generates text",
             "Remove `task`, or save the model as one for causal language modelling.",
         )
+    if source.loading.submodule:
+        raise ModelError("A part of a model cannot generate", "Remove `submodule`, or `task`.")
     if overrides.inputs or overrides.shapes_images:
         raise ModelError(
             "A decoder that generates has its own inputs: tokens, and the cache",
             "Remove `inputs` and the image keys of `preprocess`, and set sizes with `dims`.",
         )
-    profiles = profiles_of(overrides, max(getattr(text, "max_position_embeddings", None) or 0, 0))
+    profiles = profiles_of(overrides, longest_text(text))
     inputs = (
         TensorSpec("input_ids", "int64", (BATCH, NEW), (0, text.vocab_size - 1)),
         TensorSpec("attention_mask", "int64", (BATCH, sum_of([PAST, NEW])), (1, 1)),
@@ -69,17 +73,29 @@ def with_cache(module: Any, outputs: Sequence[str | int] = ()) -> Call:
 
     def call(module: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         past = [tensor for name, tensor in inputs.items() if name.startswith(_PAST)]
+        _require_one_size(inputs, past)
         filled = cache.filled_cache(zip(past[::2], past[1::2], strict=True))
         given = {"position_ids": inputs["position_ids"]} if takes_positions else {}
-        result = module(
-            input_ids=inputs["input_ids"],
-            attention_mask=inputs["attention_mask"],
-            use_cache=True,
-            **{keyword: filled, **given},
-        )
+        with steady_frequencies(module) if torch.compiler.is_exporting() else nullcontext():
+            result = module(
+                input_ids=inputs["input_ids"],
+                attention_mask=inputs["attention_mask"],
+                use_cache=True,
+                **{keyword: filled, **given},
+            )
         return {"logits": result.logits, **cache.flattened(filled)}
 
     return call
+
+
+def _require_one_size(inputs: Mapping[str, Tensor], past: list[Tensor]) -> None:
+    """From these comparisons the exporter learns that the layers share their dims, and reads each once."""
+    (batch, new), length = inputs["input_ids"].shape, past[0].shape[2]
+    sizes = [(tensor.shape[::2], (batch, length)) for tensor in past]
+    sizes.append((inputs["position_ids"].shape, (batch, new)))
+    sizes.append((inputs["attention_mask"].shape, (batch, length + new)))
+    if any(tuple(given) != needed for given, needed in sizes):
+        raise ValueError("the tokens, their positions, the mask and the past do not have matching sizes")
 
 
 def _past_inputs(cls: Any, config: Any) -> list[TensorSpec]:
