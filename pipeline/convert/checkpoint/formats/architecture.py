@@ -9,12 +9,14 @@ from pipeline.convert.checkpoint.locating import read_json
 from pipeline.convert.checkpoint.source import CONFIG_FILE, PROCESSOR_FILES, Source
 
 _PROVENANCE = ("_name_or_path", "transformers_version", "torch_dtype", "dtype")
+_OVERRIDDEN = ("use_cache",)  # trainers switch it off, and loading does not read it
 _LABEL_NAMES = ("label2id", "label_names", "label_descriptions", "labels")
 
 
 def write_architecture(source: Source, folder: Path) -> None:
     config = read_json(source.folder / CONFIG_FILE)
-    config = {key: value for key, value in config.items() if key not in (*_PROVENANCE, *_LABEL_NAMES)}
+    ignored = (*_PROVENANCE, *_OVERRIDDEN, *_LABEL_NAMES)
+    config = {key: value for key, value in config.items() if key not in ignored}
     if config.get("id2label"):  # it also says how many classes there are
         config["id2label"] = {str(index): f"LABEL_{index}" for index in range(len(config["id2label"]))}
     folder.mkdir()

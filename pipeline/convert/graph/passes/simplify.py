@@ -7,7 +7,15 @@ from onnxscript.rewriter.rules import common as rules
 
 from pipeline.convert.graph.dims import dims_of, listed_dims
 from pipeline.convert.graph.edit import add_constant, add_ints, bypass
-from pipeline.convert.graph.queries import constant, is_op, nodes_of, only_consumer, operand, producer
+from pipeline.convert.graph.queries import (
+    constant,
+    input_of,
+    is_op,
+    nodes_of,
+    only_consumer,
+    operand,
+    producer,
+)
 
 # onnxscript's defaults, less those that can change results. Its `x + 0` also matches an epsilon such as
 # 1e-12. It drops the Reshapes around a MatMul without looking at what they do, takes a ScatterND that adds
@@ -24,6 +32,8 @@ _RULES = rewriter.RewriteRuleSet([
     rules.remove_optional_bias_from_conv_rule, rules.remove_optional_bias_from_conv_transpose_rule,
     rules.remove_optional_bias_from_qlinear_conv_rule, rules.remove_optional_bias_from_gemm_rule,
 ])  # fmt: skip
+# The rule for halves tries every pair of slices, and rotary positions make four in each layer.
+_RULES_BUT_HALVES = rewriter.RewriteRuleSet([rule for rule in _RULES if rule is not rules.slice_split_rule])
 # The operand that leaves the other as it is, and the positions where it may stand.
 _NEUTRAL = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
 # Enough for shapes, axes and scalars. Biases that happen to be equal stay apart, each under its own name.
@@ -33,7 +43,7 @@ _MAX_MERGED_VALUES = 8
 def simplify(model: ir.Model) -> int:
     """Merge chains of casts, reshapes and transposes, and drop operations that do nothing."""
     count = drop_neutral_arithmetic(model) + _unflatten_softmax(model) + _copy_kept_dims(model)
-    count += _RULES.apply_to_model(model)
+    count += (_RULES if _may_have_halves(model) else _RULES_BUT_HALVES).apply_to_model(model)
     _restore_displaced_constants(model)
     return count
 
@@ -44,6 +54,15 @@ def merge_duplicates(model: ir.Model) -> int:
     common.DeduplicateInitializersPass(size_limit=_MAX_MERGED_VALUES)(model)
     common.CommonSubexpressionEliminationPass()(model)
     return before - len(model.graph) - len(model.graph.initializers)
+
+
+def _may_have_halves(model: ir.Model) -> bool:
+    """Whether a slice ends exactly at its tensor's last size, as the second of two halves does."""
+    return any(
+        (ends := constant(input_of(node, 2))) is not None
+        and ends.tolist() == (dims_of(operand(node)) or [])[-1:]
+        for node in nodes_of(model, "Slice")
+    )
 
 
 def _restore_displaced_constants(model: ir.Model) -> None:
