@@ -16,6 +16,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from pipeline.convert.attempt import Attempt, Made, Order, Prepared, PreparedModel, Recorded, Stop
 from pipeline.convert.checkpoint.steps import Opened, describe, open_checkpoint
@@ -75,18 +76,8 @@ async def prepare(steps: Steps, model: Model, *, will_calibrate: bool = False) -
     described = await describe(steps, model, opened)
     signatures = described.info.signatures if described.info else {ONLY_GRAPH: None}
     recorded = await record_calls(steps, model, opened, described)  # None unless it generates
-    graphs = await all_of(
-        _prepare_graph(
-            steps.for_graph(name),
-            model,
-            replace(opened, graph=name),
-            described.artifact,
-            takes,
-            recorded,
-            will_calibrate,
-        )
-        for name, takes in signatures.items()
-    )
+    each = partial(_prepare_graph, steps, model, opened, described.artifact, recorded, will_calibrate)
+    graphs = await all_of(each(name, takes) for name, takes in signatures.items())
     whole = None if recorded else await reference_of_task(steps, opened, graphs)
     return PreparedModel(opened.fetched, {graph.name: graph for graph in graphs}, whole, recorded)
 
@@ -96,12 +87,13 @@ async def _prepare_graph(
     model: Model,
     opened: Opened,
     described: Artifact,
-    takes: Signature | None,
     recorded: Recorded | None,
     will_calibrate: bool,
+    graph: str,
+    takes: Signature | None,
 ) -> Prepared:
-    graph, own = opened.graph, described.subfolder(folder_of(opened.graph))
-    signature = own.subfolder("signature")
+    steps, own = steps.for_graph(graph), described.subfolder(folder_of(graph))
+    opened, signature = replace(opened, graph=graph), own.subfolder("signature")
     # Before the slow export, so that bad data fails first.
     samples = recorded.calls_of(graph) if recorded else await sample(steps, model, own, graph)
 

@@ -48,7 +48,7 @@ def describe_inputs(reads: Taken, order: Order) -> dict[str, str]:
     code = [reads.code.get(getattr(entry, "factory", "")) for entry in named]
     read = _what_was_read(reads.observed)
     tolerance = order.tolerance.model_dump(
-        mode="json", exclude=set() if order.tolerance.max_kl else {"max_kl"}
+        mode="json", exclude={"max_kl"} if order.tolerance.max_kl is None else None
     )
     digests = {
         "source": digest_of(

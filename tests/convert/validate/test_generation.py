@@ -14,6 +14,8 @@ from pipeline.convert import recipe
 from pipeline.core.tasks import Generate
 from pipeline.reports.diff import compare
 from pipeline.reports.thresholds import Thresholds
+from pipeline.runtime.checkout import check_out
+from pipeline.runtime.judging.replay import replay
 from pipeline.runtime.verify import verify
 from pipeline.store import open_store
 from tests.support.fleet import CPU, Fleet, InProcess, ran, rtx, statuses
@@ -99,6 +101,33 @@ def test_verify_replays_its_calls(converted):
     }
     assert (found["chat/cpu/fp32"], found["chat/cpu/fp16"]) == ("passed", "passed")
     assert found["engine/gpu/fp32"] in ("graph only", "passed")
+
+
+def test_golden_calls_catch_another_next_token(converted):
+    folder = f"models/chat/cpu/fp16/{converted.current('chat/cpu/fp16')['release']}"
+    with check_out(open_store(str(converted.out)), folder) as release:
+        cases, manifest = release.golden_cases("model"), release.manifest
+    assert len(cases) == 2
+    for case in cases:
+        wrong = case.outputs | {"logits": np.roll(case.outputs["logits"], 1, axis=-1)}
+        missed = replay(case, wrong, manifest.graphs["model"].metrics, manifest.tolerance)
+        assert [miss for miss in missed if "mean KL divergence" in miss]
+
+
+def test_a_plan_foresees_the_gate_and_then_nothing(converted):
+    gates = [stage for stage in converted.planned.to_run if (stage.model, stage.stage) == ("engine", "check")]
+    assert (len(gates), converted.planned.problems) == (2, {})
+    assert not converted.plan().to_run
+
+
+def test_to_generate_breaks_the_callers_of_one_pass(again):
+    generating, again.models = again.models["chat"] | {"name": "switched"}, {}
+    again.onnx_model("switched", targets=["cpu"], precisions=["fp32"])
+    assert again.run().ok
+    again.models["switched"] = generating
+    [row] = again.run().variants
+    assert (row.status, row.deployed_error) == ("rejected", None)
+    assert "it was one pass, and now generates" in row.error
 
 
 def test_a_changed_tolerance_only_judges_again(again):
