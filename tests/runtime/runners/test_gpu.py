@@ -1,8 +1,9 @@
-"""Engines on a real card: `pytest -m gpu`. They need numpy, onnx, safetensors and either TensorRT."""
+"""Engines on a real card: `pytest -m gpu`. They need numpy, onnx, safetensors, msgspec and either TensorRT."""
 
 import shutil
 import subprocess
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from tests.support.backend_graphs import (
     normal,
     request_for,
 )
+from tests.support.toy_generators import fed, on_the_cpu, toy_decoder, toy_encoder_decoder
 
 pytestmark = pytest.mark.gpu
 
@@ -119,6 +121,18 @@ def test_an_int8_engine_computes_what_its_graph_says(load):
     x = normal(4, 32)
     with load(model) as engine:
         np.testing.assert_allclose(engine({"x": x})["y"], np.round(x * 4) / 4 @ (weight * 0.01), **TF32)
+
+
+@pytest.mark.parametrize(("toy", "source"), [(toy_decoder, None), (toy_encoder_decoder, [[1, 2], [3, 4]])])
+def test_a_cache_on_the_device_gives_the_logits_of_one_in_arrays(backend, device, tmp_path, toy, source):
+    graphs, engines = toy(), {}
+    with ExitStack() as stack:
+        for name, (model, signature) in graphs.items():
+            request = request_for(model, tmp_path / name, compute_capability=device.compute_capability)
+            builders.build(backend, replace(request, signature=signature))
+            engines[name] = stack.enter_context(closing(get_backend(backend).open(tmp_path / name)))
+        logits = fed(replace(on_the_cpu(graphs), runs=engines), source)
+    np.testing.assert_allclose(logits, fed(on_the_cpu(graphs), source), rtol=1e-2, atol=0.1)
 
 
 @only_tensorrt

@@ -4,9 +4,12 @@ import ctypes
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from pipeline.core.errors import FleetError, ModelError
+from pipeline.runtime.generation.sequences import Generator
 from pipeline.runtime.runners.tensorrt.engine import Engine, load_engine
+from tests.support.toy_generators import VOCABULARY, fed, on_the_cpu, toy_decoder, toy_encoder_decoder
 
 
 class Device:
@@ -14,6 +17,7 @@ class Device:
 
     def __init__(self, cudart, monkeypatch):
         self.memory, self.queued = {}, []
+        self.allocations = self.uploaded = self.downloaded = 0
         done = cudart.cudaError_t.cudaSuccess
         calls = {
             "cudaStreamCreate": lambda: (done, cudart.cudaStream_t(7)),
@@ -27,6 +31,7 @@ class Device:
             monkeypatch.setattr(cudart, name, call)
 
     def allocate(self, size):
+        self.allocations += 1
         block = ctypes.create_string_buffer(size)
         self.memory[ctypes.addressof(block)] = block
         return ctypes.addressof(block)
@@ -34,11 +39,18 @@ class Device:
     def drain(self):
         while self.queued:
             to, source, size = self.queued.pop(0)
-            assert size <= len(self.memory.get(to) or self.memory[source])
+            if self.holds(to, size):
+                self.uploaded += size
+            else:
+                assert self.holds(source, size)
+                self.downloaded += size
             ctypes.memmove(to, source, size)
 
-    def array(self, address, shape):
-        return np.ndarray(shape, np.float32, self.memory[address])
+    def holds(self, address, size):
+        return any(start <= address <= start + len(block) - size for start, block in self.memory.items())
+
+    def array(self, address, shape, dtype=np.float32):
+        return np.ndarray(shape, dtype, self.memory[address])
 
 
 class Doubler:
@@ -95,6 +107,51 @@ class Doubler:
         self.device.array(address, positive.shape)[:] = positive
         allocator.notify_shape("positive", self.trt.Dims(positive.shape))
         return stream == 7
+
+
+class OfGraph(Doubler):
+    """An engine that computes an ONNX graph, in the simulated device's memory."""
+
+    def __init__(self, trt, device, model, signature):
+        super().__init__(trt, device)
+        self.graph, self.signature, self.shapes = ReferenceEvaluator(model), signature, {}
+        self.specs = {spec.name: spec for spec in signature.inputs}
+        self.names = [*self.specs, *self.graph.output_names]
+        self.num_io_tensors, self.num_optimization_profiles = len(self.names), len(signature.profiles)
+
+    def get_tensor_name(self, index):
+        return self.names[index]
+
+    def get_tensor_mode(self, name):
+        return self.trt.TensorIOMode.INPUT if name in self.specs else self.trt.TensorIOMode.OUTPUT
+
+    def get_tensor_dtype(self, name):
+        return self.trt.int64 if name == "input_ids" else self.trt.float32
+
+    def get_tensor_shape(self, name):
+        if name in self.specs:
+            return self.trt.Dims([-1] * len(self.specs[name].shape))
+        zeros = {name: np.zeros(self.shapes[name], spec.dtype) for name, spec in self.specs.items()}
+        return self.trt.Dims(self.graph.run([name], zeros)[0].shape)
+
+    def get_tensor_profile_shape(self, name, profile):
+        return [self.signature.shapes(point, profile)[name] for point in ("min", "opt", "max")]
+
+    def set_input_shape(self, name, shape):
+        self.shapes[name] = shape
+        low, _, high = self.get_tensor_profile_shape(name, self.active_optimization_profile)
+        return all(a <= size <= b for a, size, b in zip(low, shape, high, strict=True))
+
+    def execute_async_v3(self, stream):
+        self.device.drain()
+        assert len({self.addresses[name] for name in self.names}) == len(self.names)
+        inputs = {
+            name: self.device.array(self.addresses[name], self.shapes[name], spec.dtype)
+            for name, spec in self.specs.items()
+        }
+        for name, array in zip(self.graph.output_names, self.graph.run(None, inputs), strict=True):
+            self.device.array(self.addresses[name], array.shape)[:] = array
+        return True
 
 
 @pytest.fixture
@@ -185,3 +242,44 @@ def test_a_scalar_has_its_axis_only_inside_the_engine(trt, device):
 
     engine = Engine(trt, None, OfOneValue(trt, device), CudaStream(), "a simulation", ["x", "twice"])
     np.testing.assert_array_equal(engine({"x": np.float32(3)})["twice"], np.float32(6), strict=True)
+
+
+def simulated(trt, device, graphs):
+    from pipeline.runtime.runners.tensorrt.cuda import CudaStream
+
+    engines = {
+        name: Engine(trt, None, OfGraph(trt, device, *each), CudaStream(), "a simulation")
+        for name, each in graphs.items()
+    }
+    return Generator({name: signature for name, (_, signature) in graphs.items()}, engines)
+
+
+@pytest.mark.parametrize(("toy", "source"), [(toy_decoder, None), (toy_encoder_decoder, [[1, 2], [3, 4]])])
+def test_only_tokens_go_to_the_device_and_only_the_last_logits_come_back(trt, device, toy, source):
+    generator = simulated(trt, device, toy())
+    np.testing.assert_array_equal(fed(generator, source), fed(on_the_cpu(toy()), source))
+
+    kept_by_the_engines, logits = set(device.memory), 2 * VOCABULARY * 4
+    with generator.start(source and {"input_ids": np.array(source)}, capacity=20) as sequences:
+        device.downloaded = 0
+        sequences.feed(np.ones((2, 3), np.int64), last_only=True)
+        assert device.downloaded == logits
+        sequences.feed(token := np.ones((2, 1), np.int64))
+        device.allocations = device.uploaded = device.downloaded = 0
+        for _ in range(16):
+            sequences.feed(token)
+        assert (device.allocations, device.uploaded, device.downloaded) == (0, 16 * token.nbytes, 16 * logits)
+    assert set(device.memory) == kept_by_the_engines
+
+
+def test_two_caches_on_one_engine_do_not_meet_and_may_outlive_it(trt, device):
+    generator, tokens = simulated(trt, device, toy_decoder()), np.arange(8).reshape(2, 4, 1, 1)
+    with generator.start() as one, generator.start() as other:
+        made = [(one.feed(mine), other.feed(theirs)) for mine, theirs in zip(*tokens, strict=True)]
+        generator.runs["model"].close()
+        with pytest.raises(ModelError, match="has been closed"):
+            one.feed(tokens[0, 0])
+    assert not device.memory
+    for own, logits in zip(tokens, zip(*made, strict=True), strict=True):
+        with on_the_cpu(toy_decoder()).start() as alone:
+            np.testing.assert_array_equal(logits, [alone.feed(token) for token in own])

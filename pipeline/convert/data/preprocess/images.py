@@ -135,11 +135,13 @@ class ImageProcessor(_TakesImages):
     """A transformers model's own image processor."""
 
     folder: Path
+    backend: str | None = None
 
     @cached_property
     def _processor(self) -> Any:
         transformers = import_extra("transformers", "hub", "Preprocessing this model's images")
-        return transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
+        options = {"backend": self.backend} if self.backend else {}
+        return transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False, **options)
 
     def encode(self, value: Any) -> Arrays:
         image = _decoded(value, "L" if self._spec.shape[1:2] == (1,) else "RGB")

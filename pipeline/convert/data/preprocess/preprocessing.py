@@ -50,4 +50,4 @@ def load_preprocessor(settings: PreprocessSettings, folder: Path, layout: Layout
     processor = json.loads((folder / "preprocessor_config.json").read_text())
     if "sampling_rate" in processor:
         return AudioPreprocessor(processor["sampling_rate"], layout, folder)
-    return ImageProcessor(layout, folder)
+    return ImageProcessor(layout, folder, settings.backend)

@@ -45,6 +45,8 @@ class AudioSettings(_Settings, frozen=True, tag="audio"):
 class ProcessorSettings(_Settings, frozen=True, tag="processor"):
     """A transformers image processor or feature extractor lies beside it."""
 
+    backend: Literal["pil"] | None = None  # where a release resizes images itself, and so without PyTorch
+
 
 PreprocessSettings = TextSettings | ImageSettings | AudioSettings | ProcessorSettings
 
