@@ -4,13 +4,11 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator
 
 from pipeline.core.signature import DimRange, Signature, TensorSpec
-from pipeline.core.tasks import ENCODER, FIRST_DECODER, ONLY_GRAPH, STEP_DECODER
-from pipeline.runtime.generation.sequences import Generator
 from tests.support.backend_graphs import graph, normal
 
 VOCABULARY, CONTEXT = 257, 48
 
-_IDS = TensorSpec("input_ids", "int64", ("batch", "new"))
+_IDS = TensorSpec("input_ids", "int64", ("batch", "new"), (0, VOCABULARY - 1))
 _BATCH, _ONE = DimRange(1, 2, 3), DimRange(1, 1, 1)
 PROMPT = {"batch": _BATCH, "new": DimRange(1, 4, 16), "past": DimRange(0, 0, 0)}
 STEP = {"batch": _BATCH, "new": _ONE, "past": DimRange(1, 8, CONTEXT - 1)}
@@ -48,7 +46,7 @@ def toy_decoder():
     outputs = {"logits": ("batch", "new", VOCABULARY), "present.0.key": ("batch", 1, "past + new", 8)}
     body = _KEYS + '"present.0.key" = Concat<axis=2>("past_key_values.0.key", keys)'
     model = _graph(inputs, outputs, body + _LOGITS.format(seen='"present.0.key"'))
-    return {ONLY_GRAPH: (model, Signature(inputs, (PROMPT, STEP)))}
+    return {"model": (model, Signature(inputs, (PROMPT, STEP)))}
 
 
 def toy_encoder_decoder():
@@ -79,13 +77,15 @@ def toy_encoder_decoder():
         + _LOGITS.format(seen="both"),
     )
     return {
-        ENCODER: (encoder, Signature(reads, (source,))),
-        FIRST_DECODER: (first, Signature(starts, (source | {"new": DimRange(1, 2, 4)},))),
-        STEP_DECODER: (step, Signature(steps, (source | STEP,))),
+        "encoder_model": (encoder, Signature(reads, (source,))),
+        "decoder_model": (first, Signature(starts, (source | {"new": DimRange(1, 2, 4)},))),
+        "decoder_with_past_model": (step, Signature(steps, (source | STEP,))),
     }
 
 
 def on_the_cpu(graphs):
+    from pipeline.runtime.generation.sequences import Generator  # a bare GPU machine imports this file too
+
     def run_of(model):
         evaluator = ReferenceEvaluator(model)
         return lambda inputs: dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))

@@ -36,8 +36,8 @@ def is_conversation(prompt: Any) -> bool:
 class Reader:
     """Reads prompts with the files in a release's `assets/preprocess/`."""
 
-    def __init__(self, folder: Path, first: Signature, vocabulary: int | None) -> None:
-        self._folder, self._signature, self._vocabulary = folder, first, vocabulary
+    def __init__(self, folder: Path, first: Signature) -> None:
+        self._folder, self._signature = folder, first
         self._specs = {spec.name: spec for spec in first.inputs}
         self.takes_text = "input_ids" in self._specs
         is_image = "pixel_values" in self._specs
@@ -62,7 +62,8 @@ class Reader:
                 )
         if not tokens:
             raise SampleError("it has no tokens", "Give a text that is not empty.")
-        if unknown := [token for token in tokens if not 0 <= token < (self._vocabulary or np.inf)]:
+        _, last = self._specs["input_ids"].value_range or (0, np.inf)
+        if unknown := [token for token in tokens if not 0 <= token <= last]:
             raise SampleError(f"the model has no token {unknown[0]}", "Use the model's own tokenizer.")
         return list(map(int, tokens))
 

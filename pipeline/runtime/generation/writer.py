@@ -15,7 +15,6 @@ from pipeline.runtime.generation.options import Options, checked, in_language, s
 from pipeline.runtime.generation.prompts import Reader, is_conversation
 from pipeline.runtime.generation.search import steps
 from pipeline.runtime.generation.sequences import Generator
-from pipeline.runtime.runners.protocol import LOGITS
 
 Pieces = Stream[str, None, None]
 _Steps = Stream[dict[int, int], None, None]
@@ -40,7 +39,7 @@ class Writer:
     def __init__(self, generator: Generator, decoding: Decoding, preprocess: Path) -> None:
         self._generator, self._decoding = generator, decoding
         first = generator.signatures[ENCODER if generator.has_encoder else ONLY_GRAPH]
-        self._reader = Reader(preprocess, first, _vocabulary(generator))
+        self._reader = Reader(preprocess, first)
 
     def tokens(self, prompts: Sequence[Any], options: Options) -> list[list[int]]:
         return [tokens for _, tokens in self._answers(prompts, checked(options))]
@@ -132,10 +131,3 @@ class Writer:
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-
-def _vocabulary(generator: Generator) -> int | None:
-    """How many tokens a prompt can choose from, where the graph says. An encoder may have others."""
-    outputs = () if generator.has_encoder else generator.signatures[ONLY_GRAPH].outputs
-    size = next((spec.shape[-1] for spec in outputs if spec.name == LOGITS and spec.shape), None)
-    return size if isinstance(size, int) else None

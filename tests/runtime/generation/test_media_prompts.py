@@ -23,7 +23,7 @@ def readers(processor, folder, name, *shape):
     processor.save_pretrained(folder)
     signature = Signature((TensorSpec(name, "float32", ("batch", *shape)),), ({"batch": DimRange(1, 1, 2)},))
     validation = load_preprocessor(ProcessorSettings("pil"), folder, Layout(signature))
-    return closing(Reader(folder, signature, None)), validation
+    return closing(Reader(folder, signature)), validation
 
 
 def assert_its_process_has_no_pytorch(reader):

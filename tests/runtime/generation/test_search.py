@@ -14,6 +14,8 @@ from pipeline.runtime.generation.search import generate_tokens
 from pipeline.runtime.generation.sequences import Generator
 from pipeline.runtime.generation.settings import decoding_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
 VOCABULARY, NEW = 24, 14  # so few tokens that every rule comes into play
 PROMPTS = [[5, 9, 3, 9, 3, 7, 11, 4, 5], [8], [6, 6, 2, 13]]
 IDS = TensorSpec("input_ids", "int64", ("batch", "new"))
@@ -171,7 +173,7 @@ MULTILINGUAL = {
         (MULTILINGUAL | {"forced_decoder_ids": [[1, None], [2, 21]]}, None),
         (MULTILINGUAL | {"forced_decoder_ids": [[1, 17], [2, 20], [3, 23]]}, None),
         (MULTILINGUAL | {"task": "translate"}, None),
-        (MULTILINGUAL | {"language": "french"}, None),
+        (MULTILINGUAL | {"language": "fr"}, None),
         (MULTILINGUAL, None),
         (MULTILINGUAL, "de"),
         ({"is_multilingual": False, "forced_decoder_ids": [[1, 23]]}, None),

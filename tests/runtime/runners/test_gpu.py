@@ -1,4 +1,4 @@
-"""Engines on a real card: `pytest -m gpu`. They need numpy, onnx, safetensors, msgspec and either TensorRT."""
+"""Engines on a real card: `pytest -m gpu`. They need numpy, onnx, safetensors and either TensorRT."""
 
 import shutil
 import subprocess
@@ -125,6 +125,7 @@ def test_an_int8_engine_computes_what_its_graph_says(load):
 
 @pytest.mark.parametrize(("toy", "source"), [(toy_decoder, None), (toy_encoder_decoder, [[1, 2], [3, 4]])])
 def test_a_cache_on_the_device_gives_the_logits_of_one_in_arrays(backend, device, tmp_path, toy, source):
+    pytest.importorskip("msgspec")
     graphs, engines = toy(), {}
     with ExitStack() as stack:
         for name, (model, signature) in graphs.items():

@@ -1,13 +1,13 @@
 """The bookkeeping around an engine, on a simulated device. test_gpu.py runs the same code on a real one."""
 
 import ctypes
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from pipeline.core.errors import FleetError, ModelError
-from pipeline.runtime.generation.sequences import Generator
 from pipeline.runtime.runners.tensorrt.engine import Engine, load_engine
 from tests.support.toy_generators import VOCABULARY, fed, on_the_cpu, toy_decoder, toy_encoder_decoder
 
@@ -251,7 +251,7 @@ def simulated(trt, device, graphs):
         name: Engine(trt, None, OfGraph(trt, device, *each), CudaStream(), "a simulation")
         for name, each in graphs.items()
     }
-    return Generator({name: signature for name, (_, signature) in graphs.items()}, engines)
+    return replace(on_the_cpu(graphs), runs=engines)
 
 
 @pytest.mark.parametrize(("toy", "source"), [(toy_decoder, None), (toy_encoder_decoder, [[1, 2], [3, 4]])])

@@ -14,7 +14,7 @@ from pipeline.convert.checkpoint.generation import cache, settings
 from pipeline.convert.checkpoint.generation.sizes import NEW, PAST, PROMPT, encoder_decoder_sizes
 from pipeline.convert.checkpoint.module.user_errors import located
 from pipeline.convert.checkpoint.source import CONFIG_FILE, Source
-from pipeline.convert.data.preprocess.settings import TextSettings, save_settings
+from pipeline.convert.data.preprocess.settings import ProcessorSettings, TextSettings, save_settings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Axis, Signature, TensorSpec, dims_in
 from pipeline.core.tasks import ENCODER, FIRST_DECODER, STEP_DECODER, EncodeAndGenerate
@@ -46,7 +46,12 @@ def task_of(source: Source, overrides: Overrides) -> EncodeAndGenerate | None:
             "An encoder-decoder that generates is converted whole, and has its own inputs",
             "Remove `inputs` and `submodule`, and set sizes with `dims`. Or remove `task`, for one pass.",
         )
-    return EncodeAndGenerate(decoding_of(settings.read_settings(source).to_dict(), has_encoder=True))
+    config = settings.read_settings(source).to_dict()
+    if isinstance(language := config.get("language"), str):  # fine-tunes name it, as in "hindi"
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        config["language"] = TO_LANGUAGE_CODE.get(language.lower(), language)
+    return EncodeAndGenerate(decoding_of(config, has_encoder=True))
 
 
 def describe(source: Source, overrides: Overrides, folder: Path) -> dict[str, Signature]:
@@ -111,7 +116,7 @@ def _encoder_inputs(
             "a model that pads them to one",
             _OTHER_WAYS,
         )
-    save_settings(found.preprocess, folder)
+    save_settings(ProcessorSettings("pil") if name == "pixel_values" else found.preprocess, folder)
     return found.inputs[:1]
 
 

@@ -141,7 +141,9 @@ class ImageProcessor(_TakesImages):
     def _processor(self) -> Any:
         transformers = import_extra("transformers", "hub", "Preprocessing this model's images")
         options = {"backend": self.backend} if self.backend else {}
-        return transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False, **options)
+        return transformers.AutoImageProcessor.from_pretrained(
+            self.folder, trust_remote_code=False, **options
+        )
 
     def encode(self, value: Any) -> Arrays:
         image = _decoded(value, "L" if self._spec.shape[1:2] == (1,) else "RGB")
