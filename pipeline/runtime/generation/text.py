@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from pipeline.runtime.generation.chat import ChatTemplate
 
 _PARTIAL = "\ufffd"  # what the bytes of an unfinished character decode to
 _LONGEST_WAIT = 16  # tokens. So many that make no character at all never will.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer:
@@ -27,6 +28,8 @@ class Tokenizer:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = {number: token.content for number, token in added.items() if token.special}
+        is_bpe = isinstance(self._tokenizer.model, library.models.BPE)  # whose spaces are all meant
+        self._tidies = self._config.get("clean_up_tokenization_spaces") and not is_bpe
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -44,10 +47,14 @@ class Tokenizer:
         return self.encode(text, add_special_tokens=False)
 
     def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text of the tokens as they come, in whole characters, without the special ones.
+        """The text of the tokens as they come, in whole characters, without the special ones."""
+        decoded = self._decoded(tokens, after)
+        return _tidied(decoded) if self._tidies else decoded
 
-        A token's text depends on its neighbour, as with the space before a word. So each piece is decoded
-        together with the one before it, or with the end of the text that it comes `after`, and no more.
+    def _decoded(self, tokens: Iterable[int], after: Sequence[int]) -> Iterator[str]:
+        """A token's text depends on its neighbour, as with the space before a word.
+
+        So each piece is decoded with the one before it, or with the end of the text that it comes `after`.
         """
         window = [token for token in after if token not in self._special][-_LONGEST_WAIT:]
         while window[1:] and self._tokenizer.decode(window).startswith(_PARTIAL):
@@ -82,3 +89,19 @@ class Tokenizer:
             name: token["content"] if isinstance(token, dict) else token for name, token in named.items()
         }
         return ChatTemplate(source, {name: text for name, text in texts.items() if isinstance(text, str)})
+
+
+def _tidied(pieces: Iterable[str]) -> Iterator[str]:
+    """Without the space before punctuation. A piece waits while a space near its end may still have to go."""
+    waiting: list[str] = []
+    for piece in pieces:
+        waiting.append(piece)
+        if " " not in "".join(waiting[-3:])[-3:]:
+            yield _tidy("".join(waiting))
+            waiting = []
+    if waiting:
+        yield _tidy("".join(waiting))
+
+
+def _tidy(text: str) -> str:
+    return reduce(lambda text, spaced: text.replace(spaced, spaced.strip()), _SPACED, text)

@@ -164,7 +164,7 @@ def test_a_call_of_the_wrong_kind_names_the_right_one(model, publish, out):
 
 def test_an_encoder_decoder_generates_and_is_no_function(tmp_path):
     graphs, texts = toy_encoder_decoder(), ["A long one", "Hi", "Yo"]
-    sources = [dict(input_ids=TOKENIZER([text], return_tensors="np").input_ids) for text in texts]
+    sources = [{"input_ids": TOKENIZER([text], return_tensors="np").input_ids} for text in texts]
     expected = [generate_tokens(on_the_cpu(graphs), RULES, source, 8)[0] for source in sources]
     with pipeline.load(release(tmp_path, graphs, EncodeAndGenerate(RULES))) as model:
         assert model.generate(texts, max_new_tokens=8) == TOKENIZER.batch_decode(expected)

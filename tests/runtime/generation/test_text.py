@@ -75,6 +75,15 @@ def test_a_piece_is_decoded_from_a_few_tokens_however_many_came_before(tokens_of
     assert max(lengths) <= 32
 
 
+def test_spaces_before_punctuation_go_where_transformers_takes_them_out(tmp_path):
+    text = "it 's so , is n't it ? a ' b n ' t 'very ."
+    made = tokenizers.Tokenizer(models.Unigram([(letter, -1.0) for letter in sorted(set(text))]))
+    made.decoder = decoders.Fuse()
+    theirs = tf.PreTrainedTokenizerFast(tokenizer_object=made, clean_up_tokenization_spaces=True)
+    ours = saved(theirs, tmp_path)
+    assert "".join(ours.pieces(ours.encode(text))) == theirs.decode(ours.encode(text)) != text
+
+
 def test_a_tokenizer_that_was_saved_to_truncate_cuts_nothing(tmp_path):
     theirs = byte_tokenizer()
     theirs.backend_tokenizer.enable_truncation(4)
