@@ -9,6 +9,7 @@ from pipeline.convert.checkpoint.describing import describe_graphs, task_of
 from pipeline.convert.checkpoint.description import Overrides
 from pipeline.convert.checkpoint.loading import load_network
 from pipeline.convert.checkpoint.source import Loading, Source
+from pipeline.convert.data.preprocess.settings import load_settings
 from pipeline.core.errors import ModelError
 from pipeline.core.tasks import ENCODER, STEP_DECODER
 from pipeline.runtime.generation.search import generate_tokens
@@ -42,6 +43,19 @@ def test_the_graphs_generate_what_transformers_does(tmp_path, kind):
     tokens = generate_tokens(Generator(signatures, runs), task.decoding, arrays, 8)
     assert tokens == model.generate(**inputs, max_new_tokens=8)[:, -8:].tolist()
     assert tokens[0] != tokens[1]
+
+
+def test_a_fine_tuned_whisper_may_name_its_language_in_words(tmp_path):
+    settings = save_whisper(tmp_path).generation_config
+    settings.language = "French"
+    settings.save_pretrained(tmp_path)
+    assert task_of(Source(tmp_path), Overrides()).decoding.start_tokens[:3] == (260, 263, 264)
+
+
+def test_an_encoders_images_are_resized_as_its_release_does_without_pytorch(tmp_path):
+    save_trocr(tmp_path / "model")
+    described(tmp_path)
+    assert load_settings(tmp_path / "described" / ENCODER / "assets/preprocess").backend == "pil"
 
 
 def test_dims_set_what_is_read_and_what_is_written(tmp_path):
