@@ -1,11 +1,14 @@
 """Fleets of adapters, from the zoo to the releases."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig
 
 import pipeline
+from pipeline.convert.checkpoint import loading
 from pipeline.core.variants import Variant
 from pipeline.operations.rollback import roll_back
 from pipeline.reports.diff import compare
@@ -13,7 +16,9 @@ from pipeline.reports.thresholds import Thresholds
 from pipeline.runtime.manifest import read_manifest
 from pipeline.store import open_store
 from tests.support.adapters import edit_settings, save_adapter, save_base
+from tests.support.encoder_decoders import save_text_model
 from tests.support.fleet import ran, statuses
+from tests.support.generation import TEXTS, byte_tokenizer, save_decoder
 from tests.support.hub import COMMIT
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -87,6 +92,41 @@ def test_a_changed_base_is_a_new_checkpoint_that_a_rollback_can_withdraw(fleet):
     save_classifier(fleet.folder / "adapter", base, 2)
     [third] = fleet.run().variants
     assert third.release not in (None, first.release, second.variants[0].release)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["CAUSAL_LM", "SEQ_2_SEQ_LM"])
+def test_an_adapter_generates_as_it_did_unmerged(task, fleet, monkeypatch):
+    base, is_decoder = fleet.folder / "base", task == "CAUSAL_LM"
+    if is_decoder:  # its head is tied to the embedding, and has to stay as it was
+        save_decoder(base, num_hidden_layers=1)
+        auto, layers = "AutoModelForCausalLM", ["q_proj", "v_proj", "embed_tokens"]
+    else:
+        save_text_model(base, num_layers=1, num_decoder_layers=1)
+        auto, layers = "AutoModelForSeq2SeqLM", ["q", "k", "v"]
+    config = LoraConfig(task_type=task, r=2, target_modules=layers)
+    trained = save_adapter(fleet.folder / "adapter", base, auto, config)
+    (fleet.folder / "texts.txt").write_text("\n".join(TEXTS))
+    fleet.models["m"] = {"name": "m", "source": "adapter", "base": "base", "task": "generate"}
+    fleet.models["m"] |= {
+        "data": {"validation": "texts.txt"},
+        "dims": {"prompt": [1, 8, 48], "sequence": [2, 16, 56]},
+    }
+    loads = Mock(wraps=loading.load_transformer)
+    monkeypatch.setattr(loading, "load_transformer", loads)
+
+    report = fleet.run()
+
+    [row] = report.variants
+    assert row.status == "validated", row.error
+    graphs = 1 if is_decoder else 3
+    assert (ran(report)["export"], ran(report)["bind"]) == (graphs, graphs)
+    # Only the exports and the binds: every stage that measures gets the adapter unmerged.
+    assert sum(call.args[0].is_merged for call in loads.call_args_list) == 2 * graphs < loads.call_count
+    prompt = byte_tokenizer()(TEXTS[1], return_tensors="pt").input_ids
+    expected = trained.generate(input_ids=prompt, max_new_tokens=6)[0, len(prompt[0]) if is_decoder else 1 :]
+    model = pipeline.load(fleet.out / "models/m/cpu/fp32")
+    assert model.generate_ids([TEXTS[1]], max_new_tokens=6) == [expected.tolist()]
 
 
 def test_a_base_that_is_not_on_the_hub_asks_for_base(fleet, hub):

@@ -11,6 +11,7 @@ from pipeline.convert.checkpoint.adapters.files import (
     ADAPTER_WEIGHTS,
     BASE_FOLDER,
     only,
+    replaced_tokenizer,
     with_adapters_settings,
     without,
 )
@@ -136,6 +137,7 @@ async def _on_its_base(steps: Steps, model: Model, adapter: Opened) -> Opened:
             loading=replace(adapter.loading, submodule=None, task=None),
             location=base.location,
             adapter=own,
+            bases_tokenizer=replaced_tokenizer(base.source, adapter.source),
             adapter_location=adapter.location,
         )
     )

@@ -7,7 +7,7 @@ Later stages see the base's folder with the adapter's tokenizer, the configurati
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from pipeline.convert.checkpoint.source import PROCESSOR_FILES
+from pipeline.convert.checkpoint.source import CONFIG_FILE, PROCESSOR_FILES
 from pipeline.store.artifact import Artifact
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -19,7 +19,8 @@ LAYOUT_FILE = ".layout.json"
 MERGED_FILE = f"{ADAPTER_FOLDER}/merged.safetensors"  # the tensors that are not the base's
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "*.codes")
-_TOKENIZER = (*_VOCABULARIES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_TOKENIZER = (*_VOCABULARIES, *_TOKENIZER_SETTINGS, "chat_template.jinja")
 _POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]*_*/*")
 _SETTINGS = ("tokenizer_config.json", "chat_template.*", "generation_config.json")
 
@@ -31,6 +32,11 @@ def with_adapters_settings(base: Artifact, adapter: Artifact, *, pools: bool) ->
             base = without(base, *group) | without(only(adapter, *group), "*.py", "*/*.py")
     base |= only(adapter, *_SETTINGS)
     return base if pools else without(base, *_POOLING)
+
+
+def replaced_tokenizer(base: Artifact, adapter: Artifact) -> Artifact | None:
+    """The base's tokenizer and code, if the adapter has a tokenizer of its own."""
+    return only(base, *_TOKENIZER, CONFIG_FILE, "*.py") if only(adapter, *_VOCABULARIES).files else None
 
 
 def only(artifact: Artifact, *patterns: str) -> Artifact:

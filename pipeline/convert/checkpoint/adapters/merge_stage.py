@@ -31,6 +31,7 @@ class Merge(ModelStage[None]):
     libraries: ClassVar[tuple[str, ...]] = (*ModelStage.libraries, "peft", "tokenizers")
 
     adapter: Artifact  # `source` is its base
+    bases_tokenizer: Artifact | None = None  # where `source` has the adapter's in its place
     adapter_location: str = field(default="", metadata=NOT_IN_KEY)
 
     def run(self, workspace: Workspace) -> None:
@@ -38,5 +39,6 @@ class Merge(ModelStage[None]):
         from pipeline.convert.checkpoint.loading import torch_threads
 
         adapter = workspace.open(self.adapter, shown_as=self.adapter_location)
+        replaced = workspace.open(self.bases_tokenizer, self.location) if self.bases_tokenizer else None
         with self.open_source(workspace) as base, torch_threads(workspace.threads):
-            write_merged(base, adapter, workspace.out)
+            write_merged(base, adapter, replaced, workspace.out)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from pipeline.convert.checkpoint.adapters import attaching, heads
+from pipeline.convert.checkpoint.adapters import attaching, heads, tokens
 from pipeline.convert.checkpoint.adapters.files import MERGED_FILE
 from pipeline.convert.checkpoint.adapters.layout import Layout, tied_names, untie
 from pipeline.convert.checkpoint.formats import transformers_folder
+from pipeline.convert.checkpoint.formats.transformers_inputs import has_tokenizer
 from pipeline.convert.checkpoint.kinds import Kind, kind_of
 from pipeline.convert.checkpoint.locating import read_json
 from pipeline.convert.checkpoint.source import CONFIG_FILE, Source
@@ -20,11 +21,12 @@ from pipeline.core.errors import ModelError
 from pipeline.core.wording import some_of
 
 
-def write_merged(base: Source, adapter: Path, out: Path) -> None:
+def write_merged(base: Source, adapter: Path, bases_tokenizer: Path | None, out: Path) -> None:
     if (kind := kind_of(base)) is not Kind.TRANSFORMERS:
         raise ModelError(
             f"The adapter's base {base.folder} is {kind.value}", "Set `base:` to a transformers folder."
         )
+    tokens.refuse_paths(base.folder)
     state = attaching.read_weights(adapter, base.loading.trust_pickle)
     changes, config = heads.config_changes(base, adapter, state), transformers_folder.read_config(base)
     has_other_head = config.architectures not in (None, changes["architectures"])
@@ -35,6 +37,10 @@ def write_merged(base: Source, adapter: Path, out: Path) -> None:
         attaching.forget_head(module)
     rows = heads.saved_vocabulary(module, state)
     base_rows = module.get_input_embeddings().num_embeddings if rows else None
+    if bases_tokenizer and has_tokenizer(base.folder):
+        tokens.require_rows(
+            base, bases_tokenizer, rows or getattr(config.get_text_config(), "vocab_size", None)
+        )
 
     module = _merged(attaching.attach(module, adapter, state), adapter)
     _require_whole(module, base, adapter)

@@ -47,10 +47,26 @@ class Settings(msgspec.Struct, frozen=True):
     auto_mapping: _SavedClass | None = None  # peft writes it where there is no task
 
 
+class _Options(msgspec.Struct):
+    """peft checks no types, and would take the text "false" for true."""
+
+    r: int = 0
+    lora_alpha: float = 0
+    lora_dropout: float = 0
+    use_dora: bool | None = None
+    use_rslora: bool | None = None
+    fan_in_fan_out: bool | None = None
+    ensure_weight_tying: bool | None = None
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, float] | None = None
+    modules_to_save: list[str] | None = None
+
+
 def read_settings(folder: Path) -> Settings:
     raw = read_json(file := folder / ADAPTER_CONFIG)
     try:
         settings = msgspec.convert(raw, Settings)
+        msgspec.convert(raw, _Options)
     except msgspec.ValidationError as error:
         raise ModelError(f"{file} is not as peft writes it: {error}", SAVE_AGAIN) from error
     method = settings.peft_type
@@ -60,7 +76,9 @@ def read_settings(folder: Path) -> Settings:
             "Train with a method that changes weights, such as LoRA.",
         )
     if method not in _METHODS:
-        raise ModelError(f"{file} is of {method}, and only {', '.join(_METHODS)} are merged", SAVE_MERGED)
+        raise ModelError(
+            f"{file} has the peft_type {method!r}, and only {', '.join(_METHODS)} are merged", SAVE_MERGED
+        )
     if settings.task_type and settings.task_type not in AUTO_CLASSES:
         raise ModelError(
             f"{file} has the task_type {settings.task_type}, which is none of {', '.join(AUTO_CLASSES)}",

@@ -8,11 +8,12 @@ from peft import AdaLoraConfig, IA3Config, LoHaConfig, LoKrConfig, LoraConfig
 from safetensors.torch import load_file, save_file
 
 from pipeline.convert.checkpoint.adapters.loading import load_transformer
+from pipeline.convert.checkpoint.loading import load_network
 from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.checkpoint.steps import open_checkpoint
 from pipeline.core.errors import ModelError
 from tests.support.adapters import WORDS, edit_settings, save_adapter, save_base, save_tokenizer
-from tests.support.models import zoo_model
+from tests.support.models import signature_of, zoo_model
 
 CLASSIFIER, DECODER = "AutoModelForSequenceClassification", "AutoModelForCausalLM"
 LAYERS, MORE = ["q_proj", "v_proj"], len(WORDS) + 3
@@ -134,6 +135,7 @@ def test_labels_are_the_adapters_or_else_those_of_a_base_with_the_same_head(base
 def test_the_adapters_tokenizer_replaces_all_of_the_bases(opened, tmp_path):
     base = save_base(tmp_path / "base")
     (base / "vocab.txt").write_text("\n".join(WORDS))
+    (base / "chat_template.jinja").write_text("{{ messages }}")
     save_adapter(tmp_path / "adapter", base, "AutoModelForMaskedLM")
     save_tokenizer(tmp_path / "adapter", WORDS[::-1])
 
@@ -141,6 +143,30 @@ def test_the_adapters_tokenizer_replaces_all_of_the_bases(opened, tmp_path):
 
     assert (folder / "tokenizer.json").read_text() == (tmp_path / "adapter/tokenizer.json").read_text()
     assert not (folder / "vocab.txt").exists()
+    assert not (folder / "chat_template.jinja").exists()
+
+    save_tokenizer(tmp_path / "adapter", [*WORDS, "new"])
+    with pytest.raises(ModelError, match="has 29 tokens, and the embedding only 28 rows"):
+        opened(base)
+    (tmp_path / "adapter/tokenizer_config.json").write_text(json.dumps({"vocab": str(base / "vocab.txt")}))
+    with pytest.raises(ModelError, match="names a path as its vocab"):
+        opened(base)
+
+
+@pytest.mark.parametrize(("auto", "task"), [("AutoModel", "FEATURE_EXTRACTION"), (CLASSIFIER, "SEQ_CLS")])
+def test_a_sentence_embedder_keeps_its_pooling_unless_it_gets_a_head(auto, task, opened, tmp_path):
+    base = save_base(tmp_path / "base", "BertModel")
+    (base / "1_Pooling").mkdir()
+    (base / "1_Pooling/config.json").write_text('{"pooling_mode": "mean"}')
+    steps = {"Transformer": "", "Pooling": "1_Pooling"}
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in steps.items()]
+    (base / "modules.json").write_text(json.dumps(modules))
+    save_adapter(tmp_path / "adapter", base, auto, lora(task))
+
+    network = load_network(Source(opened(base)), signature_of(input_ids=("int64", 1, 2)))
+
+    outputs = network.run({"input_ids": torch.tensor([[2, 3]]).numpy()})
+    assert list(outputs) == ["logits" if task == "SEQ_CLS" else "sentence_embedding"]
 
 
 QUERY = "base_model.model.bert.encoder.layer.0.attention.self.query.lora_B.weight"
@@ -205,6 +231,7 @@ def test_new_rows_that_were_not_saved_are_never_random(bases, opened, tmp_path):
         ({"init_lora_weights": "pissa_niter_4"}, "cannot be repeated"),
         ({"task_type": "DANCING"}, "none of SEQ_CLS"),
         ({"revision": 3}, r"Expected `str \| null`, got `int` - at `\$.revision`"),
+        ({"use_rslora": "false"}, r"Expected `bool \| null`, got `str` - at `\$.use_rslora`"),
         ({"use_next_years_trick": True}, "use_next_years_trick, which peft .* does not know"),
         ({"target_modules": ["nothing"]}, "peft cannot apply .* to BertModel"),
         ({"auto_mapping": {"base_model_class": "pipeline"}}, "not a model of transformers"),
