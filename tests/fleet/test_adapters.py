@@ -9,6 +9,7 @@ from peft import LoraConfig
 
 import pipeline
 from pipeline.convert.checkpoint import loading
+from pipeline.convert.release.withdrawals import Withdrawal
 from pipeline.core.variants import Variant
 from pipeline.operations.rollback import roll_back
 from pipeline.reports.diff import compare
@@ -140,3 +141,12 @@ def test_a_base_that_is_not_on_the_hub_asks_for_base(fleet, hub):
 
     assert "hf://runs/final does not exist" in row.error
     assert "Set `base:`" in row.error
+
+
+def test_withdrawing_an_adapter_withdraws_neither_its_base_nor_a_sibling():
+    pair = {"adapter_model.safetensors": "a", ".base/model.safetensors": "b"}
+    entry = Withdrawal("cpu", "fp32", "release", "inputs", pair, "graph")
+
+    assert entry.has_checkpoint(pair, "other")
+    assert not entry.has_checkpoint({"model.safetensors": "b"}, "other")
+    assert not entry.has_checkpoint(pair | {"adapter_model.safetensors": "c"}, "other")
