@@ -105,7 +105,7 @@ def test_tensorrt_builds_both_profiles_with_one_embedding_table(mixed, precision
     assert conversion.engine(lowered)
 
 
-@pytest.mark.parametrize("model_type", ["mistral", "mixtral", "opt", "bloom"])
+@pytest.mark.parametrize("model_type", ["mistral", "mixtral", "opt", "bloom", "gemma4_text"])
 def test_pytorch_is_driven_like_a_graph(tmp_path, model_type):
     model, signature = save_decoder(tmp_path, model_type), described(tmp_path)
     assert_generates_as(model, signature, load_network(Source(tmp_path, loading=GENERATE), signature).run)

@@ -39,7 +39,7 @@ def flattened(cache: Any, prefix: str = "present", kind: str = "") -> dict[str, 
     """Under names such as `present.0.key`, or with a `kind` `present.0.decoder.key`."""
     return {
         ".".join(filter(None, (prefix, str(index), kind, part))): tensor
-        for index, layer in enumerate(cache.layers)
+        for index, layer in enumerate(_own_layers(cache))
         for part, tensor in zip(PARTS, (layer.keys, layer.values), strict=True)
     }
 
@@ -57,13 +57,21 @@ def require_keys_and_values(cache: Any, cls: Any) -> None:
     """A subclass holds more, such as a recurrent state, and the graph would silently drop that."""
     if cache is None:
         raise ModelError(f"{cls.__name__} keeps no cache of keys and values", ONE_PASS)
-    layers = cache.layers if type(cache) is DynamicCache else [cache]
+    layers = _own_layers(cache) if type(cache) is DynamicCache else [cache]
     if others := {type(layer) for layer in layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
         raise ModelError(
             f"{cls.__name__} keeps a state between tokens that is not just keys and values "
             f"({', '.join(sorted(other.__name__ for other in others))})",
             ONE_PASS,
         )
+
+
+def _own_layers(cache: Any) -> list[Any]:
+    """A model's last layers may attend to the keys of earlier ones, and keep none."""
+    layers = list(cache.layers)
+    while layers and type(layers[-1]).__name__ == "DummyLayer":  # by name, as older releases lack the class
+        layers.pop()
+    return layers
 
 
 def hollow(cls: Any, config: Any) -> Any:
