@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-BENCHMARKS := attention bags coverage fleet int8 large latency quantized scale shared_data vulkan
+BENCHMARKS := attention bags coverage fleet generate int8 large latency quantized scale shared_data vulkan
 
 .PHONY: demo test test-fast lint format docs $(BENCHMARKS:%=bench-%)
 

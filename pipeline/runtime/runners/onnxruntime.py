@@ -28,7 +28,7 @@ class Session:
     With `optimize=False` the nodes run as they are written: no fusions, and Q/DQ in float arithmetic.
     With `quantized_kernels=False` Q/DQ stays in float arithmetic, and the rest is optimized.
     With `arena=False` it holds no working memory between calls, which suits many sessions open at once.
-    With `spin=True` its threads stay awake between the nodes of a call, though not between calls.
+    `stepwise=True` suits a graph with a cache, whose calls are hundreds of short nodes at ever new sizes.
     """
 
     runs_on = f"onnxruntime {onnxruntime.__version__} on CPU"
@@ -40,16 +40,18 @@ class Session:
         optimize: bool = True,
         arena: bool = True,
         quantized_kernels: bool = True,
-        spin: bool = False,
+        stepwise: bool = False,
     ) -> None:
         if isinstance(model, Path) and model.is_dir():
             model = model / GRAPH_FILE
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads  # it ignores OMP_NUM_THREADS
         options.log_severity_level = _FATAL_ONLY
-        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # machines are shared
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
+        # Machines are shared, so threads spin only within a step, where waking one takes as long as a node.
+        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(stepwise)))
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_cpu_mem_arena = arena
+        options.enable_mem_pattern = arena and not stepwise  # it plans for each new size, and keeps the plan
         if not quantized_kernels:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
             options.add_session_config_entry("session.disable_double_qdq_remover", "1")
@@ -102,11 +104,13 @@ class OnnxRuntime:
         return None
 
     def open(self, folder: Path, threads: int = 1) -> Session:
-        return Session(folder, threads, spin=threads > 1 and _has_cache(folder))
+        return Session(folder, threads, stepwise=_has_cache(folder))
 
 
 def _has_cache(folder: Path) -> bool:
-    """A step of such a graph is hundreds of products, each hardly longer than the waking of a thread."""
     from pipeline.runtime.graph.storage import load_graph  # slow to import
 
-    return any(past_of(output.name or "") for output in load_graph(folder).graph.outputs)
+    try:
+        return any(past_of(output.name or "") for output in load_graph(folder).graph.outputs)
+    except ModelError:  # ONNX Runtime has the say on whether it loads
+        return False
