@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -97,7 +98,7 @@ class Genai:
             generator.generate_next_token()
         return generator.get_sequence(0)[len(tokens) :].copy()
 
-    def _started(self, tokens: list[int], most: int, **options: int):
+    def _started(self, tokens: list[int], most: int, **options: int) -> Any:
         settings = self._library.GeneratorParams(self._model)
         settings.set_search_options(max_length=len(tokens) + most, do_sample=False, **options)
         generator = self._library.Generator(self._model, settings)

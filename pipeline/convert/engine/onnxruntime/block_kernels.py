@@ -24,6 +24,7 @@ from pipeline.convert.graph.queries import (
     producer,
 )
 
+PRODUCT = "MatMulNBits"
 _INT8_COMPUTE = 4  # the accuracy level at which each block of the input is rounded to 8 bits
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 
@@ -102,9 +103,7 @@ def _multiply(node: ir.Node, blocks: _Blocks, packed: ir.Value, scales: ir.Value
     columns, count = scales.shape.numpy()
     bias = [None, None, bias] if (bias := input_of(node, 2)) else []
     inputs = [operand(node), packed, scales, *bias]
-    _replace(
-        node, "MatMulNBits", inputs, blocks, K=count * blocks.size, N=columns, accuracy_level=_INT8_COMPUTE
-    )
+    _replace(node, PRODUCT, inputs, blocks, K=count * blocks.size, N=columns, accuracy_level=_INT8_COMPUTE)
 
 
 def _look_up(node: ir.Node, blocks: _Blocks, packed: ir.Value, scales: ir.Value) -> None:

@@ -8,6 +8,7 @@ from pipeline.convert.engine.dialect import Dialect, Extra
 from pipeline.convert.engine.onnxruntime.block_kernels import fuse_block_weights
 from pipeline.convert.engine.onnxruntime.cpu_form import CpuWriter
 from pipeline.convert.engine.onnxruntime.decoder.attention import fuse_cached_attention, mark_shared_buffer
+from pipeline.convert.engine.onnxruntime.decoder.products import join_products
 from pipeline.convert.engine.onnxruntime.decoder.rms_norms import fuse_rms_norms
 from pipeline.convert.engine.onnxruntime.decoder.rotary import fuse_rotary
 from pipeline.convert.engine.onnxruntime.integer_kernels import (
@@ -44,6 +45,7 @@ class OnnxRuntimeDialect(Dialect):
         keep_residuals_out_of_norms,
         share_repeated_weights,
         share_tied_weights,
+        join_products,
         store_scales_in_fp16,
     )
     int8_in_blocks = True

@@ -79,14 +79,9 @@ def logits_of(generator, prompt=6):
 def test_each_layer_becomes_a_few_operators(decoder):
     model, _ = specialized(load_graph(decoder(FUSED).folder), "onnxruntime")
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
-    kinds = (
-        "GroupQueryAttention",
-        "RotaryEmbedding",
-        "SkipSimplifiedLayerNormalization",
-        "Softmax",
-        "Transpose",
-    )
-    assert [ops(model)[kind] for kind in kinds] == [2, 4, 4, 0, 0]
+    expected = {"GroupQueryAttention": 2, "RotaryEmbedding": 4, "SkipSimplifiedLayerNormalization": 4}
+    expected |= {"MatMul": 2 * 4 + 1, "Softmax": 0, "Transpose": 0}
+    assert {kind: ops(model)[kind] for kind in expected} == expected
 
 
 @pytest.mark.parametrize(("name", "kind"), [(FUSED, SharedCache), (UNFUSED, ArrayCache)])
