@@ -87,6 +87,26 @@ def test_a_decoder_is_proved_through_its_cache(converted):
     assert manifest.task_metrics.shapes.keys() == cases
 
 
+def test_a_release_for_a_cpu_loads_in_genai(converted):
+    import onnxruntime_genai as genai  # conftest.py has turned its telemetry off
+
+    cpu, gpu = (
+        converted.out / rows_of(converted.report)[name].release
+        for name in ("chat/cpu/fp32", "engine/gpu/fp32")
+    )
+    assert not (gpu / "genai_config.json").exists()
+    model = genai.Model(str(cpu))
+    prompt = genai.Tokenizer(model).encode("three ships").tolist()
+    with pipeline.load(cpu) as release:
+        assert "genai_config.json" in release.manifest.files
+        ours = release.generate_ids("three ships", max_new_tokens=12)
+    generator = genai.Generator(model, genai.GeneratorParams(model))
+    generator.append_tokens(prompt)
+    for _ in ours:
+        generator.generate_next_token()
+    assert generator.get_sequence(0).tolist() == prompt + ours
+
+
 def test_the_users_text_is_in_the_report_and_in_no_release(converted):
     page = (converted.out / "runs" / converted.report.run_id / "report.html").read_text()
     assert "Zelda" in page
