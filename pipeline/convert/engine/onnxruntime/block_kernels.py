@@ -55,6 +55,20 @@ def fuse_block_weights(model: ir.Model) -> int:
     return count
 
 
+def compute_steps_with_scales(model: ir.Model) -> int:
+    """Where a product's scales are computed, its steps are too, so that both are folded or neither is.
+
+    With graph optimization off, the kernel would pack stored steps without their scales, and give zeros.
+    """
+    products = (node for node in model.graph if (node.domain, node.op_type) == (DOMAIN, PRODUCT))
+    nodes = [node for node in products if operand(node, 1).is_initializer() and operand(node, 2).producer()]
+    for node in nodes:
+        steps = operand(node, 1)
+        same = insert_before(node, "Reshape", [steps, add_ints(node, 0, 0, -1)], f"{steps.name}/computed")
+        node.replace_input_with(1, same)
+    return len(nodes)
+
+
 def _is_plain_product(node: ir.Node) -> bool:
     if node.op_type != "Gemm":
         return node.op_type == "MatMul"

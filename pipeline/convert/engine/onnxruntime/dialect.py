@@ -5,7 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from pipeline.convert.engine.dialect import Dialect, Extra
-from pipeline.convert.engine.onnxruntime.block_kernels import fuse_block_weights
+from pipeline.convert.engine.onnxruntime.block_kernels import compute_steps_with_scales, fuse_block_weights
 from pipeline.convert.engine.onnxruntime.cpu_form import CpuWriter
 from pipeline.convert.engine.onnxruntime.decoder.attention import fuse_cached_attention, mark_shared_buffer
 from pipeline.convert.engine.onnxruntime.decoder.products import join_products
@@ -47,6 +47,7 @@ class OnnxRuntimeDialect(Dialect):
         share_tied_weights,
         join_products,
         store_scales_in_fp16,
+        compute_steps_with_scales,
     )
     int8_in_blocks = True
 

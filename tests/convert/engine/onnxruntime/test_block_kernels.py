@@ -1,8 +1,10 @@
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from pipeline.convert.graph.passes import cleanup
+from pipeline.runtime.runners.onnxruntime import Session
 from tests.support.graphs import floats, ops, parse, run, specialized
 
 TIED = """(int64[2, 3] tokens, float[5, 64] x) => (float[2, 3, 64] rows, float[5, 40] scores) {
@@ -46,6 +48,8 @@ def test_a_table_and_its_tied_head_are_packed_once(dtype):
     (rows, scores), (true_rows, true_scores) = run(fused, **inputs), run(model, **inputs)
     np.testing.assert_allclose(rows, true_rows, rtol=1e-3)
     assert_close_in_int8(scores, true_scores)
+    optimized = Session(ir.to_proto(fused).SerializeToString())
+    assert_close_in_int8(optimized(inputs)["scores"], true_scores)
 
 
 @TYPES
