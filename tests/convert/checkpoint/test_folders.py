@@ -362,3 +362,19 @@ def test_each_part_of_a_model_gets_an_attention_that_it_has(tmp_path, opened):
     inputs = {"pixel_values": Input(shape=("batch", 3, 32, 32))}
     signature, network, _ = opened(tmp_path, Overrides(inputs))
     assert network.run(made_up_inputs(signature, {"batch": 1}))["last_hidden_state"].shape == (1, 100, 16)
+
+
+@pytest.mark.parametrize("key", ["vocab", "vocab_file"])
+def test_a_tokenizer_may_not_take_its_vocabulary_from_elsewhere(tmp_path, key):
+    def describe_with(path, assets):
+        write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer", key: str(path)})
+        return describe(Source(folder), Overrides(), tmp_path / assets)
+
+    save_bert(folder := tmp_path / "model")
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.txt").write_text("\n".join(WORDS))
+    (tmp_path / "private.txt").write_text("\n".join([*WORDS[:5], "private"]))
+    with pytest.raises(ModelError, match=f"tokenizer_config.json names a path as its {key}"):
+        describe_with(tmp_path / "private.txt", "refused")
+    if key == "vocab_file":
+        assert describe_with("/of/another/machine/vocab.txt", "taken").inputs

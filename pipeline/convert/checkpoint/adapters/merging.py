@@ -26,7 +26,6 @@ def write_merged(base: Source, adapter: Path, bases_tokenizer: Path | None, out:
         raise ModelError(
             f"The adapter's base {base.folder} is {kind.value}", "Set `base:` to a transformers folder."
         )
-    tokens.refuse_paths(base.folder)
     state = attaching.read_weights(adapter, base.loading.trust_pickle)
     changes, config = heads.config_changes(base, adapter, state), transformers_folder.read_config(base)
     has_other_head = config.architectures not in (None, changes["architectures"])

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from pipeline.convert.checkpoint.locating import inside_folder, read_json
 from pipeline.convert.checkpoint.source import CONFIG_FILE, Loading, Source
+from pipeline.convert.checkpoint.tokenizer_files import open_tokenizer
 from pipeline.convert.checkpoint.weights.assigning import load_weights
 from pipeline.convert.data.preprocess.settings import TextSettings
-from pipeline.core.errors import ModelError, import_extra
+from pipeline.core.errors import ModelError
 
 _MODULES_FILE = "modules.json"
 _SETTINGS_FILE = "config_sentence_transformers.json"
@@ -116,9 +117,7 @@ def unpooled_tokens(source: Source) -> int:
             f"{file} leaves a prompt out of the pooling, and the model has no default prompt",
             f"Set default_prompt_name in {_SETTINGS_FILE}: the graph is made for that one prompt.",
         )
-    tokenizer = import_extra("transformers", "hub", "A prompt").AutoTokenizer.from_pretrained(
-        source.folder, trust_remote_code=source.loading.trust_remote_code
-    )
+    tokenizer = open_tokenizer(source.folder, source.loading.trust_remote_code)
     ids = tokenizer(settings.prompt.lower() if settings.lower_case else settings.prompt).input_ids
     return len(ids) - (ids[-1] in tokenizer.all_special_ids)
 

@@ -30,6 +30,7 @@ from pipeline.convert.checkpoint.locating import read_json, refuse_placeholder
 from pipeline.convert.checkpoint.module.end_tokens import end_token_read_by
 from pipeline.convert.checkpoint.module.network import find_submodule
 from pipeline.convert.checkpoint.source import PROCESSOR_FILES, Source
+from pipeline.convert.checkpoint.tokenizer_files import open_tokenizer
 from pipeline.convert.data.preprocess.settings import ProcessorSettings, TextSettings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, TensorSpec
@@ -83,7 +84,7 @@ def load_tokenizer(origin: Path, trusted: bool) -> Any:
     if not has_tokenizer(origin):
         raise ModelError(f"{origin} has no tokenizer", "Save one there with `tokenizer.save_pretrained`.")
     _refuse_broken(origin, ("tokenizer*.json", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model"))
-    tokenizer = library().AutoTokenizer.from_pretrained(origin, trust_remote_code=trusted)
+    tokenizer = open_tokenizer(origin, trusted)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     return tokenizer

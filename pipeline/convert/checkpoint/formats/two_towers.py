@@ -13,10 +13,11 @@ from torch import Tensor
 
 from pipeline.convert.checkpoint.description import SEQUENCE, Description, Overrides
 from pipeline.convert.checkpoint.formats import sentence_embedding, transformers_inputs
-from pipeline.convert.checkpoint.formats.transformers_folder import library, model_class, read_config
+from pipeline.convert.checkpoint.formats.transformers_folder import model_class, read_config
 from pipeline.convert.checkpoint.module.arguments import Call
 from pipeline.convert.checkpoint.module.user_errors import located
 from pipeline.convert.checkpoint.source import Source
+from pipeline.convert.checkpoint.tokenizer_files import open_tokenizer
 from pipeline.convert.data.preprocess.settings import TextSettings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import SIDES, dims_in
@@ -93,10 +94,7 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
     settings = found.preprocess if isinstance(found.preprocess, TextSettings) else None
     origin, trusted = overrides.tokenizer or source.folder, source.loading.trust_remote_code
     if not _depends_on_padding(cls, config, [spec.name for spec in found.inputs]):
-        end = (
-            settings
-            and library().AutoTokenizer.from_pretrained(origin, trust_remote_code=trusted).eos_token_id
-        )
+        end = settings and open_tokenizer(origin, trusted).eos_token_id
         return replace(found, preprocess=settings and msgspec.structs.replace(settings, end_token_id=end))
     length = found.dims[SEQUENCE].max
     if any(spec.shape[1:] != (length,) for spec in overrides.specs()):
