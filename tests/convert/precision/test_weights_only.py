@@ -116,7 +116,9 @@ def test_an_encoder_in_int4_on_both_backends(stages, width):
         onnx.checker.check_model(stages.folder(lowered) / "model.onnx", full_check=True)
         stored = sum(value.const_value.nbytes for value in subject.graph(lowered).initializers.values())
         assert stored < 1.05 * (WORDS + 4 * width) * 64 * 4.5 / 8  # each matrix once, with fp16 scales
-    assert subject.build(subject.lower("int4", "tensorrt-rtx")) > 0
+    lowered = subject.lower("int4", "tensorrt-rtx")
+    assert lowered.info.passes["pad_tied_tables"] == 1
+    assert subject.build(lowered) > 0
 
 
 def test_a_gemm_of_any_form(stages):
@@ -147,7 +149,7 @@ def two_branches():
             quiet = MatMul(a, w1)
             b = Tanh(quiet)
             faint = MatMul(b, w2)
-            y = Sub(loud, faint)
+            y = Add(loud, faint)
         }""",
         w0=weights(64, 64),
         w1=weights(64, 64, seed=1),

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.convert.graph.edit import add_constant, add_ints, insert_before, set_constant, take_over
+from pipeline.convert.graph.edit import add_constant, add_ints, insert_before, take_over
 from pipeline.convert.graph.names import FreshNames
 from pipeline.convert.graph.queries import constant, input_of, is_lookup, is_op, name_of, operand
 
@@ -30,8 +30,7 @@ def _readers(value: ir.Value, rows: int, axis: int = 0) -> list[ir.Node] | None:
         if node.graph is not value.graph:
             return None
         is_flip = is_op(node, "Transpose") and node.attributes.get_ints("perm") == (1, 0)
-        is_by_row = is_op(node, "DequantizeLinear") and node.attributes.get_int("axis", 1) == axis
-        if index == 0 and (is_flip or is_op(node, "Cast") or (is_by_row and _have_rows(node, 1, rows))):
+        if index == 0 and (is_flip or is_op(node, "Cast") or _scales_each_row(node, rows, axis)):
             if (further := _readers(node.outputs[0], rows, axis ^ is_flip)) is None:
                 return None
             found += [node, *further]
@@ -46,6 +45,14 @@ def _readers(value: ir.Value, rows: int, axis: int = 0) -> list[ir.Node] | None:
     return None if value.is_graph_output() else found
 
 
+def _scales_each_row(node: ir.Node, rows: int, axis: int) -> bool:
+    if not is_op(node, "DequantizeLinear"):
+        return False
+    if "block_size" in node.attributes:  # its axis is the one along which a row is cut
+        return (node.attributes.get_int("axis", 1), axis) == (1, 0) and constant(node.inputs[1]) is not None
+    return node.attributes.get_int("axis", 1) == axis and _have_rows(node, 1, rows)
+
+
 def _have_rows(node: ir.Node, first: int, rows: int) -> bool:
     """Whether its inputs from `first` on are constants with a value for each row."""
     arrays = [constant(value) for value in node.inputs[first:] if value is not None]
@@ -58,13 +65,16 @@ def _pad(table: ir.Value, rows: int, readers: list[ir.Node], fresh: FreshNames) 
         return np.concatenate([array, array[-1:].repeat(-rows % _ROWS_AT_ONCE, 0)])
 
     table.replace_all_uses_with(add_constant(readers[0], fresh(f"{table.name}/padded"), longer(table)))
+    padded: dict[ir.Value, ir.Value] = {}  # the table's readers may share its scales
     for node in readers:
         if is_lookup(node):
             _count_from_the_start(node, rows, fresh)
             continue
         for index in (1, 2) if is_op(node, "DequantizeLinear") else (2,):
             if value := input_of(node, index):
-                set_constant(node, index, longer(value), f"{value.name}/padded")
+                if value not in padded:
+                    padded[value] = add_constant(node, fresh(f"{value.name}/padded"), longer(value))
+                node.replace_input_with(index, padded[value])
         result = node.outputs[0]
         if is_op(node, "Gemm", "MatMul"):
             bounds = [add_ints(node, number) for number in (0, rows, -1)]

@@ -1,5 +1,6 @@
 """From a float graph and its calibration samples to its rounded weights."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,7 +27,7 @@ _VALUES_HELD = 1 << 25  # of one layer's input, over all the samples
 _LEAST_SAMPLES, _MOST_SAMPLES = 8, 4096
 _HELD_OUT = 1 / 6
 _RANKING_WORK = 3e10  # multiply-accumulates, of the samples on which each group is tried alone
-_RANKING_TOKENS = 96
+_LEAST_RANKED, _RANKING_TOKENS = 3, 96
 # Of max_kl, in an encoder-decoder. Each graph is tried by itself, on what the others give in float.
 _DECODER_SHARE, _ENCODER_SHARE = 0.5, 0.1
 
@@ -72,7 +73,8 @@ def round_weights(
     rejection = None
     if goal:
         unseen = rebatcher.batches(samples[:held] or samples)
-        few = _few(unseen, rebatcher, ranges, goal)
+        are_prompts = goal.tolerance.max_kl is not None and goal.logits and all(map(_prompt_length, unseen))
+        few = _few_prompts(unseen, rebatcher, matrices) if are_prompts else _few(unseen, rebatcher, ranges)
         least = goal.tolerance.min_quantized_share
         trials = (_trial(bench, some, goal, scratch) for some in (unseen, few))
         raised, missed = Raising(bench, fits, ranges, least).search(*trials)
@@ -119,22 +121,28 @@ def _trial(bench: Bench, batches: Sequence[Batch], goal: Goal, scratch: Path) ->
     return Trial(calls, ByDivergence(batches, bench.run(calls), limit, bool(goal.logits), scratch))
 
 
-def _few(batches: Sequence[Batch], rebatcher: Rebatcher, ranges: Ranges, goal: Goal) -> list[Batch]:
-    """Enough to rank the groups. The starts of several prompts say more than all of one."""
+def _few(batches: Sequence[Batch], rebatcher: Rebatcher, ranges: Ranges) -> list[Batch]:
+    """Enough to rank the groups."""
     affordable = _RANKING_WORK * ranges.samples / max(sum(ranges.multiply_accumulates.values()), 1)
-    few: list[Batch] = []
-    samples = 0.0
+    wanted, few = max(int(affordable), _LEAST_RANKED), []
     for batch in batches:
-        if samples >= affordable and sum(each.count for each in few) >= 3:
-            break
-        few.append(rebatcher.thinned(batch, max(int(affordable), 3)))
-        length = _prompt_length(batch) if goal.tolerance.max_kl is not None else 0
-        if length > _RANKING_TOKENS:
-            arrays = {
-                k: v[:, :_RANKING_TOKENS].copy() if v.ndim == 2 else v for k, v in few[-1].arrays.items()
-            }
-            few[-1] = replace(few[-1], arrays=arrays)
-        samples += few[-1].count * _RANKING_TOKENS / max(length, _RANKING_TOKENS)
+        if wanted > 0:
+            few.append(rebatcher.thinned(batch, wanted))
+            wanted -= batch.count
+    return few
+
+
+def _few_prompts(batches: Sequence[Batch], rebatcher: Rebatcher, matrices: Sequence[Matrix]) -> list[Batch]:
+    """The starts of several say more than all of one."""
+    affordable = _RANKING_WORK / sum(matrix.weights.size for matrix in matrices)
+    wanted, few = max(affordable, _LEAST_RANKED * _RANKING_TOKENS), []
+    for batch in batches:
+        if wanted > 0:
+            length = min(_prompt_length(batch), _RANKING_TOKENS)
+            some = rebatcher.thinned(batch, math.ceil(wanted / length))
+            arrays = {k: v[:, :length].copy() if v.size else v for k, v in some.arrays.items()}
+            few.append(replace(some, arrays=arrays))
+            wanted -= some.count * length
     return few
 
 
