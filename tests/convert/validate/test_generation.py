@@ -157,6 +157,21 @@ def test_a_changed_tolerance_only_judges_again(again):
     assert not ran(report)
 
 
+def test_only_the_weights_of_a_decoder_are_quantized(again):
+    again.models["chat"] |= {"precisions": ["int8", "int4"], "targets": ["cpu", "gpu"]}
+    report = again.run()
+    assert statuses(report) == {
+        f"chat/{target}/{precision}": status
+        for target, status in (("cpu", "validated"), ("gpu", "built"))
+        for precision in ("int8", "int4")
+    }, [row.error for row in report.variants]
+    for target in ("cpu", "gpu"):
+        wide, narrow = (rows_of(report)[f"chat/{target}/{precision}"] for precision in ("int8", "int4"))
+        assert 0 < wide.kl < 0.002 < narrow.kl < 0.1
+        assert wide.quantized_share == narrow.quantized_share == 1
+    assert [row.stage for row in report.stages].count("quantize") == 2
+
+
 def test_diff_sees_a_kl_that_grew(converted):
     worse = replace(converted.report, variants=[replace(row, kl=0.001) for row in converted.report.variants])
     [first, *_] = compare([converted.report], worse, Thresholds()).regressions
