@@ -13,6 +13,7 @@ from pipeline.convert.precision.layers import Layer
 from pipeline.convert.precision.pieces import Piece, cut
 from pipeline.convert.precision.quantize.tables import lookups_of
 from pipeline.core.batches import Arrays
+from pipeline.runtime.graph.storage import let_go_of_read_weights
 
 # What stands in for a matrix, as [input, output]. None leaves it as it is.
 Swap = Callable[[Matrix], np.ndarray | None]
@@ -54,6 +55,7 @@ class Section:
         """In place, so that the old states and the new are never all in memory."""
         for index, state in enumerate(self.run(states, swap)):
             states[index] = state
+        let_go_of_read_weights()
 
 
 class Bench:

@@ -67,7 +67,7 @@ def round_weights(
     held = max(round(len(samples) * _HELD_OUT), min(len(samples) // 2, _LEAST_SAMPLES)) if goal else 0
     bench = Bench(model, matrices, options.threads, _judged_outputs(model, goal))
     calls = [batch.arrays for batch in rebatcher.batches(samples[held:])]
-    fits = fit(bench, matrices, calls, options.numerics.bits)
+    fits = fit(bench, matrices, calls, options.numerics.bits, scratch)
 
     raised: list[Matrix] = []
     rejection = None
@@ -87,7 +87,7 @@ def round_weights(
             )
     for matrix, each in fits.items():
         layers = [layer.name for layer in matrix.layers]
-        if rounded := each.wide if matrix in raised else each.narrow:
+        if rounded := each.wide() if matrix in raised else each.narrow():
             scheme.add(out, layers, name_of(matrix.table) if matrix.table else None, rounded)
         if matrix in raised:
             scheme.reasons |= dict.fromkeys(matrix.names, f"in {name} it adds too much error")
@@ -108,10 +108,10 @@ def _samples_needed(matrices: Sequence[Matrix], ranges: Ranges) -> int:
 
 
 def _judged_outputs(model: ir.Model, goal: Goal | None) -> list[str]:
-    """None stands for all. Of a graph that generates, the cache is left out."""
-    if goal and goal.tolerance.max_kl is not None:
-        return list(goal.logits)[:1] or [name_of(model.graph.outputs[0])]
-    return []
+    """An empty list stands for all. Of a graph that generates, the cache is left out."""
+    if goal and goal.tolerance.max_kl is None:
+        return []
+    return list(goal.logits if goal else ())[:1] or [name_of(model.graph.outputs[0])]
 
 
 def _trial(bench: Bench, batches: Sequence[Batch], goal: Goal, scratch: Path) -> Trial:
@@ -143,7 +143,7 @@ def _few_prompts(batches: Sequence[Batch], rebatcher: Rebatcher, matrices: Seque
             arrays = {k: v[:, :length].copy() if v.size else v for k, v in some.arrays.items()}
             few.append(replace(some, arrays=arrays))
             wanted -= some.count * length
-    return few
+    return rebatcher.batches(rebatcher.subset(few, _MOST_SAMPLES))
 
 
 def _prompt_length(batch: Batch) -> int:

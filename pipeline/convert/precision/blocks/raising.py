@@ -82,7 +82,7 @@ class Raising:
         return errors
 
     def _rounded(self, raised: set[Matrix], matrix: Matrix) -> np.ndarray | None:
-        rounded = self._fits[matrix].wide if matrix in raised else self._fits[matrix].narrow
+        rounded = self._fits[matrix].wide() if matrix in raised else self._fits[matrix].narrow()
         return rounded.values() if rounded else None
 
     def _noisy(self, group: Group, matrix: Matrix) -> np.ndarray | None:
@@ -90,8 +90,8 @@ class Raising:
         if matrix not in group:
             return None
         fit = self._fits[matrix]
-        values = fit.narrow.values()
-        if fit.wide:
-            values -= fit.wide.values()
+        values = fit.narrow().values()
+        if wide := fit.wide():
+            values -= wide.values()
             values += matrix.weights
         return values

@@ -4,8 +4,10 @@ A matrix is [input, output] here, and a block is a run of inputs in one output's
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from pipeline.core.precisions import PRECISIONS
 
@@ -15,8 +17,8 @@ _ROWS_AT_ONCE = 64
 _VALUES_AT_ONCE = 1 << 21
 _VALUES_IN_CACHE = 1 << 16
 _LEAST_DAMPING = 0.01
-_DAMPING = 0.5
-_MAKE_UP = 0.6
+_DAMPING = 0.5  # is added to that when there are just as many rows as inputs
+_MAKE_UP = 0.6  # of the drift that earlier layers cause. Some of what the samples show of it is chance.
 _SAMPLED_OUTPUTS = 128
 
 
@@ -27,6 +29,13 @@ class Rounded:
     bits: int
     steps: np.ndarray  # int8
     scales: np.ndarray  # float32, [blocks or 1, output]
+
+    def save(self, file: Path) -> None:
+        save_file({"steps": self.steps, "scales": np.ascontiguousarray(self.scales)}, file)
+
+    @classmethod
+    def load(cls, file: Path, bits: int) -> "Rounded":
+        return cls(bits, **load_file(file))
 
     def values(self) -> np.ndarray:
         values = self.steps.astype(np.float32)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
-from safetensors.numpy import load_file, save_file
 
 from pipeline.convert.precision.blocks.rounding import Rounded
 
@@ -19,7 +18,7 @@ class StoredMatrix:
     file: str
 
     def read(self, folder: Path) -> Rounded:
-        return Rounded(self.bits, **load_file(folder / self.file))
+        return Rounded.load(folder / self.file, self.bits)
 
 
 @dataclass
@@ -30,7 +29,7 @@ class WeightScheme:
 
     def add(self, folder: Path, layers: list[str], table: str | None, rounded: Rounded) -> None:
         stored = StoredMatrix(layers, table, rounded.bits, f"{len(self.matrices):05d}.safetensors")
-        save_file({"steps": rounded.steps, "scales": rounded.scales.copy()}, folder / stored.file)
+        rounded.save(folder / stored.file)
         self.matrices.append(stored)
 
     def save(self, folder: Path) -> None:
