@@ -71,7 +71,9 @@ class Genai:
                 "--extra_options",
                 "hf_token=false",
             ]
-            subprocess.run([*command, *options], check=True, stdout=subprocess.DEVNULL)
+            built = subprocess.run([*command, *options], capture_output=True, text=True, check=False)
+            if built.returncode:
+                sys.exit(f"The builder of onnxruntime-genai failed:\n{built.stderr[-4000:]}")
         self.megabytes, self._library = megabytes(folder), onnxruntime_genai
         config = self._library.Config(str(folder))
         config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": 1}}}}))
