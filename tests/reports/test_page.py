@@ -129,3 +129,11 @@ def test_a_run_that_was_interrupted_at_once(show):
     page = show(run(interrupted=True))
     expect(page.locator("h1")).to_contain_text("Interrupted")
     expect(page.locator("#timeline")).to_contain_text("No stage had to run")
+
+
+def test_continuations_stand_side_by_side_as_text(show):
+    texts = ["Once <b>upon</b>", "<img src=x> a time", "</script> a hill"]
+    page = show(run(variant("chat", kl=0.05, tokens_per_second=40.0, continuations=texts)))
+    expect(page.locator(".cell")).to_contain_text("KL 0.05")
+    page.click(".cell")
+    expect(page.locator("#detail td.prose")).to_have_text(texts)
