@@ -58,6 +58,14 @@ def test_an_encoders_images_are_resized_as_its_release_does_without_pytorch(tmp_
     assert load_settings(tmp_path / "described" / ENCODER / "assets/preprocess").backend == "pil"
 
 
+def test_an_encoder_does_not_answer_for_its_pooler_or_the_decoder(tmp_path):
+    save_trocr(tmp_path / "model")
+    source, _, signatures = described(tmp_path)
+    network = load_network(replace(source, graph=ENCODER), signatures[ENCODER])
+    own = [name for name, weight in network.model.named_parameters() if id(weight) not in network.elsewhere]
+    assert own and all(name.startswith("encoder.") and "pooler" not in name for name in own)
+
+
 def test_dims_set_what_is_read_and_what_is_written(tmp_path):
     save_text_model(tmp_path / "model", "bart")
     _, _, signatures = described(tmp_path, prompt=40, sequence=20)

@@ -27,7 +27,9 @@ def call_of(graph: str, outputs: Sequence[str | int] = ()) -> Call:
 def weights_elsewhere(module: Any, graph: str) -> set[int]:
     """The ids of the weights that the other graphs answer for. A step uses none that the first call skips."""
     every, encoders = (set(map(id, part.parameters())) for part in (module, module.get_encoder()))
-    return {ENCODER: every - encoders, FIRST_DECODER: encoders, STEP_DECODER: every}[graph]
+    # A decoder reads all the states, and never the encoder's summary of them.
+    pooler = {id(weight) for name, weight in module.get_encoder().named_parameters() if "pooler." in name}
+    return {ENCODER: (every - encoders) | pooler, FIRST_DECODER: encoders, STEP_DECODER: every}[graph]
 
 
 def _encode(module: Any, inputs: Tensors) -> dict[str, Tensor]:
