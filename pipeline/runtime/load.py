@@ -45,9 +45,11 @@ class LoadedRelease:
             for name, signature in signatures.items()
         }
         self._writer: Writer | None = None
+        self._untold_settings: tuple[str, ...] = ()
         if isinstance(manifest.task, Generating):
             writer = Writer(Generator(signatures, runners), manifest.task.decoding, folder / _PREPROCESS)
             self._writer = resources.enter_context(closing(writer))
+            self._untold_settings = manifest.task.decoding.ignored
         self.close = weakref.finalize(self, resources.close)
 
     def __call__(self, inputs: Mapping[str, Any]) -> Arrays:
@@ -105,6 +107,14 @@ class LoadedRelease:
                 f"{self.manifest.variant} does not generate",
                 "Call it with a dict of arrays. To generate with a decoder, give it `task: generate` in the "
                 "zoo and run again.",
+            )
+        ignored, self._untold_settings = self._untold_settings, ()
+        if ignored:
+            warnings.warn(
+                f"The checkpoint of {self.manifest.variant} asks for {', '.join(ignored)}, which `generate` "
+                "does not carry out. Its text may differ from that of transformers.",
+                RuntimeWarning,
+                stacklevel=3,
             )
         return self._writer
 

@@ -128,6 +128,16 @@ def test_a_text_that_fills_the_context_is_not_cut_in_silence(model):
         assert model.generate_ids("Hello") == model.generate_ids("Hello", max_new_tokens=CONTEXT - 5)
 
 
+def test_a_setting_that_is_not_carried_out_is_told_once(tmp_path):
+    task = Generate(Decoding(ignored=("num_beams", "stop_strings")))
+    with pipeline.load(release(tmp_path, toy_decoder(), task), threads=1) as model:
+        with pytest.warns(RuntimeWarning, match="asks for num_beams, stop_strings, which") as told:
+            for _ in range(2):
+                model.generate("Hello", max_new_tokens=2)
+                list(model.stream("Hello", max_new_tokens=2))
+        assert [warning.filename for warning in told] == [__file__]
+
+
 @pytest.mark.parametrize(
     ("prompts", "options", "says"),
     [
