@@ -16,6 +16,7 @@ from pipeline.reports.diff import compare
 from pipeline.reports.thresholds import Thresholds
 from pipeline.runtime.checkout import check_out
 from pipeline.runtime.judging.replay import replay
+from pipeline.runtime.runners.shared_cache import SharedCache
 from pipeline.runtime.verify import verify
 from pipeline.store import open_store
 from tests.support.fleet import CPU, Fleet, InProcess, ran, rtx, statuses
@@ -222,6 +223,19 @@ def test_a_graph_that_ignores_an_input_is_rejected(again, monkeypatch, tmp_path,
     assert (row.status, row.deployed_error, row.warnings) == ("rejected", None, [])
     assert miss in row.error
     assert again.current("chat/cpu/fp32") == before
+
+
+def test_a_runner_that_gives_generate_the_wrong_logits_is_not_published(again, monkeypatch):
+    sound_extend = SharedCache.extend
+
+    def extend(cache, runner, inputs, *, last_only):
+        return sound_extend(cache, runner, inputs, last_only=False)[:, : 1 if last_only else None]
+
+    monkeypatch.setattr(SharedCache, "extend", extend)
+    again.models = {"first": again.models["chat"] | {"name": "first", "validation": {"samples": 16}}}
+    [row] = again.run().variants
+    assert (row.status, row.release) == ("failed", None)
+    assert "last logits change when they are fetched alone" in row.error
 
 
 def test_a_deployed_release_is_held_to_a_tighter_max_kl(again):

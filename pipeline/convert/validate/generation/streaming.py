@@ -18,6 +18,7 @@ from pipeline.runtime.judging.figures import Figures, Metrics
 from pipeline.runtime.runners.protocol import LOGITS
 
 STEPS = "steps through the cache"
+_SAME = 0.01  # between the logits of two equal calls, since an engine need not add in one order
 # From an unpadded text, an encoder's sample and a count: the logits after that many last tokens.
 Original = Callable[[np.ndarray, Arrays, int], np.ndarray]
 
@@ -43,9 +44,26 @@ def compare(generator: Generator, trials: Iterable[Trial], truth: Path) -> Metri
                 tallies[trial.case].add(token)
                 if not trial.case and column >= trial.prompt:
                     tallies[STEPS].add(token)
+        if not number:
+            _require_same_last_logits(generator, trial)
     figures = {case: {LOGITS: tally.figures()} for case, tally in tallies.items()}
     outputs = figures.pop("")
     return Metrics(samples=tallies[""].tokens, outputs=outputs, shapes=figures)
+
+
+def _require_same_last_logits(generator: Generator, trial: Trial) -> None:
+    """`generate` asks only for a prompt's last logits, which a runner may fetch in a way of its own."""
+
+    def last(*, alone: bool) -> np.ndarray:
+        with generator.start(trial.source, capacity=trial.prompt) as sequences:
+            tokens, mask = trial.tokens[:, : trial.prompt], trial.mask[:, : trial.prompt]
+            return sequences.feed(tokens, mask, last_only=alone)[:, -1]
+
+    if not np.allclose(last(alone=True), last(alone=False), rtol=_SAME, atol=_SAME, equal_nan=True):
+        raise ModelError(
+            "A prompt's last logits change when they are fetched alone, as `generate` fetches them",
+            "The fault is in the backend, and not in the model. Use another target.",
+        )
 
 
 def _logits(generator: Generator, trial: Trial) -> Iterator[tuple[int, np.ndarray]]:
