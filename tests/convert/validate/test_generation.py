@@ -88,6 +88,22 @@ def test_a_decoder_is_proved_through_its_cache(converted):
     assert manifest.task_metrics.shapes.keys() == cases
 
 
+def test_genai_takes_a_batch_that_is_padded_on_the_right(converted):
+    import onnxruntime_genai as genai
+
+    folder = converted.out / rows_of(converted.report)["chat/cpu/fp32"].release
+    model, prompts = genai.Model(str(folder)), ["a", "Once upon", "It was a dark and stormy night, and"]
+    tokens, settings = genai.Tokenizer(model).encode_batch(prompts), genai.GeneratorParams(model)
+    settings.set_search_options(batch_size=3)
+    generator = genai.Generator(model, settings)
+    generator.append_tokens(tokens.as_numpy())
+    for _ in range(8):
+        generator.generate_next_token()
+    with pipeline.load(folder) as release:
+        expected = release.generate_ids(prompts, max_new_tokens=8)
+    assert [generator.get_sequence(row)[-8:].tolist() for row in range(3)] == expected
+
+
 def test_a_release_for_a_cpu_loads_in_genai(converted):
     import onnxruntime_genai as genai  # conftest.py has turned its telemetry off
 
