@@ -88,7 +88,8 @@ def where(error: BaseException) -> str:
 
 def summary(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0][:400]}"
+    told = lines[:2] if lines[0].endswith(":") else lines[:1]
+    return f"{type(error).__name__}: {' '.join(line.strip() for line in told)[:400]}"
 
 
 def located(error: BaseException) -> str:

@@ -6,6 +6,7 @@ import torchvision
 from torch import nn
 
 from pipeline.convert.checkpoint.module.network import Network
+from pipeline.convert.checkpoint.module.user_errors import summary
 from pipeline.convert.graph.export.first_difference import explain_batches
 from pipeline.convert.graph.export.size_assumptions import settle
 from pipeline.convert.graph.export.tracing import capture
@@ -74,3 +75,7 @@ def test_a_wrong_graph_names_the_operator_and_not_a_harmless_branch(tmp_path):
     assert re.search(blamed, explain_batches(tmp_path / "wrong", network, [inputs], tmp_path))
     with pytest.raises(ModelError, match=f"exported graph is wrong at batch = 4. It {blamed}"):
         settle(doubts, model, network, NET_SIGNATURE, tmp_path)
+
+
+def test_a_message_that_opens_a_list_keeps_its_first_item():
+    assert summary(ValueError("These were found:\n  one\n  two")) == "ValueError: These were found: one"
