@@ -30,7 +30,7 @@ def test_fp8_is_allowed_on_cards_that_have_it_and_on_unknown_ones(capability):
 
 def test_a_cpu_judges_a_graph_as_it_is_deployed_only_where_that_hides_nothing():
     as_deployed = {(b.name, p) for b in TRAITS.values() for p in b.precisions if not b.is_emulated(p)}
-    assert as_deployed == {("onnxruntime", "fp32"), ("onnxruntime", "int8")}
+    assert as_deployed == {("onnxruntime", precision) for precision in ("fp32", "int8", "int4")}
 
 
 def test_the_installed_version_is_the_one_that_the_runtime_reports(rtx):

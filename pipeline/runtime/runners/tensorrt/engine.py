@@ -94,16 +94,16 @@ class Engine:
     def new_cache(self, capacity: int) -> DeviceCache:
         return DeviceCache(self._stream.new_buffers(), capacity)
 
-    def run_on_cache(self, inputs: Arrays, cache: DeviceCache, *, last_only: bool) -> np.ndarray:
+    def run_on_cache(self, inputs: Arrays, held: DeviceCache, *, last_only: bool) -> np.ndarray:
         """The logits. The past is read where it lies on the device, and the present is left there."""
-        kept = {name: cache.kept[name] for name in self._inputs if name in cache.kept}
+        kept = {name: held.kept[name] for name in self._inputs if name in held.kept}
         feed = {name: self._input(name, inputs) for name in self._inputs if name not in kept}
         with self._lock:
             self._bind_inputs(feed, kept)
             present = {}
             for name in self._outputs:
                 if past := past_of(name):
-                    present[past] = cache.place(past, self._shape_of(name), self._dtypes[name].itemsize)
+                    present[past] = held.place(past, self._shape_of(name), self._dtypes[name].itemsize)
                     self._bind(name, present[past].address)
                 else:
                     self._bind_output(name)
@@ -116,7 +116,7 @@ class Engine:
                 for index, row in enumerate(logits):
                     self._stream.download(LOGITS, row, offset=((index + 1) * new - 1) * row.nbytes)
             self._stream.synchronize()
-        cache.kept |= present
+        held.kept |= present
         return logits
 
     def _bind_inputs(self, feed: Arrays, kept: Mapping[str, OnDevice]) -> None:
