@@ -77,6 +77,7 @@ def save_graph(model: ir.Model, folder: Path, elsewhere: Mapping[str, FileOffset
         weights = {}
     with (folder / GRAPH_FILE).open("wb") as stream:
         wire.write_model(stream, proto, weights)
+    let_go_of_read_weights()  # onnxscript's rules keep the last graph that they saw, into later stages
 
 
 def weights_of(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:

@@ -5,6 +5,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
+import psutil
 import pytest
 
 from pipeline.core.errors import ModelError
@@ -52,6 +53,16 @@ def test_loading_copies_no_weights(tmp_path, max_inline_bytes):
 
     assert peak < weight.nbytes / 10
     np.testing.assert_array_equal(weight, floats(1024, 1024))
+
+
+def test_a_graph_that_a_library_keeps_holds_none_of_its_weights_once_it_is_saved(tmp_path, max_inline_bytes):
+    save_graph(linear(1024), tmp_path / "first")
+    kept = load_graph(tmp_path / "first")
+    save_graph(kept, tmp_path / "second")
+
+    mapped = [part for part in psutil.Process().memory_maps() if part.path.startswith(str(tmp_path))]
+    assert mapped and sum(part.rss for part in mapped) == 0
+    np.testing.assert_array_equal(kept.graph.initializers["w"].const_value.numpy(), floats(1024, 1024))
 
 
 @pytest.mark.parametrize(

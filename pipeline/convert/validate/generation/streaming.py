@@ -35,12 +35,13 @@ def spool_truth(original: Original, trials: Iterable[Trial], folder: Path) -> No
 def compare(generator: Generator, trials: Iterable[Trial], truth: Path) -> Metrics:
     tallies: dict[str, _Tally] = defaultdict(_Tally)
     for number, trial in enumerate(trials):
-        rows, width = np.flatnonzero(trial.compared.any(axis=1)), trial.tokens.shape[1]
-        expected = {row: np.load(truth / f"{number}-{row}.npy", mmap_mode="r") for row in rows}
+        width = trial.tokens.shape[1]
         for column, logits in _logits(generator, trial):
             for row in np.flatnonzero(trial.compared[:, column]):
                 following = trial.tokens[row, column + 1] if column + 1 < width else None
-                token = _compared(logits[row], expected[row][column - width], following)
+                # Mapped anew for each token, since the pages that were read stay with a mapping.
+                expected = np.load(truth / f"{number}-{row}.npy", mmap_mode="r")[column - width]
+                token = _compared(logits[row], expected, following)
                 tallies[trial.case].add(token)
                 if not trial.case and column >= trial.prompt:
                     tallies[STEPS].add(token)
