@@ -22,8 +22,10 @@ _ARROW_TYPES = {
     str: pa.string(),
     float: pa.float64(),
     int: pa.int64(),
+    bool: pa.bool_(),
     list[str]: pa.list_(pa.string()),
     dict[str, str]: pa.map_(pa.string(), pa.string()),
+    dict[str, float]: pa.map_(pa.string(), pa.float64()),
 }
 
 

@@ -45,6 +45,20 @@ class VariantRow:
     tokens_compared: int | None = None
     tokens_per_second: float | None = None
     continuations: list[str] = field(default_factory=list)  # in threes: a prompt, PyTorch's, and its own
+    # On the user's labels, over `task_samples` of them:
+    task_metric: str | None = None
+    task_score: float | None = None
+    reference_score: float | None = None  # PyTorch's
+    task_drop: float | None = None  # positive is worse, whichever way the metric runs
+    task_drop_low: float | None = None  # these two are its 95% confidence interval
+    task_drop_high: float | None = None
+    task_samples: int | None = None
+    task_samples_available: int | None = None
+    task_conclusive: bool | None = None  # False where the samples are too few to tell
+    recommended: bool = False  # the one to deploy, of its model on its target
+    recommended_reason: str | None = None
+    limits: dict[str, float] = field(default_factory=dict)  # by the column that each one limits
+    log: str | None = None  # of the stage that explains its status, relative to the run's folder
 
     @property
     def variant(self) -> Variant:
