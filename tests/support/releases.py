@@ -7,7 +7,6 @@ import shutil
 
 import onnx
 
-from pipeline.convert.data.layout import Layout
 from pipeline.convert.engine.build_stage import Build
 from pipeline.convert.engine.probe_stage import Probe
 from pipeline.convert.release.golden.golden_stage import SampledGolden
@@ -20,6 +19,7 @@ from pipeline.core.tolerance import Limits
 from pipeline.core.variants import Variant
 from pipeline.runtime.current import Current, promote
 from pipeline.runtime.manifest import FileDigest, GraphRecord, Manifest, Provenance, release_id
+from pipeline.runtime.preprocess.layout import Layout
 from pipeline.runtime.runners.onnxruntime import Session
 from pipeline.runtime.sealed import seal, unseal
 from pipeline.store import open_store

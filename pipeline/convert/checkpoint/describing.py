@@ -9,13 +9,6 @@ from pipeline.convert.checkpoint.description import Description, Overrides, reso
 from pipeline.convert.checkpoint.formats import image_range, timm_folder
 from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, Kind, kind_of
 from pipeline.convert.checkpoint.source import Source
-from pipeline.convert.data.preprocess.settings import (
-    AudioSettings,
-    ImageSettings,
-    PreprocessSettings,
-    TextSettings,
-    save_settings,
-)
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
 from pipeline.core.tasks import (
@@ -26,6 +19,13 @@ from pipeline.core.tasks import (
     OnePass,
     TwoTowers,
     folder_of,
+)
+from pipeline.runtime.preprocess.settings import (
+    AudioSettings,
+    ImageSettings,
+    PreprocessSettings,
+    TextSettings,
+    save_settings,
 )
 
 

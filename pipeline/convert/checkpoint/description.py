@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pipeline.convert.data.preprocess.settings import PreprocessSettings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, Profile, Signature, TensorSpec, dims_in, sum_of, terms_of
+from pipeline.runtime.preprocess.settings import PreprocessSettings
 from pipeline.zoo.schema import Dim, Input, Preprocess
 
 BATCH = "batch"

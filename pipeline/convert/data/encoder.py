@@ -5,22 +5,23 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
-from pipeline.convert.data.batches.batching import Padding
 from pipeline.convert.data.batches.reservoir import Reservoir
 from pipeline.convert.data.batches.spool import Parked
-from pipeline.convert.data.conforming import Warnings, as_array, by_input, cast, in_order, samples_in
-from pipeline.convert.data.layout import Layout, Sample, shown_inputs
-from pipeline.convert.data.preprocess.preprocessing import Preprocessor, load_preprocessor
-from pipeline.convert.data.preprocess.settings import TextSettings, load_settings
 from pipeline.convert.data.readers.factories import factory_records
 from pipeline.convert.data.readers.pairs import TowerReading
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.selection import file_records
-from pipeline.convert.data.records import DataSource, FactorySource, Record, SampleError, is_media
+from pipeline.convert.data.records import DataSource, FactorySource, Record, SampleError
 from pipeline.convert.data.stand_ins import StandIns
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
+from pipeline.runtime.preprocess.conforming import Warnings, as_array, by_input, cast, in_order, samples_in
+from pipeline.runtime.preprocess.layout import Layout, Sample, shown_inputs
+from pipeline.runtime.preprocess.preprocessing import Preprocessor, load_preprocessor
+from pipeline.runtime.preprocess.raw import is_media
+from pipeline.runtime.preprocess.settings import TextSettings, load_settings
+from pipeline.runtime.preprocess.stacking import Padding
 
 _MASK_NAMES = ("attention_mask", "input_mask", "mask")
 

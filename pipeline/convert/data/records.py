@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pipeline.core.errors import SampleError as SampleError
+from pipeline.runtime.preprocess.raw import RawKind
 
-RawKind = Literal["images", "text", "audio"]  # what a model's preprocessing takes
 MEDIA_SUFFIXES: dict[RawKind, tuple[str, ...]] = {
     "images": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"),
     "audio": (".wav", ".flac", ".ogg", ".mp3"),
@@ -23,22 +23,6 @@ class Record(NamedTuple):
 
     where: str
     value: Any
-
-
-@dataclass(frozen=True)
-class Chat:
-    """A conversation, which a decoder's chat template makes a text of."""
-
-    messages: list[dict[str, Any]]
-
-
-def is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(m, dict) and "role" in m for m in value)
-
-
-def is_media(value: Any) -> bool:
-    """A file, its bytes, or a PIL image."""
-    return isinstance(value, Path | bytes) or hasattr(value, "getbands")
 
 
 class DataFile(NamedTuple):

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from pipeline.convert.data.batches.batching import stretched
-from pipeline.convert.data.layout import Layout
-from pipeline.convert.data.preprocess.preprocessing import Preprocessor
 from pipeline.convert.data.records import SampleError
 from pipeline.core.batches import Arrays
 from pipeline.core.made_up import is_known, made_up_inputs, with_end_tokens
+from pipeline.runtime.preprocess.layout import Layout
+from pipeline.runtime.preprocess.preprocessing import Preprocessor
 
 
 @dataclass(frozen=True)

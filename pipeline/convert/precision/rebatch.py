@@ -6,11 +6,11 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from pipeline.convert.data.batches.batching import stack
 from pipeline.convert.data.batches.spool import digest_of_arrays
-from pipeline.convert.data.layout import Layout, Sample
 from pipeline.core.batches import Arrays, Batch
 from pipeline.core.signature import Signature
+from pipeline.runtime.preprocess.layout import Layout, Sample
+from pipeline.runtime.preprocess.stacking import stack
 
 # Small calls keep activations in the CPU's cache, and memory flat whatever the zoo's batch size.
 _INPUT_VALUES_IN_A_CALL = 1 << 11

@@ -10,13 +10,13 @@ from typing import ClassVar
 import numpy as np
 
 from pipeline.convert.checkpoint.model_stage import ModelStage
-from pipeline.convert.data.batches.batching import Padding
 from pipeline.convert.validate.check_stage import Measured
 from pipeline.convert.validate.measure import summarize
 from pipeline.core.batches import Arrays, Batch, read_batches, write_batches
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature, TensorSpec
 from pipeline.core.tasks import Graph, TwoTowers
+from pipeline.runtime.preprocess.stacking import Padding
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact

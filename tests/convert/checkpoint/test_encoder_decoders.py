@@ -9,11 +9,11 @@ from pipeline.convert.checkpoint.describing import describe_graphs, task_of
 from pipeline.convert.checkpoint.description import Overrides
 from pipeline.convert.checkpoint.loading import load_network
 from pipeline.convert.checkpoint.source import Loading, Source
-from pipeline.convert.data.preprocess.settings import load_settings
 from pipeline.core.errors import ModelError
 from pipeline.core.tasks import ENCODER, STEP_DECODER
 from pipeline.runtime.generation.search import generate_tokens
 from pipeline.runtime.generation.sequences import Generator
+from pipeline.runtime.preprocess.settings import load_settings
 from pipeline.zoo.schema import Dim, Input
 from tests.support.encoder_decoders import save_text_model, save_trocr, save_whisper
 from tests.support.generation import TEXTS, byte_tokenizer

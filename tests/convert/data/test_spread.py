@@ -11,11 +11,11 @@ from pyarrow import feather
 from safetensors.numpy import save_file
 
 from pipeline.convert.data import encoder
-from pipeline.convert.data.layout import Layout
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.selection import file_records
 from pipeline.convert.data.records import FileSource
 from pipeline.core.errors import ModelError
+from pipeline.runtime.preprocess.layout import Layout
 from tests.support.samples import Sampled, factory, signature
 
 ROWS = 2560  # ten times the samples taken, so that even steps would see one phase in ten

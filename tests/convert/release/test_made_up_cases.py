@@ -8,12 +8,12 @@ import pytest
 from onnx import numpy_helper
 
 import pipeline
-from pipeline.convert.data.layout import Layout
 from pipeline.convert.release.golden.made_up_cases import made_up_cases
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.tolerance import Limits
 from pipeline.runtime.golden_cases import read_case
 from pipeline.runtime.judging.replay import signal_misses
+from pipeline.runtime.preprocess.layout import Layout
 from pipeline.zoo.schema import DEFAULT_TOLERANCES
 from tests.support.backend_graphs import graph, normal, signature_of
 from tests.support.releases import rewritten

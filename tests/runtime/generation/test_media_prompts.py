@@ -9,12 +9,12 @@ import soundfile
 import transformers as tf
 from PIL import Image
 
-from pipeline.convert.data.layout import Layout
-from pipeline.convert.data.preprocess.preprocessing import load_preprocessor
-from pipeline.convert.data.preprocess.settings import ProcessorSettings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, Signature, TensorSpec
 from pipeline.runtime.generation.prompts import Reader
+from pipeline.runtime.preprocess.layout import Layout
+from pipeline.runtime.preprocess.preprocessing import load_preprocessor
+from pipeline.runtime.preprocess.settings import ProcessorSettings
 
 pytestmark = pytest.mark.slow
 

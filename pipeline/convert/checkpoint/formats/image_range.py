@@ -6,9 +6,9 @@ from dataclasses import replace
 import msgspec
 
 from pipeline.convert.checkpoint.description import Description, Overrides
-from pipeline.convert.data.preprocess.image_sizes import clamped
-from pipeline.convert.data.preprocess.settings import ImageSettings
 from pipeline.core.signature import SIDES, DimRange
+from pipeline.runtime.preprocess.image_sizes import clamped
+from pipeline.runtime.preprocess.settings import ImageSettings
 from pipeline.zoo.schema import Preprocess
 
 

@@ -12,8 +12,8 @@ from pipeline.convert.checkpoint.locating import inside_folder, read_json
 from pipeline.convert.checkpoint.source import CONFIG_FILE, Loading, Source
 from pipeline.convert.checkpoint.tokenizer_files import open_tokenizer
 from pipeline.convert.checkpoint.weights.assigning import load_weights
-from pipeline.convert.data.preprocess.settings import TextSettings
 from pipeline.core.errors import ModelError
+from pipeline.runtime.preprocess.settings import TextSettings
 
 _MODULES_FILE = "modules.json"
 _SETTINGS_FILE = "config_sentence_transformers.json"

@@ -7,9 +7,9 @@ from typing import Any
 from pipeline.convert.checkpoint.description import BATCH, Description, Overrides
 from pipeline.convert.checkpoint.locating import read_json
 from pipeline.convert.checkpoint.source import CONFIG_FILE, Source
-from pipeline.convert.data.preprocess.settings import ImageSettings
 from pipeline.core.errors import ModelError, import_extra
 from pipeline.core.signature import Signature, TensorSpec
+from pipeline.runtime.preprocess.settings import ImageSettings
 
 
 def describe(source: Source, overrides: Overrides) -> Description:

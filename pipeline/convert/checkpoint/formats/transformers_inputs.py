@@ -31,9 +31,9 @@ from pipeline.convert.checkpoint.module.end_tokens import end_token_read_by
 from pipeline.convert.checkpoint.module.network import find_submodule
 from pipeline.convert.checkpoint.source import PROCESSOR_FILES, Source
 from pipeline.convert.checkpoint.tokenizer_files import open_tokenizer
-from pipeline.convert.data.preprocess.settings import ProcessorSettings, TextSettings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import DimRange, TensorSpec
+from pipeline.runtime.preprocess.settings import ProcessorSettings, TextSettings
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 

@@ -18,10 +18,10 @@ from pipeline.convert.checkpoint.module.arguments import Call
 from pipeline.convert.checkpoint.module.user_errors import located
 from pipeline.convert.checkpoint.source import Source
 from pipeline.convert.checkpoint.tokenizer_files import open_tokenizer
-from pipeline.convert.data.preprocess.settings import TextSettings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import SIDES, dims_in
 from pipeline.core.tasks import TwoTowers
+from pipeline.runtime.preprocess.settings import TextSettings
 
 _OUTPUTS = ("text_embeds", "image_embeds", "logits_per_image")
 ONE_TOWER = "Convert one tower with `submodule:`, or set `architecture:` to a factory that builds the model."

@@ -18,11 +18,11 @@ from pipeline.convert.checkpoint.generation.sizes import NEW, PAST, profiles_of
 from pipeline.convert.checkpoint.module.arguments import Call
 from pipeline.convert.checkpoint.module.user_errors import located
 from pipeline.convert.checkpoint.source import CONFIG_FILE, Source
-from pipeline.convert.data.preprocess.settings import TextSettings, save_settings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature, TensorSpec, sum_of
 from pipeline.core.tasks import Generate
 from pipeline.runtime.generation.settings import decoding_of
+from pipeline.runtime.preprocess.settings import TextSettings, save_settings
 
 _PAST = "past_key_values"
 

@@ -14,11 +14,11 @@ from pipeline.convert.checkpoint.generation import cache, settings
 from pipeline.convert.checkpoint.generation.sizes import NEW, PAST, PROMPT, encoder_decoder_sizes
 from pipeline.convert.checkpoint.module.user_errors import located
 from pipeline.convert.checkpoint.source import CONFIG_FILE, Source
-from pipeline.convert.data.preprocess.settings import ProcessorSettings, TextSettings, save_settings
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Axis, Signature, TensorSpec, dims_in
 from pipeline.core.tasks import ENCODER, FIRST_DECODER, STEP_DECODER, EncodeAndGenerate
 from pipeline.runtime.generation.settings import decoding_of
+from pipeline.runtime.preprocess.settings import ProcessorSettings, TextSettings, save_settings
 
 _PROBED_TOKENS = 3
 _OTHER_WAYS = "Set `submodule: encoder`, or give `inputs:` for one pass through both."

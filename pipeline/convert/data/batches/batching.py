@@ -1,30 +1,14 @@
 """Stacking samples into batches that lie within a profile."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import count, cycle, islice
 
 import numpy as np
 
 from pipeline.convert.data.batches.spool import Parked, digest_of_arrays
-from pipeline.convert.data.layout import Layout, Sample
 from pipeline.core.batches import Arrays, Batch
-
-
-@dataclass(frozen=True)
-class Padding:
-    """How the model's sequences are padded."""
-
-    values: Mapping[str, float] = field(default_factory=dict)  # by input; empty if the model cannot tell
-    is_text: bool = False  # the first and last token mark the ends
-
-    def fit(self, name: str, array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-        """Cut or padded at the end of each axis."""
-        if array.shape == tuple(shape):
-            return array
-        cut = array[tuple(slice(size) for size in shape)]
-        missing = [(0, size - have) for size, have in zip(shape, cut.shape, strict=True)]
-        return np.pad(cut, missing, constant_values=self.values.get(name, 0))
+from pipeline.runtime.preprocess.layout import Layout, Sample
+from pipeline.runtime.preprocess.stacking import Padding, stack
 
 
 def stretched(array: np.ndarray, shape: Sequence[int], keep_ends: bool = False) -> np.ndarray:
@@ -37,14 +21,6 @@ def stretched(array: np.ndarray, shape: Sequence[int], keep_ends: bool = False) 
             positions = np.r_[0, 1 + np.arange(size - 2) % (have - 2), have - 1]
         array = np.take(array, positions, axis)
     return array
-
-
-def stack(rows: Sequence[Arrays], layout: Layout) -> Arrays:
-    axes = {spec.name: layout.batch_axis(spec) for spec in layout.signature.inputs}
-    return {
-        name: rows[0][name] if axis is None else np.concatenate([row[name] for row in rows], axis)
-        for name, axis in axes.items()
-    }
 
 
 def samples_a_batch(samples: int, size: int) -> int:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle
 
-from pipeline.convert.data.batches.batching import Padding, stack, stretched
+from pipeline.convert.data.batches.batching import stretched
 from pipeline.convert.data.batches.spool import Parked
-from pipeline.convert.data.layout import Layout, Sample
 from pipeline.convert.data.readers.spread import spread
 from pipeline.convert.data.stand_ins import StandIns
 from pipeline.core.batches import Arrays, Batch
+from pipeline.runtime.preprocess.layout import Layout, Sample
+from pipeline.runtime.preprocess.stacking import Padding, stack
 
 _SEED = 1000  # apart from the seeds of random validation batches
 

@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from pipeline.convert.data.batches.spool import Parked, park
-from pipeline.convert.data.layout import Sample
+from pipeline.runtime.preprocess.layout import Sample
 
 _SIGMAS = 6  # a correlation this far from none is not chance
 

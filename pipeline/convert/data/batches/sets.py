@@ -8,10 +8,10 @@ from pipeline.convert.data.batches.batching import batches, samples_a_batch
 from pipeline.convert.data.batches.corners import corner_batches
 from pipeline.convert.data.batches.spool import Parked
 from pipeline.convert.data.encoder import Encoder
-from pipeline.convert.data.layout import Layout
 from pipeline.convert.data.samples_stage import Sampled
 from pipeline.convert.data.stand_ins import StandIns
 from pipeline.core.batches import Batch, write_batches
+from pipeline.runtime.preprocess.layout import Layout
 
 _HELD_OUT_SHARE = 0.2
 _MAX_RANDOM_BATCHES = 8

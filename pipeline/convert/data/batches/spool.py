@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 
-from pipeline.convert.data.layout import Sample
+from pipeline.runtime.preprocess.layout import Sample
 
 
 def digest_of_arrays(arrays: Iterable[np.ndarray]) -> bytes:

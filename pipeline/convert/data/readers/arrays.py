@@ -16,12 +16,12 @@ import numpy as np
 from numpy.lib import format as npy
 from safetensors import SafetensorError, safe_open
 
-from pipeline.convert.data.conforming import in_order, wrong_shape
-from pipeline.convert.data.layout import shown_shape
 from pipeline.convert.data.readers.reading import MAX_SAMPLE_BYTES, Reading, blamed_on, too_large
 from pipeline.convert.data.readers.spread import Part
 from pipeline.convert.data.records import DataFile, Record, SampleError
 from pipeline.core.signature import TensorSpec
+from pipeline.runtime.preprocess.conforming import in_order, wrong_shape
+from pipeline.runtime.preprocess.layout import shown_shape
 
 _PARSE_ERRORS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, SafetensorError, NotImplementedError)
 _LARGE_MEMBER_BYTES = 2**22

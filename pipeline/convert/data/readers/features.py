@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.convert.data.conforming import some
-from pipeline.convert.data.layout import shown_inputs
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.records import SampleError
 from pipeline.core.signature import TensorSpec
 from pipeline.core.wording import plural
+from pipeline.runtime.preprocess.conforming import some
+from pipeline.runtime.preprocess.layout import shown_inputs
 
 _NO_FEATURE = re.compile(
     r"|unnamed: \d+|__index_level_\d+__|id|index|idx|row(_?(id|number))?|labels?|targets?", re.IGNORECASE

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pipeline.convert.data.conforming import by_input, some
-from pipeline.convert.data.layout import shown_inputs
 from pipeline.convert.data.readers.reading import Reading, among
-from pipeline.convert.data.records import MEDIA_SUFFIXES, Record, SampleError, is_media
+from pipeline.convert.data.records import MEDIA_SUFFIXES, Record, SampleError
+from pipeline.runtime.preprocess.conforming import by_input, some
+from pipeline.runtime.preprocess.layout import shown_inputs
+from pipeline.runtime.preprocess.raw import is_media
 
 T = TypeVar("T")
 

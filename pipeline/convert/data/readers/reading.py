@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, is_dataclass
 from typing import Any, TypeVar
 
-from pipeline.convert.data.conforming import Warnings, by_input, in_order, some
-from pipeline.convert.data.layout import Layout
-from pipeline.convert.data.records import Chat, DataFile, RawKind, Record, SampleError, is_chat, is_media
+from pipeline.convert.data.records import DataFile, Record, SampleError
 from pipeline.core.nesting import dotted, entries_of
 from pipeline.runtime.media import unreadable
+from pipeline.runtime.preprocess.conforming import Warnings, by_input, in_order, some
+from pipeline.runtime.preprocess.layout import Layout
+from pipeline.runtime.preprocess.raw import Chat, RawKind, is_chat, is_media
 from pipeline.zoo.text.tree import suggestion
 
 T = TypeVar("T")

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.convert.data.conforming import as_array
 from pipeline.convert.data.readers.features import feature_columns, named_columns, unflattened
 from pipeline.convert.data.readers.pairs import TowerReading
 from pipeline.convert.data.readers.reading import Reading, blamed_on
 from pipeline.convert.data.readers.spread import Part, spread
 from pipeline.convert.data.records import DataFile, Record, SampleError
 from pipeline.core.nesting import holds_any
+from pipeline.runtime.preprocess.conforming import as_array
 
 # Parquet is decoded from the start of a row group, so of a large set only some groups are sampled.
 _BYTES_TO_READ = 2**26

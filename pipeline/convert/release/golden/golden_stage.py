@@ -6,7 +6,6 @@ from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
-from pipeline.convert.data.layout import Layout
 from pipeline.convert.release.golden.lookalikes import lookalikes
 from pipeline.convert.release.golden.made_up_cases import made_up_cases
 from pipeline.convert.release.golden.outlines import load_outlines, outline, save_outlines
@@ -14,6 +13,7 @@ from pipeline.core.batches import Run, count_samples, read_batches
 from pipeline.core.signature import Signature
 from pipeline.runtime.golden_cases import GoldenCase, read_case, write_case
 from pipeline.runtime.judging.replay import FEWEST_SAMPLES, figures_on
+from pipeline.runtime.preprocess.layout import Layout
 from pipeline.scheduler.stage import Stage
 from pipeline.scheduler.workspace import Workspace
 from pipeline.store.artifact import Artifact

@@ -8,12 +8,12 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from pipeline.convert.data.layout import Layout
 from pipeline.convert.release.golden.made_up_cases import MakeInputs
 from pipeline.convert.release.golden.outlines import Columns, Mask, Outline
 from pipeline.core.batches import Arrays
 from pipeline.core.made_up import made_up_array
 from pipeline.core.signature import TensorSpec
+from pipeline.runtime.preprocess.layout import Layout
 
 # `calm` keeps near the centre, `wide` swings through zero to twice the size, and `plain` ignores the outline.
 Style = Literal["alike", "calm", "wide", "plain"]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipeline.convert.data.batches.spool import digest_of_arrays
-from pipeline.convert.data.layout import Layout
 from pipeline.core.batches import Arrays, Batch, Run
 from pipeline.core.errors import ModelError
 from pipeline.runtime.golden_cases import GoldenCase
@@ -15,6 +14,7 @@ from pipeline.runtime.judging.comparison import by_sample
 from pipeline.runtime.judging.figures import finite
 from pipeline.runtime.judging.matching import detectors
 from pipeline.runtime.judging.replay import FEWEST_SAMPLES, MOST_UNMATCHED, figures_on
+from pipeline.runtime.preprocess.layout import Layout
 
 MakeInputs = Callable[[Mapping[str, int], int], Arrays]  # from the dims' sizes and a seed
 

@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from pipeline.convert.data.layout import Layout
 from pipeline.core.batches import Batch
 from pipeline.core.signature import TensorSpec
+from pipeline.runtime.preprocess.layout import Layout
 
 MIN_SAMPLES = 8  # fewer distinct ones give only the order of magnitude of the whole input
 

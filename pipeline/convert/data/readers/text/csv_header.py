@@ -4,9 +4,9 @@ import csv
 import re
 from typing import NamedTuple
 
-from pipeline.convert.data.conforming import some
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.records import SampleError
+from pipeline.runtime.preprocess.conforming import some
 
 LINES_SEARCHED = 20
 

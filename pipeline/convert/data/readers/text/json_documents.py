@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pipeline.convert.data.conforming import some
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.records import SampleError
+from pipeline.runtime.preprocess.conforming import some
 
 # As data sets, pandas and model servers call their list of samples.
 _USUAL_KEYS = frozenset(

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.convert.data.conforming import some
 from pipeline.convert.data.readers.features import feature_columns, unflattened
 from pipeline.convert.data.readers.reading import Reading, blamed_on
 from pipeline.convert.data.readers.spread import Part
@@ -22,6 +21,7 @@ from pipeline.convert.data.readers.text.lines import (
 )
 from pipeline.convert.data.records import DataFile, Record, SampleError
 from pipeline.core.errors import ModelError
+from pipeline.runtime.preprocess.conforming import some
 
 
 def json_parts(files: list[DataFile], reading: Reading) -> list[Part]:

@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeline.convert.data.layout import Layout, Sample, shown_inputs, shown_shape
-from pipeline.convert.data.records import SampleError
 from pipeline.core.batches import Arrays
+from pipeline.core.errors import SampleError
 from pipeline.core.signature import Signature, TensorSpec, size_of
 from pipeline.core.wording import plural
+from pipeline.runtime.preprocess.layout import Layout, Sample, shown_inputs, shown_shape
 
 T = TypeVar("T")
 Warnings = dict[str, None]  # a set that keeps its order

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.convert.data.batches.batching import Padding
-from pipeline.convert.data.conforming import as_array, for_inputs
-from pipeline.convert.data.layout import Layout, shown_inputs
-from pipeline.convert.data.preprocess.image_sizes import clamped, size_within
-from pipeline.convert.data.preprocess.settings import ImageSettings
-from pipeline.convert.data.records import RawKind, SampleError, is_media
 from pipeline.core.batches import Arrays
-from pipeline.core.errors import import_extra
+from pipeline.core.errors import SampleError, import_extra
 from pipeline.core.signature import DimRange
 from pipeline.runtime.media import CHANNEL_COUNTS, from_pixels, pillow, read_image
+from pipeline.runtime.preprocess.conforming import as_array, for_inputs
+from pipeline.runtime.preprocess.image_sizes import clamped, size_within
+from pipeline.runtime.preprocess.layout import Layout, shown_inputs
+from pipeline.runtime.preprocess.raw import RawKind, is_media
+from pipeline.runtime.preprocess.settings import ImageSettings
+from pipeline.runtime.preprocess.stacking import Padding
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MADE_UP_SIDE = 256

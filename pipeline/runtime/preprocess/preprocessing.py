@@ -7,19 +7,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pipeline.convert.data.batches.batching import Padding
-from pipeline.convert.data.layout import Layout
-from pipeline.convert.data.preprocess.audio import AudioPreprocessor
-from pipeline.convert.data.preprocess.images import ImagePreprocessor, ImageProcessor
-from pipeline.convert.data.preprocess.settings import (
+from pipeline.core.batches import Arrays
+from pipeline.runtime.preprocess.audio import AudioPreprocessor
+from pipeline.runtime.preprocess.images import ImagePreprocessor, ImageProcessor
+from pipeline.runtime.preprocess.layout import Layout
+from pipeline.runtime.preprocess.raw import RawKind
+from pipeline.runtime.preprocess.settings import (
     AudioSettings,
     ImageSettings,
     PreprocessSettings,
     TextSettings,
 )
-from pipeline.convert.data.preprocess.tokens import TextPreprocessor
-from pipeline.convert.data.records import RawKind
-from pipeline.core.batches import Arrays
+from pipeline.runtime.preprocess.stacking import Padding
+from pipeline.runtime.preprocess.tokens import TextPreprocessor
 
 
 class Preprocessor(Protocol):

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.convert.data.batches.batching import Padding
-from pipeline.convert.data.conforming import for_inputs
-from pipeline.convert.data.layout import Layout
-from pipeline.convert.data.preprocess.settings import TextSettings
-from pipeline.convert.data.records import Chat, RawKind, SampleError
 from pipeline.core.batches import Arrays
-from pipeline.core.errors import import_extra
+from pipeline.core.errors import SampleError, import_extra
+from pipeline.runtime.preprocess.conforming import for_inputs
+from pipeline.runtime.preprocess.layout import Layout
+from pipeline.runtime.preprocess.raw import Chat, RawKind
+from pipeline.runtime.preprocess.settings import TextSettings
+from pipeline.runtime.preprocess.stacking import Padding
 
 # A factory's model may call its inputs `ids`, `mask` or `segments`.
 _PRODUCT_BY_WORD = {

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.convert.data.batches.batching import Padding
-from pipeline.convert.data.conforming import for_inputs
-from pipeline.convert.data.layout import Layout
-from pipeline.convert.data.records import RawKind
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import import_extra
 from pipeline.runtime.media import read_recording
+from pipeline.runtime.preprocess.conforming import for_inputs
+from pipeline.runtime.preprocess.layout import Layout
+from pipeline.runtime.preprocess.raw import RawKind
+from pipeline.runtime.preprocess.stacking import Padding
 
 MAX_SECONDS = 60  # of one recording; the rest is not read
 _MADE_UP_SECONDS = 10
