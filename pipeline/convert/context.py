@@ -70,7 +70,10 @@ class Steps(Protocol):
     ) -> Eventual[T]:
         """`target` and `precision` label its row. `part` tells apart the stages of one name and label."""
 
-    async def skip(self, stage: str, reason: str, *, target: str, precision: Precision) -> None: ...
+    async def skip(
+        self, stage: str, reason: str, *, target: str, precision: Precision, log: str = ""
+    ) -> str | None:
+        """Returns where the log was saved, relative to the run's folder."""
 
     async def listing(self, uri: str, part: str) -> Fetch:
         """What is at a location, of which nothing has been read."""

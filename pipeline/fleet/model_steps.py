@@ -121,9 +121,12 @@ class ModelSteps:
     async def has(self, pin: Pin) -> bool:
         return self.resolver.executor is not None and await self.resolver.executor.has(pin)
 
-    async def skip(self, stage: str, reason: str, *, target: str, precision: Precision) -> None:
+    async def skip(
+        self, stage: str, reason: str, *, target: str, precision: Precision, log: str = ""
+    ) -> str | None:
         slot = _Slot(self.model.name, target, precision, self.graph, stage, "")
-        await self._report(slot, slot.row("skipped", reason))
+        await self._report(slot, row := slot.row("skipped", reason), log)
+        return row.log
 
     async def listing(self, uri: str, part: str) -> Fetch:
         return await self._listed(self.resolver.listings.files(uri), part)

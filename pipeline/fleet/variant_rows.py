@@ -42,8 +42,9 @@ def variant_row(
         row.speedup = 1.0
     elif attempt.timed:
         row.speedup = attempt.timed.speedup
+    row.limits = _limits(order, row)
     if stop:
-        row.status, row.failed_stage = stop.status, stop.stage
+        row.status, row.failed_stage, row.log = stop.status, stop.stage, stop.log
         row.error = hidden(stop.message) + (f"\nLog: runs/{run_id}/{stop.log}" if stop.log else "")
     if settled.deployed_error:
         row.deployed_error = hidden(settled.deployed_error)
@@ -60,6 +61,24 @@ def layer_rows(order: Order, attempt: Attempt) -> list[LayerRow]:
         if made.lowered and made.lowered.info
         for layer in made.lowered.info.layers
     ]
+
+
+def _limits(order: Order, row: VariantRow) -> dict[str, float]:
+    """Of the figures that the row has."""
+    limits = order.limits(generates=row.tokens_compared is not None)
+    by_column = {
+        "cosine": limits.min_cosine,
+        "relative_error": limits.max_relative_error,
+        "signal_error": limits.max_signal_error,
+        "top1_agreement": limits.min_top1_agreement,
+        "matched_share": limits.min_matched_share,
+        "kl": limits.max_kl,
+    }
+    return {
+        column: limit
+        for column, limit in by_column.items()
+        if limit is not None and getattr(row, column) is not None
+    }
 
 
 def _warnings(made: Made) -> list[str]:

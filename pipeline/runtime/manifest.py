@@ -14,6 +14,7 @@ import msgspec
 from pipeline.core.errors import NotFoundError
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.layout import own_path
+from pipeline.core.scores import TaskScore
 from pipeline.core.signature import Signature
 from pipeline.core.tasks import ONLY_GRAPH, OnePass, Task
 from pipeline.core.tolerance import Limits
@@ -79,6 +80,7 @@ class Manifest:
     graphs: dict[str, GraphRecord]
     task_metrics: Metrics | None = None  # of what the task computes from the graphs together
     tokens_per_second: float | None = None  # of a model that generates, where its artifacts ran
+    quality: TaskScore | None = None  # on the user's labels
     shows_args: bool = False  # whether the file holds the `args` of a metric, as only older ones do
 
     @property
@@ -113,11 +115,14 @@ class _Proof:
     graphs: dict[str, _GraphProof]
     task_metrics: Metrics | None = None
     tokens_per_second: float | None = None
+    quality: TaskScore | None = None
 
 
 def _sealed(record: Manifest | _Proof, task: Task) -> bytes:
     content = msgspec.to_builtins(record)
     content.pop("shows_args", None)
+    if record.quality is None:
+        del content["quality"]
     if not isinstance(task, OnePass):
         return seal(content, NEWEST_FORMAT)
     of_format_2 = ("task", "graphs", "task_metrics", "tokens_per_second")
@@ -158,6 +163,7 @@ def write_validation(store: Store, release: str, measured: Manifest) -> None:
         graphs,
         measured.task_metrics,
         measured.tokens_per_second,
+        measured.quality,
     )
     store.write(validation_path(measured.variant, release), _sealed(proof, measured.task))
 
@@ -175,4 +181,5 @@ def as_proven(store: Store, release: str, manifest: Manifest) -> Manifest:
         graphs={name: replace(graph, **vars(proof.graphs[name])) for name, graph in manifest.graphs.items()},
         task_metrics=proof.task_metrics,
         tokens_per_second=proof.tokens_per_second,
+        quality=proof.quality or manifest.quality,
     )

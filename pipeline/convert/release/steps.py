@@ -15,6 +15,7 @@ from pipeline.convert.release.inputs import describe_inputs, inputs_digest
 from pipeline.convert.release.publish_stage import Publish
 from pipeline.convert.release.servers import new_needs
 from pipeline.convert.release.standing import Standing
+from pipeline.convert.validate.rejection_log import rejection_log
 from pipeline.convert.validate.validate_stage import Validate
 from pipeline.runtime.current import Current, promote
 from pipeline.runtime.manifest import Manifest, release_id, write_validation
@@ -91,7 +92,11 @@ class Releaser:
             settled = replace(await self._keep(standing, "rolled back"), warnings=(str(why),))
         else:
             doing = Publish.name if attempt.graphs else "fetch"
-            settled = Settled(why if isinstance(why, Stop) else Stop.of(why, doing))
+            stop = why if isinstance(why, Stop) else Stop.of(why, doing)
+            if stop.status == "rejected":
+                log = await self._skip(stop.status, rejection_log(self.order, attempt, stop))
+                stop = replace(stop, log=log)
+            settled = Settled(stop)
         if standing is None:
             return settled
         if isinstance(why, HeldBackError) and why.may_be_other_code:
@@ -133,6 +138,6 @@ class Releaser:
         _, target, precision = self.order.variant
         await self.steps.run(stage, target=target, precision=precision)
 
-    async def _skip(self, reason: str) -> None:
+    async def _skip(self, reason: str, log: str = "") -> str | None:
         _, target, precision = self.order.variant
-        await self.steps.skip(Publish.name, reason, target=target, precision=precision)
+        return await self.steps.skip(Publish.name, reason, target=target, precision=precision, log=log)
