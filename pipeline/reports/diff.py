@@ -1,17 +1,21 @@
 """What changed between two runs, and which of the changes are regressions."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
 from rich.text import Text
 
+from pipeline.convert.release.withdrawals import read_withdrawals
 from pipeline.core import wording
+from pipeline.core.errors import FleetError
 from pipeline.core.variants import Variant
 from pipeline.reports.rows import RunReport, VariantRow
 from pipeline.reports.run_files import read_run, recorded_runs
 from pipeline.reports.thresholds import Thresholds
 from pipeline.reports.views.terminal import line
+from pipeline.runtime.manifest import read_manifest
 from pipeline.store import Store
 from pipeline.zoo.names import is_chosen
 
@@ -20,6 +24,7 @@ MAX_RUNS_BACK = 30
 ERROR_NOISE = 1e-4
 SIGNAL_NOISE = 0.01
 LATENCY_NOISE_MS = 0.1
+_STYLES = {"regressed": "bold red", "rolled back": "yellow", "changed": "cyan"}
 
 
 @dataclass
@@ -28,6 +33,17 @@ class Change:
     regressions: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     inputs: list[str] | None = None  # those that changed; None if there is nothing to compare
+    before: VariantRow | None = None
+    after: VariantRow | None = None
+    is_rollback: bool = False
+
+    @property
+    def is_nothing(self) -> bool:
+        return not (self.regressions or self.notes or self.inputs)
+
+    @property
+    def kind(self) -> str:
+        return "regressed" if self.regressions else "rolled back" if self.is_rollback else "changed"
 
     @property
     def cause(self) -> str:
@@ -53,10 +69,12 @@ class Diff:
         baseline = self.earlier[0]
         if len(self.earlier) > 1:
             baseline += f" (and {wording.plural(len(self.earlier) - 1, 'earlier run')}, for what it left out)"
-        regressed = len(self.regressions)
-        others = {"changed": len(self.changes) - regressed, "unchanged": self.unchanged}
-        counts = wording.tally({"regressed": regressed, **others, "not compared": self.not_compared})
-        return f"Variants since {baseline}: {counts}."
+        return f"Variants since {baseline}: {tally(self.changes, self.unchanged, self.not_compared)}."
+
+
+def tally(changes: Sequence[Change], unchanged: int, not_compared: int = 0) -> str:
+    counts = {kind: sum(change.kind == kind for change in changes) for kind in _STYLES}
+    return wording.tally({**counts, "unchanged": unchanged, "not compared": not_compared})
 
 
 def baseline_runs(store: Store, run_id: str) -> list[RunReport]:
@@ -69,8 +87,13 @@ def baseline_runs(store: Store, run_id: str) -> list[RunReport]:
     return runs
 
 
-def compare(earlier: Sequence[RunReport], later: RunReport, thresholds: Thresholds) -> Diff:
-    """Each variant is compared with its row in the first of `earlier` that says anything of it."""
+def compare(
+    earlier: Sequence[RunReport], later: RunReport, thresholds: Thresholds, store: Store | None = None
+) -> Diff:
+    """Each variant is compared with its row in the first of `earlier` that says anything of it.
+
+    Only the `store` can tell that a change was a rollback.
+    """
     before: dict[Variant, VariantRow] = {}
     for position, run in enumerate(earlier):
         for variant, row in _finished(run).items():
@@ -82,7 +105,8 @@ def compare(earlier: Sequence[RunReport], later: RunReport, thresholds: Threshol
     for variant in sorted(before.keys() | after.keys()):
         old, new = before.get(variant), after.get(variant)
         if old and new:
-            change = _change(old, new, thresholds)
+            is_rollback = store is not None and _was_rolled_back(store, old, new)
+            change = compare_rows(old, new, thresholds, is_rollback=is_rollback)
         elif old and _covers(later, variant):
             change = Change(variant, notes=["removed"])
         elif new and any(_covers(run, variant) for run in earlier):
@@ -92,23 +116,28 @@ def compare(earlier: Sequence[RunReport], later: RunReport, thresholds: Threshol
         else:
             not_compared += 1
             continue
-        if change.regressions or change.notes or change.inputs:
-            changes.append(change)
-        else:
+        change.before, change.after = old, new
+        if change.is_nothing:
             unchanged += 1
+        else:
+            changes.append(change)
     changes.sort(key=lambda change: not change.regressions)
     return Diff([run.run_id for run in earlier], later.run_id, changes, unchanged, not_compared)
 
 
 def diff_lines(diff: Diff) -> Iterator[Text]:
-    for change in diff.changes:
-        kind = line("regressed ", "bold red") if change.regressions else line("changed   ", "cyan")
+    return change_lines(diff.changes, f"Run {diff.later}. {diff.headline}")
+
+
+def change_lines(changes: Sequence[Change], headline: str) -> Iterator[Text]:
+    for change in changes:
         cause = f"  ({change.cause})" if change.cause else ""
+        kind = line(f"{change.kind:9} ", _STYLES[change.kind])
         yield Text.assemble(kind, line(str(change.variant)), line(cause, "dim"))
         yield from (line(f"  {text}") for text in (*change.regressions, *change.notes))
-    if diff.changes:
+    if changes:
         yield line()
-    yield line(f"Run {diff.later}. {diff.headline}", "bold red" if diff.regressions else "bold green")
+    yield line(headline, "bold red" if any(change.regressions for change in changes) else "bold green")
 
 
 def _finished(run: RunReport) -> dict[Variant, VariantRow]:
@@ -126,23 +155,60 @@ def _failure(row: VariantRow, history: str) -> Change:
     return Change(row.variant, [f"{history} {row.status}{stage}: {wording.first_line(row.error or '')}"])
 
 
-def _change(old: VariantRow, new: VariantRow, thresholds: Thresholds) -> Change:
-    if old.ok and not new.ok:
-        change = _failure(new, f"was {old.status}, now")
-    else:
-        change = Change(new.variant)
-        if old.status != new.status:
-            unproven = (old.status, new.status) == ("validated", "built")
-            (change.regressions if unproven else change.notes).append(f"was {old.status}, now {new.status}")
+def _was_rolled_back(store: Store, old: VariantRow, new: VariantRow) -> bool:
+    """A run only moves forward, so a release that is older than the last was chosen by a rollback."""
+    if not (old.release and new.release) or old.release == new.release:
+        return False
+    with suppress(FleetError):
+        return read_manifest(store, new.release).run_id < read_manifest(store, old.release).run_id
+    with suppress(FleetError):  # gc has removed one of them
+        return any(old.release.endswith(entry.release) for entry in read_withdrawals(store, old.model))
+    return False
+
+
+def compare_rows(
+    old: VariantRow, new: VariantRow, thresholds: Thresholds, *, is_rollback: bool = False
+) -> Change:
+    change = _failure(new, f"was {old.status}, now") if old.ok and not new.ok else Change(new.variant)
+    change.before, change.after, change.is_rollback = old, new, is_rollback
+    # Somebody chose to go back, and so to give up what the later release had gained.
+    losses = change.notes if is_rollback else change.regressions
+    if old.release and new.release and old.release != new.release:
+        was, now = (release.rpartition("/")[2][:12] for release in (old.release, new.release))
+        change.notes.append(f"{'back ' * is_rollback}from release {was} to {now}")
+    if old.status != new.status and not change.regressions:
+        unproven = (old.status, new.status) == ("validated", "built")
+        (losses if unproven else change.notes).append(f"was {old.status}, now {new.status}")
     if new.deployed_error and not old.deployed_error:
         change.regressions.append(f"still deployed: {wording.first_line(new.deployed_error)}")
     if old.ok and new.ok:
-        change.regressions += _worse_figures(old, new, thresholds)
-        if old.release != new.release:
-            change.notes.append("a different release is now current")
-    if shared := [name for name in new.inputs if name in old.inputs]:
+        losses += _worse_figures(old, new, thresholds)
+    if moved := _score_change(old, new):
+        # The same release scores otherwise only on other labelled data.
+        is_loss = old.ok and old.release != new.release and _scores_worse(old, new, thresholds.score)
+        (losses if is_loss else change.notes).append(moved)
+    if not is_rollback and (shared := [name for name in new.inputs if name in old.inputs]):
         change.inputs = [name for name in shared if old.inputs[name] != new.inputs[name]]
     return change
+
+
+def _score_change(old: VariantRow, new: VariantRow) -> str | None:
+    if old.task_score is None:
+        return None
+    was = f"{old.task_metric} {old.task_score:.4g}"
+    if new.task_score is None:
+        return f"{was} -> not scored" if new.ok else None
+    if old.task_metric != new.task_metric:
+        return f"{was} -> {new.task_metric} {new.task_score:.4g}"
+    is_alike = f"{old.task_score:.4g}" == f"{new.task_score:.4g}"
+    return None if is_alike else f"{was} -> {new.task_score:.4g}"
+
+
+def _scores_worse(old: VariantRow, new: VariantRow, share: float) -> bool:
+    if old.task_score is None or new.task_score is None or old.task_metric != new.task_metric:
+        return False
+    loss = (old.task_score - new.task_score) * (-1 if new.task_higher_is_better is False else 1)
+    return not loss <= abs(old.task_score) * share  # a NaN is a loss
 
 
 def _worse_figures(old: VariantRow, new: VariantRow, limits: Thresholds) -> Iterable[str]:

@@ -59,6 +59,7 @@ class VariantRow:
     recommended_reason: str | None = None
     limits: dict[str, float] = field(default_factory=dict)  # by the column that each one limits
     log: str | None = None  # of the stage that explains its status, relative to the run's folder
+    task_higher_is_better: bool | None = None
 
     @property
     def variant(self) -> Variant:

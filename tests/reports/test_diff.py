@@ -114,3 +114,30 @@ def test_a_run_made_with_only_hides_no_regression_of_the_next_night(tmp_path):
     assert [(model, bool(change.regressions)) for model, change in changes(earlier, tonight).items()] == [
         ("b", True)
     ]
+
+
+@pytest.mark.parametrize(
+    ("metric", "is_higher_better", "within", "past"),
+    [("accuracy", True, 0.895, 0), ("rmse", False, 0.905, 1.5)],
+)
+def test_a_task_score_that_got_worse_regresses(metric, is_higher_better, within, past):
+    def scoring(score):
+        return {"task_metric": metric, "task_score": score, "task_higher_is_better": is_higher_better}
+
+    assert regressions(scoring(0.9), scoring(within)) == regressions(scoring(past), scoring(0.9)) == []
+    assert regressions(scoring(0.9), scoring(past)) == [f"{metric} 0.9 -> {past}"]
+    assert regressions(scoring(0.9), scoring(float("nan"))) == [f"{metric} 0.9 -> nan"]
+
+
+@pytest.mark.parametrize(
+    ("after", "said"),
+    [
+        ({"task_metric": "accuracy", "task_score": 0.5}, "accuracy 0.9 -> 0.5"),
+        ({"task_metric": "f1", "task_score": 0.5, "release": "next"}, "accuracy 0.9 -> f1 0.5"),
+        ({"release": "next"}, "accuracy 0.9 -> not scored"),
+    ],
+)
+def test_a_score_of_the_same_release_or_of_another_metric_is_only_noted(after, said):
+    old, new = variant(task_metric="accuracy", task_score=0.9), variant(**after)
+    change = changes([run(old)], run(new))["resnet"]
+    assert (change.regressions, change.notes[-1], change.before, change.after) == ([], said, old, new)
