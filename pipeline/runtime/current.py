@@ -1,10 +1,12 @@
 """`current.json`: which release of a variant to deploy. It is replaced atomically, and last."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from typing import get_args
 
-from pipeline.core.errors import NotFoundError
-from pipeline.core.variants import Status, Variant
+from pipeline.core.errors import NotFoundError, UsageError
+from pipeline.core.variants import Precision, Status, Variant
 from pipeline.runtime.run_ids import is_later
 from pipeline.runtime.sealed import DamagedError, seal, unseal
 from pipeline.store import Store
@@ -14,6 +16,15 @@ VALIDATIONS_FOLDER = "validations"
 WITHDRAWALS_FILE = "withdrawn.json"  # in a model's folder
 RELEASE_ID = re.compile(r"[0-9a-f]{64}")
 _PREVIOUS_KEPT = 20
+_ONLY_IF_SET = ("since", "promoted_from", "retired")  # so that older pointers still match their bytes
+_RETIRED_RELEASE = "retired_release"
+
+
+class RetiredError(UsageError):
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(
+            cause, remedy or "To serve it again, run `convert-fleet retire OUTPUT MODEL --undo`."
+        )
 
 
 @dataclass(frozen=True)
@@ -24,13 +35,25 @@ class Current:
     run_id: str = ""  # of the run or rollback that wrote it
     rolled_back: bool = False  # whether a rollback wrote it, and withdrew another release
     previous: tuple[str, ...] = ()  # the releases that were current before, newest first
+    since: str = ""  # the run that made the release current, where that is not `run_id`
+    promoted_from: str = ""  # the output that the release was copied from
+    retired: bool = False
 
     def to_bytes(self) -> bytes:
-        return seal(vars(self))
+        """A retired one names no `release`, so that even a reader who knows of no retirement stops."""
+        content = {name: value for name, value in vars(self).items() if value or name not in _ONLY_IF_SET}
+        return seal(content | {"release": None, _RETIRED_RELEASE: self.release} if self.retired else content)
 
     @classmethod
-    def from_bytes(cls, data: bytes, uri: str, *, strict: bool = True) -> "Current":
+    def from_bytes(
+        cls, data: bytes, uri: str, *, strict: bool = True, even_retired: bool = False
+    ) -> "Current":
         content = unseal(data, uri, strict=strict)
+        content["retired"] = _RETIRED_RELEASE in content
+        if content["retired"]:
+            if not even_retired:
+                raise RetiredError(f"{uri} names no release, because its model is retired")
+            content["release"] = content[_RETIRED_RELEASE]
         given = {field.name: content[field.name] for field in fields(cls) if field.name in content}
         if not {"status", "inputs"} <= given.keys() or not RELEASE_ID.fullmatch(str(given.get("release"))):
             raise DamagedError(f"{uri} is damaged: it names no release", "The next run writes it again.")
@@ -41,25 +64,52 @@ class Current:
         """This pointer, remembering the one it replaces."""
         releases = dict.fromkeys((earlier.release, *earlier.previous) if earlier else ())
         releases.pop(self.release, None)
-        return replace(self, previous=tuple(releases)[:_PREVIOUS_KEPT])
+        pointer = replace(self, previous=tuple(releases)[:_PREVIOUS_KEPT])
+        if earlier is None or earlier.release != self.release:
+            return pointer
+        origin = self.promoted_from or earlier.promoted_from
+        return replace(pointer, since=earlier.since or earlier.run_id, promoted_from=origin)
 
 
 def current_path(variant: Variant) -> str:
     return f"{variant.folder}/{CURRENT_FILE}"
 
 
-def read_current(store: Store, variant: Variant, *, strict: bool = True) -> Current | None:
+def read_current(
+    store: Store, variant: Variant, *, strict: bool = True, even_retired: bool = False
+) -> Current | None:
     path = current_path(variant)
     try:
-        return Current.from_bytes(store.read(path), store.uri(path), strict=strict)
+        return Current.from_bytes(store.read(path), store.uri(path), strict=strict, even_retired=even_retired)
     except NotFoundError:
         return None
+
+
+def variants_in(store: Store, model: str) -> list[Variant]:
+    """Those that have a folder in the output."""
+    return [
+        Variant._make((model, target, precision))
+        for target in store.folders(f"models/{model}")
+        for precision in store.folders(f"models/{model}/{target}")
+        if precision in get_args(Precision)
+    ]
+
+
+def read_pointers(store: Store, model: str) -> dict[Variant, Current]:
+    """All that can be read, even if they were edited or are retired."""
+    pointers = {}
+    for variant in variants_in(store, model):
+        with suppress(DamagedError):
+            if pointer := read_current(store, variant, strict=False, even_retired=True):
+                pointers[variant] = pointer
+    return pointers
 
 
 def promote(store: Store, variant: Variant, wanted: Current) -> Current:
     """Make `wanted` current, and return what is current afterwards.
 
     It does not replace what a later run wrote, nor a validated release with one that was only built.
+    Raises RetiredError if the model is retired.
     """
     path, standing = current_path(variant), wanted
 
