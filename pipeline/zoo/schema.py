@@ -117,6 +117,34 @@ DataEntry = Annotated[
 ]
 
 
+class Labels(Section):
+    """`label` alone is short for `{column: label}`, and a path, such as `y.npy` or `masks/`, for `file`."""
+
+    column: v.Words = ()
+    """The column, array or field that holds the labels, or a list of them for a model with several answers.
+    With `folders`, a file's folder names its class."""
+    file: Location | None = None
+    """A file of labels, or a folder with one for each sample, where the data itself has none."""
+    classes: v.Words = ()
+    """The names of the model's classes, in the order of its outputs. By default they are the model's own
+    `id2label`, or else the names in the data, sorted."""
+
+    @model_validator(mode="after")
+    def _says_where(self) -> Self:
+        if not self.column and not self.file:
+            raise ValueError("it does not say where the labels are. Add column: or file:.")
+        return self
+
+
+_LABEL_FILES = (".npy", ".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".arrow", ".feather")
+
+
+def _labels(value: Any) -> Any:
+    if not isinstance(value, str):
+        return {"column": value} if isinstance(value, list | tuple) else value
+    return {"file" if "/" in value or value.lower().endswith(_LABEL_FILES) else "column": value}
+
+
 class Data(Section):
     """`photos/` alone is short for `{calibration: photos/}`."""
 
@@ -131,6 +159,9 @@ class Data(Section):
     columns: v.Words = ()
     """The columns to read: one text, a pair of texts, one column for each input, or a table's features
     in order, where `f0..f31` stands for a run of them. By default they are found by their names."""
+    labels: Annotated[Labels, BeforeValidator(_labels, Labels | str | list[str])] | None = None
+    """Where the right answers are, by which `quality` scores the model. They are those of the validation
+    data, or else of the calibration data."""
 
 
 CalibrationMethod = Literal["auto", "max", "percentile", "entropy", "mse"]

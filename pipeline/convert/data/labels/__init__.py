@@ -1,0 +1,1 @@
+"""The labelled set, on which a model is scored."""
