@@ -12,18 +12,19 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from pipeline.core.batches import Arrays
-from pipeline.core.errors import ModelError, UnschedulableError, UsageError
-from pipeline.core.filenames import MANIFEST_FILE
+from pipeline.core.errors import ModelError, UnschedulableError
 from pipeline.core.nesting import dotted
 from pipeline.core.signature import Signature, TensorSpec
 from pipeline.core.tasks import EncodeAndGenerate, Generating, Graph
 from pipeline.runtime.checkout import check_out
-from pipeline.runtime.current import CURRENT_FILE, Current
 from pipeline.runtime.generation.options import Options
 from pipeline.runtime.generation.prompts import is_one_prompt, listed
 from pipeline.runtime.generation.sequences import Generator
 from pipeline.runtime.generation.writer import Pieces, Writer
 from pipeline.runtime.manifest import Manifest
+from pipeline.runtime.prediction.predictor import Predictor
+from pipeline.runtime.preprocess.raw import Asked
+from pipeline.runtime.recommendation import release_to_serve
 from pipeline.runtime.runners.protocol import Runner
 from pipeline.store import Buckets, open_store
 
@@ -31,7 +32,7 @@ _PREPROCESS = "assets/preprocess"
 
 
 class LoadedRelease:
-    """Call it with a dict of arrays, or `generate`. `close`, or the end of a `with` block, frees it."""
+    """Call it with a dict of arrays, `predict` or `generate`. `close`, or a `with` block's end, frees it."""
 
     def __init__(
         self, manifest: Manifest, runners: Mapping[str, Runner], resources: ExitStack, folder: Path
@@ -44,6 +45,8 @@ class LoadedRelease:
             name: Graph([spec.name for spec in signature.inputs], partial(_run, runners[name], signature))
             for name, signature in signatures.items()
         }
+        self._predictor = Predictor(manifest, self._graphs, folder)
+        self.labels = self._predictor.labels
         self._writer: Writer | None = None
         self._untold_settings: tuple[str, ...] = ()
         if isinstance(manifest.task, Generating):
@@ -62,9 +65,8 @@ class LoadedRelease:
         if isinstance(self.manifest.task, EncodeAndGenerate):
             return self.manifest.task.run(self._graphs, {})  # which says to call `generate`
         if not isinstance(inputs, Mapping):
-            remedy = (
-                "For texts, call its `generate`." if self._writer else f"Its keys are {', '.join(names)}."
-            )
+            remedy = f"Its keys are {', '.join(names)}. For raw data, call its `predict`."
+            remedy = "For texts, call its `generate`." if self._writer else remedy
             raise ModelError(f"{variant} takes a dict of arrays", remedy)
         flat = dotted(inputs, names)
         given = {name: np.asarray(flat[name]) for name in names if name in flat}
@@ -74,6 +76,32 @@ class LoadedRelease:
             )
             raise ModelError(f"No input of {variant} was given", f"It takes {'; and '.join(choices)}.")
         return self.manifest.task.run(self._graphs, given)
+
+    def predict(
+        self,
+        samples: Any = None,
+        *,
+        texts: Any = None,
+        images: Any = None,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        sample_rate: int | None = None,
+    ) -> Any:
+        """The outputs by name for texts, images, recordings or arrays: for one, or for any number of them.
+
+        A model that generates gives its texts instead, as `generate` does.
+        """
+        self._require_open()
+        if sample_rate is not None and not sample_rate > 0:
+            raise ModelError(f"sample_rate is {sample_rate}", "Give the number of samples in a second.")
+        if self._writer is None:
+            return self._predictor(
+                samples, Asked(truncate, prompt_name, sample_rate), texts=texts, images=images
+            )
+        given = [each for each in (samples, texts, images) if each is not None]
+        if len(given) != 1 or truncate or prompt_name:
+            raise ModelError(f"{self.manifest.variant} generates, and takes its prompts as `generate` does")
+        return self.generate(given[0], sample_rate=sample_rate) if sample_rate else self.generate(given[0])
 
     def generate(self, prompts: Any, **options: Unpack[Options]) -> Any:
         """The new text for one prompt, or a list of them for a list of prompts."""
@@ -136,20 +164,12 @@ def load(
     threads: int | None = None,
     buckets: Buckets | None = None,
 ) -> LoadedRelease:
-    """Check a release's digests and load it. `release` is its folder, or the one that has `current.json`.
+    """Check a release's digests and load it. `release` is its folder, its variant's or its target's.
 
     Where this machine cannot load the artifact, its graph runs on the CPU with a warning, unless `strict`.
     """
     store = open_store(os.fspath(release), buckets)
-    if store.stat(CURRENT_FILE):
-        folder = Current.from_bytes(store.read(CURRENT_FILE), store.uri(CURRENT_FILE)).release
-    elif store.stat(MANIFEST_FILE):
-        folder = ""
-    else:
-        raise UsageError(
-            f"{store.uri()} has neither {MANIFEST_FILE} nor {CURRENT_FILE}",
-            "Give OUTPUT/models/<model>/<target>/<precision>, or a release's folder in it.",
-        )
+    folder = release_to_serve(store)
     with ExitStack() as resources:
         checkout = resources.enter_context(check_out(store, folder))
         if refusal := checkout.refusal():

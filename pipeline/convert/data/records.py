@@ -6,12 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import SampleError as SampleError
-from pipeline.runtime.preprocess.raw import RawKind
-
-MEDIA_SUFFIXES: dict[RawKind, tuple[str, ...]] = {
-    "images": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"),
-    "audio": (".wav", ".flac", ".ogg", ".mp3"),
-}
 
 
 class Record(NamedTuple):

@@ -4,12 +4,14 @@ The protobuf library copies a whole message each way, which costs three times th
 Here it sees everything except the large `raw_data` fields, which are mapped or streamed.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import IO
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+
+from pipeline.runtime.graph.fields import LENGTH_DELIMITED, split
 
 Weights = Mapping[str, ir.TensorProtocol]
 
@@ -17,20 +19,17 @@ _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 
-_VARINT, _LENGTH_DELIMITED = 0, 2
-_FIXED_WIDTHS = {1: 8, 5: 4}
-
 
 def read_model(data: memoryview, min_bytes: int) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
     """The model without the bytes of its larger initializers, and those bytes by name."""
-    rest, graphs = _split(data, _GRAPH)
+    rest, graphs = split(data, _GRAPH)
     model = onnx.ModelProto.FromString(rest)
     weights = {}
     for graph in graphs:
-        rest, initializers = _split(graph, _INITIALIZER)
+        rest, initializers = split(graph, _INITIALIZER)
         model.graph.MergeFromString(rest)
         for initializer in initializers:
-            rest, raw_data = _split(initializer, _RAW_DATA)
+            rest, raw_data = split(initializer, _RAW_DATA)
             tensor = model.graph.initializer.add()
             tensor.MergeFromString(rest)
             if raw_data and len(raw_data[-1]) >= min_bytes:
@@ -70,50 +69,9 @@ def _initializer_header(name: str, tensor: ir.TensorProtocol) -> bytes:
 
 def _field_header(number: int, length: int) -> bytes:
     encoded = bytearray()
-    for value in (number << 3 | _LENGTH_DELIMITED, length):
+    for value in (number << 3 | LENGTH_DELIMITED, length):
         while value > 0x7F:
             encoded.append(value & 0x7F | 0x80)
             value >>= 7
         encoded.append(value)
     return bytes(encoded)
-
-
-def _split(message: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
-    """The message without field `number`, and the contents of each occurrence of that field."""
-    rest, found = bytearray(), []
-    for tag, start, content, end in _fields(message):
-        if tag == number << 3 | _LENGTH_DELIMITED:
-            found.append(message[content:end])
-        else:
-            rest += message[start:end]
-    return bytes(rest), found
-
-
-def _fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's tag, and the offsets of its start, its content and its end."""
-    start = 0
-    while start < len(message):
-        tag, content = _read_varint(message, start)
-        kind = tag & 7
-        if tag >> 3 == 0 or kind not in (_VARINT, _LENGTH_DELIMITED, *_FIXED_WIDTHS):
-            raise ValueError("it is not a protobuf message")
-        if kind == _VARINT:
-            _, end = _read_varint(message, content)
-        elif kind == _LENGTH_DELIMITED:
-            length, content = _read_varint(message, content)
-            end = content + length
-        else:
-            end = content + _FIXED_WIDTHS[kind]
-        if end > len(message):
-            raise ValueError("it is cut off")
-        yield tag, start, content, end
-        start = end
-
-
-def _read_varint(message: memoryview, start: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(message[start : start + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, start + index + 1
-    raise ValueError("it is cut off")

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.batches import Arrays
-from pipeline.core.errors import import_extra
-from pipeline.runtime.media import read_recording
+from pipeline.core.errors import SampleError, import_extra
+from pipeline.runtime.media import read_recording, resampled
 from pipeline.runtime.preprocess.conforming import for_inputs
 from pipeline.runtime.preprocess.layout import Layout
-from pipeline.runtime.preprocess.raw import RawKind
+from pipeline.runtime.preprocess.raw import WIDEN, Asked, RawKind
 from pipeline.runtime.preprocess.stacking import Padding
 
 MAX_SECONDS = 60  # of one recording; the rest is not read
@@ -38,10 +38,20 @@ class AudioPreprocessor:
     def is_raw(self, value: Any) -> bool:
         return isinstance(value, Path | bytes)
 
-    def encode(self, value: Path | bytes) -> Arrays:
-        return for_inputs(
-            self._products(read_recording(value, self._rate, MAX_SECONDS)), self._layout, stretches=True
-        )
+    def encode(self, value: Path | bytes | np.ndarray, asked: Asked | None = None) -> Arrays:
+        if isinstance(value, np.ndarray):
+            own_rate = (asked and asked.sample_rate) or self._rate
+            wave = resampled(value.astype(np.float32), own_rate, self._rate)
+        else:
+            wave = read_recording(value, self._rate, None if asked else MAX_SECONDS)
+        most = self._layout.axis_range(self._spec, -1).max
+        if asked and not asked.may_cut and len(self._spec.shape) == 2 and len(wave) > most:
+            raise SampleError(
+                f"it lasts {len(wave) / self._rate:.4g} seconds, "
+                f"and the release takes at most {most / self._rate:.4g}",
+                WIDEN,
+            )
+        return for_inputs(self._products(wave), self._layout, stretches=True)
 
     def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
         """Chords over noise, from a whisper to full scale."""

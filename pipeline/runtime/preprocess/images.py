@@ -16,12 +16,13 @@ from pipeline.runtime.media import CHANNEL_COUNTS, from_pixels, pillow, read_ima
 from pipeline.runtime.preprocess.conforming import as_array, for_inputs
 from pipeline.runtime.preprocess.image_sizes import clamped, size_within
 from pipeline.runtime.preprocess.layout import Layout, shown_inputs
-from pipeline.runtime.preprocess.raw import RawKind, is_media
+from pipeline.runtime.preprocess.raw import Asked, RawKind, is_media
 from pipeline.runtime.preprocess.settings import ImageSettings
 from pipeline.runtime.preprocess.stacking import Padding
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MADE_UP_SIDE = 256
+_TIMM_CROP_PCT = 0.875  # its default, which older releases give only as `resize`
 
 
 @dataclass
@@ -53,7 +54,7 @@ class ImagePreprocessor(_TakesImages):
 
     settings: ImageSettings
 
-    def encode(self, value: Any) -> Arrays:
+    def encode(self, value: Any, asked: Asked | None = None) -> Arrays:
         channels, axes = self._form()
         image = _decoded(value, _MODES.get(channels, "RGB"))
         return self._inputs(np.atleast_3d(self._resized(image, *self._size(image, axes))), self.layout)
@@ -89,7 +90,8 @@ class ImagePreprocessor(_TakesImages):
 
     def _resized(self, image: Any, height: int, width: int) -> np.ndarray:
         method = pillow().Resampling[(self.settings.interpolation or "bilinear").upper()]
-        if not (crop_pct := self.settings.crop_pct):
+        crop_pct = self.settings.crop_pct or (self.settings.resize and _TIMM_CROP_PCT)
+        if not crop_pct:
             return np.asarray(image.resize((width, height), method))
         resized = self._size_before_crop(image, width, height, crop_pct)
         # A side that is too short is padded, with the odd pixel at its end.
@@ -145,7 +147,7 @@ class ImageProcessor(_TakesImages):
             self.folder, trust_remote_code=False, **options
         )
 
-    def encode(self, value: Any) -> Arrays:
+    def encode(self, value: Any, asked: Asked | None = None) -> Arrays:
         image = _decoded(value, "L" if self._spec.shape[1:2] == (1,) else "RGB")
         return for_inputs(self._products(image), self.layout)
 
@@ -162,23 +164,23 @@ class ImageProcessor(_TakesImages):
     @cached_property
     def _keeps_proportions(self) -> bool:
         images = (pillow().new("RGB", size) for size in ((64, 96), (96, 64)))
-        return len({self._size_of(self._processor(images=each, return_tensors="pt")) for each in images}) > 1
+        return len({self._size_of(self._processor(images=each, return_tensors="np")) for each in images}) > 1
 
     def _products(self, image: Any) -> Any:
         """A processor that gives every image one size would leave the rest of the range untried."""
         if not self._has_range:
-            return self._processor(images=image, return_tensors="pt")
+            return self._processor(images=image, return_tensors="np")
         ranges = self._ranges((2, 3))
         if not self._keeps_proportions:
             return self._at_size(image, *size_within((image.height, image.width), ranges))
-        products = self._processor(images=image, return_tensors="pt")
+        products = self._processor(images=image, return_tensors="np")
         own = self._size_of(products)
         return products if tuple(size := size_within(own, ranges)) == own else self._at_size(image, *size)
 
     def _at_size(self, image: Any, height: int, width: int) -> Any:
         method = getattr(self._processor, "resample", None)
         resized = image.resize((width, height), method if isinstance(method, int) else None)
-        return self._processor(images=resized, do_resize=False, do_center_crop=False, return_tensors="pt")
+        return self._processor(images=resized, do_resize=False, do_center_crop=False, return_tensors="np")
 
     @staticmethod
     def _size_of(products: Any) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from pipeline.core.batches import Arrays
 from pipeline.runtime.preprocess.audio import AudioPreprocessor
 from pipeline.runtime.preprocess.images import ImagePreprocessor, ImageProcessor
 from pipeline.runtime.preprocess.layout import Layout
-from pipeline.runtime.preprocess.raw import RawKind
+from pipeline.runtime.preprocess.raw import Asked, RawKind
 from pipeline.runtime.preprocess.settings import (
     AudioSettings,
     ImageSettings,
@@ -30,8 +30,8 @@ class Preprocessor(Protocol):
     def is_raw(self, value: Any) -> bool:
         """False for arrays that are the model's inputs already."""
 
-    def encode(self, value: Any) -> Mapping[str, Any]:
-        """An array for each input, with a batch axis of size 1."""
+    def encode(self, value: Any, asked: Asked | None = None) -> Mapping[str, Any]:
+        """An array for each input, with a batch axis of size 1. Nothing is `asked` in a conversion."""
 
     def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
         """As `encode`, of random raw data, for those inputs that it describes."""

@@ -5,6 +5,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 RawKind = Literal["images", "text", "audio"]  # what a model's preprocessing takes
+MEDIA_SUFFIXES: dict[RawKind, tuple[str, ...]] = {
+    "images": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"),
+    "audio": (".wav", ".flac", ".ogg", ".mp3"),
+}
+WIDEN = "Split it, give truncate=True, or widen `dims` and run again."
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What a caller of `predict` asks of preprocessing."""
+
+    may_cut: bool = False  # to the release's largest size, where the model itself would take more
+    prompt_name: str | None = None
+    sample_rate: int | None = None  # of recordings that are given as arrays
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-_FILE = "preprocess.json"
+SETTINGS_FILE = "preprocess.json"
 
 
 class _Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
@@ -21,6 +21,7 @@ class TextSettings(_Settings, frozen=True, kw_only=True, tag="text"):
     prompts: dict[str, str] = {}  # all that the model knows, by name
     include_prompt: bool = True
     padding: Literal["max_length"] | None = None  # where the answer changes with the amount of padding
+    padding_side: Literal["left", "right"] = "right"
     end_token_id: int | None = None  # where the answer is read at this token, so that made-up texts need it
     counts_end_tokens: bool = False  # the model refuses a batch unless each text has equally many
 
@@ -52,8 +53,8 @@ PreprocessSettings = TextSettings | ImageSettings | AudioSettings | ProcessorSet
 
 
 def save_settings(settings: PreprocessSettings, folder: Path) -> None:
-    (folder / _FILE).write_text(json.dumps(msgspec.to_builtins(settings), indent=2))
+    (folder / SETTINGS_FILE).write_text(json.dumps(msgspec.to_builtins(settings), indent=2))
 
 
 def load_settings(folder: Path) -> PreprocessSettings:
-    return msgspec.json.decode((folder / _FILE).read_bytes(), type=PreprocessSettings)
+    return msgspec.json.decode((folder / SETTINGS_FILE).read_bytes(), type=PreprocessSettings)

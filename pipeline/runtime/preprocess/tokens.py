@@ -8,12 +8,19 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.batches import Arrays
-from pipeline.core.errors import SampleError, import_extra
+from pipeline.core.errors import ModelError, SampleError
 from pipeline.runtime.preprocess.conforming import for_inputs
 from pipeline.runtime.preprocess.layout import Layout
-from pipeline.runtime.preprocess.raw import Chat, RawKind
+from pipeline.runtime.preprocess.raw import WIDEN, Asked, Chat, RawKind
 from pipeline.runtime.preprocess.settings import TextSettings
 from pipeline.runtime.preprocess.stacking import Padding
+from pipeline.runtime.preprocess.tokenizer import (
+    FileTokenizer,
+    PythonTokenizer,
+    Tokens,
+    read_tokenizer,
+    transformers_tokenizer,
+)
 
 # A factory's model may call its inputs `ids`, `mask` or `segments`.
 _PRODUCT_BY_WORD = {
@@ -37,13 +44,21 @@ class TextPreprocessor:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        transformers = import_extra("transformers", "hub", "Tokenizing text")
-        return transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        """transformers' own, for what only a conversion does."""
+        return transformers_tokenizer(self._folder)
+
+    @cached_property
+    def _tokenize(self) -> FileTokenizer | PythonTokenizer:
+        return read_tokenizer(self._folder, self._longest)
+
+    @property
+    def _longest(self) -> int:
+        return self._layout.axis_range(self._ids, -1).max if self._ids and self._ids.shape else 1
 
     def is_raw(self, value: Any) -> bool:
         return isinstance(value, Chat) or bool(_texts(value))
 
-    def encode(self, value: Any) -> Arrays:
+    def encode(self, value: Any, asked: Asked | None = None) -> Arrays:
         is_chat = isinstance(value, Chat)
         texts = [self._text_of(value)] if is_chat else _texts(value)
         if len(texts) > 2:
@@ -57,24 +72,46 @@ class TextPreprocessor:
                 "its text holds half of a character, such as an emoji that was cut off",
                 "Repair or remove it.",
             ) from None
-        texts[0] = self._settings.prompt + texts[0]
-        tokens = self._tokenizer(
-            *(text.lower() if self._settings.lower_case else text for text in texts),
+        texts[0] = self._prompt(asked.prompt_name if asked else None) + texts[0]
+        made = self._tokenize(
+            [text.lower() if self._settings.lower_case else text for text in texts],
             add_special_tokens=not is_chat,  # a template writes its own
-            truncation=True,
-            padding=self._settings.padding or False,
-            max_length=self._layout.axis_range(self._ids, -1).max,
-            return_attention_mask=True,
-            return_token_type_ids=True,
         )
+        if asked and not asked.may_cut and made.is_cut and self._longest < self._tokenize.own_limit:
+            raise SampleError(f"it is longer than the {self._longest} tokens that the release takes", WIDEN)
+        tokens = self._padded(made)
         if not tokens["input_ids"]:
             raise SampleError("its text makes no tokens", "Remove it.")
-        tokens["position_ids"] = range(len(tokens["input_ids"]))
+        tokens["position_ids"] = list(range(len(tokens["input_ids"])))
         tokens["is_padding"] = [1 - kept for kept in tokens["attention_mask"]]
         named = {name: product for name, product in self._products.items() if product}
         named = {self._ids.name: "input_ids", **named}
         produced = {name: np.array([tokens[product]]) for name, product in named.items()}
         return for_inputs(produced, self._layout, stretches=True)
+
+    def _prompt(self, name: str | None) -> str:
+        settings = self._settings
+        if name is None:
+            return settings.prompt
+        if name not in settings.prompts:
+            known = ", ".join(settings.prompts) or "none"
+            raise ModelError(f"The model has no prompt called {name}", f"It has {known}.")
+        if not settings.include_prompt and settings.prompts[name] != settings.prompt:
+            raise ModelError("The model's graph was made for its default prompt", "Leave out prompt_name.")
+        return settings.prompts[name]
+
+    def _padded(self, made: Tokens) -> dict[str, list[int]]:
+        missing = self._longest - len(made.ids) if self._settings.padding else 0
+
+        def padded(values: list[int], filler: int = 0) -> list[int]:
+            rest = [filler] * missing
+            return rest + values if self._settings.padding_side == "left" else values + rest
+
+        return {
+            "input_ids": padded(made.ids, self._tokenize.pad_id or 0),
+            "token_type_ids": padded(made.types),
+            "attention_mask": padded([1] * len(made.ids)),
+        }
 
     def _text_of(self, chat: Chat) -> str:
         if not self._tokenizer.chat_template:
@@ -105,7 +142,7 @@ class TextPreprocessor:
 
     def padding(self) -> Padding:
         """Without a mask or a pad token the model cannot tell padding, and so is shown none."""
-        ids = (self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0)
+        ids = (self._tokenize.pad_id, self._tokenize.end_id, 0)
         if ids[0] is None and {"attention_mask", "is_padding"}.isdisjoint(self._products.values()):
             return Padding(is_text=True)
         pad_id = next(token for token in ids if token is not None)

@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.core.errors import ModelError
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.variants import BuiltFor
+from pipeline.runtime.graph.fields import output_names
 from pipeline.runtime.runners.array_cache import ArrayCache
 from pipeline.runtime.runners.protocol import Arrays, Cache, past_of
 from pipeline.runtime.runners.shared_cache import SHARES_BUFFER, SharedCache
@@ -108,9 +109,7 @@ class OnnxRuntime:
 
 
 def _has_cache(folder: Path) -> bool:
-    from pipeline.runtime.graph.storage import load_graph  # slow to import
-
     try:
-        return any(past_of(output.name or "") for output in load_graph(folder).graph.outputs)
-    except ModelError:  # ONNX Runtime has the say on whether it loads
+        return any(map(past_of, output_names(folder / GRAPH_FILE)))
+    except (OSError, ValueError):  # ONNX Runtime has the say on whether it loads
         return False

@@ -93,6 +93,7 @@ def load_tokenizer(origin: Path, trusted: bool) -> Any:
 def save_tokenizer(origin: Path, folder: Path, trusted: bool = False, longest: int | None = None) -> Any:
     tokenizer = load_tokenizer(origin, trusted)
     tokenizer.model_max_length = longest or tokenizer.model_max_length
+    _drop_training_lengths(tokenizer)
     tokenizer.save_pretrained(folder)
     # It notes where it was read from, which is no part of the result.
     file = folder / "tokenizer_config.json"
@@ -100,6 +101,16 @@ def save_tokenizer(origin: Path, folder: Path, trusted: bool = False, longest: i
     kept = {key: value for key, value in settings.items() if str(origin) not in str(value)}
     file.write_text(json.dumps(kept, indent=2, sort_keys=True))
     return tokenizer
+
+
+def _drop_training_lengths(tokenizer: Any) -> None:
+    """MiniLM's file pads and cuts each text to 128. transformers ignores that, and other readers do not."""
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        return
+    if backend.padding and backend.padding["length"]:
+        backend.enable_padding(**backend.padding | {"length": None})
+    if backend.truncation and tokenizer.model_max_length < 2**31:  # a larger one stands for none
+        backend.enable_truncation(**backend.truncation | {"max_length": tokenizer.model_max_length})
 
 
 def text(

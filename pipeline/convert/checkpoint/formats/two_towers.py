@@ -103,11 +103,12 @@ def describe(source: Source, overrides: Overrides, folder: Path) -> Description:
             f"Give its text inputs the shape [batch, {length}], or take them out of `inputs`.",
         )
     if settings:  # so that `padding="max_length"` gives that length
-        transformers_inputs.save_tokenizer(origin, folder, trusted, length)
+        side = transformers_inputs.save_tokenizer(origin, folder, trusted, length).padding_side
+        settings = msgspec.structs.replace(settings, padding="max_length", padding_side=side)
     return replace(
         found,
         inputs=tuple(replace(spec, shape=(spec.shape[0], length)) for spec in found.inputs),
-        preprocess=settings and msgspec.structs.replace(settings, padding="max_length"),
+        preprocess=settings,
     )
 
 

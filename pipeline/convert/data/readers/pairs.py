@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.convert.data.readers.reading import Reading, among
-from pipeline.convert.data.records import MEDIA_SUFFIXES, Record, SampleError
+from pipeline.convert.data.records import Record, SampleError
 from pipeline.runtime.preprocess.conforming import by_input, some
 from pipeline.runtime.preprocess.layout import shown_inputs
-from pipeline.runtime.preprocess.raw import is_media
+from pipeline.runtime.preprocess.raw import MEDIA_SUFFIXES, is_media
 
 T = TypeVar("T")
 

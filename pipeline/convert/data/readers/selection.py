@@ -11,10 +11,10 @@ from pipeline.convert.data.readers.pairs import TowerReading
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.spread import Part, records_across
 from pipeline.convert.data.readers.text import csv_numbers, csv_rows, json_lines, lines
-from pipeline.convert.data.records import MEDIA_SUFFIXES, DataFile, FileSource, Record
+from pipeline.convert.data.records import DataFile, FileSource, Record
 from pipeline.core.errors import ModelError
 from pipeline.core.wording import plural
-from pipeline.runtime.preprocess.raw import RawKind
+from pipeline.runtime.preprocess.raw import MEDIA_SUFFIXES, RawKind
 
 Reader = Callable[[list[DataFile], Reading], list[Part]]
 
