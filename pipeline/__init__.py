@@ -15,7 +15,14 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    try:
+        return getattr(import_module(_HOMES[name]), name)
+    except ModuleNotFoundError as error:
+        from pipeline.core.errors import needs_full_install
+
+        if advice := needs_full_install(error):
+            error.add_note(str(advice))
+        raise
 
 
 def __dir__() -> list[str]:

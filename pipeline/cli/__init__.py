@@ -45,8 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _explain(error: BaseException) -> None:
     import traceback
 
-    from pipeline.core.errors import FleetError, out_of_memory
+    from pipeline.core.errors import FleetError, needs_full_install, out_of_memory
 
+    error = needs_full_install(error) or error
     if isinstance(error, FleetError):
         print(f"error: {error}", file=sys.stderr)
     elif isinstance(error, MemoryError):

@@ -23,9 +23,12 @@ for command in (
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        from pipeline.core.installed import exact_version
+        from pipeline.core.installed import FULL_PACKAGE, LIGHT_PACKAGE, exact_version
 
-        print("convert-fleet", exact_version("convert-fleet") or "(a checkout that is not installed)")
+        print(
+            "convert-fleet",
+            exact_version(FULL_PACKAGE, LIGHT_PACKAGE) or "(a checkout that is not installed)",
+        )
         raise typer.Exit
 
 

@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+from pipeline.core.installed import FULL_PACKAGE, LIGHT_PACKAGE, is_light_install
+
 
 class FleetError(Exception):
     """A failure with a known cause. It is shown without a traceback."""
@@ -65,12 +67,23 @@ def out_of_memory(error: MemoryError) -> FleetError:
     )
 
 
+def needs_full_install(error: BaseException) -> FleetError | None:
+    """What to say if this error comes of using the serving package for more than it is for."""
+    if not (isinstance(error, ModuleNotFoundError) and is_light_install()):
+        return None
+    return FleetError(
+        f"This needs {error.name}, and {LIGHT_PACKAGE} has only what loads and verifies releases",
+        f"Install {FULL_PACKAGE} in its place: in a checkout, pip uninstall {LIGHT_PACKAGE} && pip install .",
+    )
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra provides it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        package, folder = (LIGHT_PACKAGE, "./serve") if is_light_install() else (FULL_PACKAGE, ".")
         raise FleetError(
             f"{purpose} needs the '{extra}' extra, and {error.name} is not installed",
-            f"Install convert-fleet[{extra}]: in a checkout, pip install '.[{extra}]'.",
+            f"Install {package}[{extra}]: in a checkout, pip install '{folder}[{extra}]'.",
         ) from error

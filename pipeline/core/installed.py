@@ -5,6 +5,8 @@ from functools import cache
 from importlib import metadata, util
 from pathlib import Path
 
+FULL_PACKAGE, LIGHT_PACKAGE = "convert-fleet", "convert-fleet-serve"
+
 
 @cache
 def exact_version(*distributions: str) -> str | None:
@@ -15,6 +17,10 @@ def exact_version(*distributions: str) -> str | None:
         except metadata.PackageNotFoundError:
             continue
     return None
+
+
+def is_light_install() -> bool:
+    return exact_version(FULL_PACKAGE) is None and exact_version(LIGHT_PACKAGE) is not None
 
 
 def installed_version(distribution: str) -> str | None:

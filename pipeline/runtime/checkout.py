@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import get_args
 
-from pipeline.core.errors import NotFoundError
+from pipeline.core.errors import NotFoundError, import_extra
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.layout import is_named_at_top, release_path
 from pipeline.core.tasks import folder_of
@@ -16,7 +16,6 @@ from pipeline.core.variants import Precision
 from pipeline.runtime.current import RELEASE_ID
 from pipeline.runtime.golden_cases import GoldenCase, read_case
 from pipeline.runtime.manifest import Manifest, release_id
-from pipeline.runtime.runners.emulation import faithful_session
 from pipeline.runtime.runners.protocol import PLUGINS_FOLDER, Runner
 from pipeline.runtime.runners.registry import get_backend, load_refusal
 from pipeline.runtime.sealed import DamagedError
@@ -55,6 +54,9 @@ class Checkout:
             folder = stack.enter_context(self._alone(graph))
             runner: Runner
             if emulated:
+                import_extra("onnx_ir", "emulate", f"{self.refusal()} Running its graph on the CPU instead")
+                from pipeline.runtime.runners.emulation import faithful_session
+
                 runner = faithful_session(
                     folder, Path(stack.enter_context(tempfile.TemporaryDirectory())), threads
                 )

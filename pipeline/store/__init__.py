@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from pipeline.core.errors import StoreError
+from pipeline.core.errors import StoreError, import_extra
 from pipeline.store.base import Entry, Readable, Store
 from pipeline.store.folder import FolderStore
 
@@ -38,6 +38,7 @@ def open_store(uri: str | Path, buckets: Buckets | None = None) -> Store:
         raise StoreError(
             f"{uri} is neither a folder nor an S3 location", "Write a path or s3://bucket/prefix."
         )
+    import_extra("boto3", "s3", "A bucket")
     from pipeline.store.s3 import S3Store
 
     settings = (buckets or {}).get(bucket, {})
