@@ -12,6 +12,7 @@ class TaskScore:
     drop: float  # positive is worse, whichever way the metric runs
     drop_low: float  # these two are its 95% confidence interval
     drop_high: float
+    is_conclusive: bool  # whether the samples were enough to tell
     samples: int
     samples_available: int | None  # None where the data does not say how much of it there is
     scored_on: str | None  # where the artifact ran. None if a CPU emulated its graph.

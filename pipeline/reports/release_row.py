@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from pipeline.core.backends import TRAITS
 from pipeline.core.layout import release_path
+from pipeline.core.scores import TaskScore
 from pipeline.core.tasks import Generating
 from pipeline.reports.rows import VariantRow
 from pipeline.runtime.judging.figures import Metrics, finite
@@ -38,6 +39,16 @@ def show_recorded(row: VariantRow, manifest: Manifest) -> None:
         show_generation(row, manifest.task_metrics, manifest.tokens_per_second)
     else:
         show_errors(row, [*(graph.metrics for graph in graphs), manifest.task_metrics])
+    if manifest.quality:
+        show_score(row, manifest.quality)
+
+
+def show_score(row: VariantRow, score: TaskScore) -> None:
+    row.task_metric, row.task_higher_is_better = score.metric, score.higher_is_better
+    row.task_score, row.reference_score = score.score, score.reference_score
+    row.task_drop, row.task_drop_low, row.task_drop_high = score.drop, score.drop_low, score.drop_high
+    row.task_samples, row.task_samples_available = score.samples, score.samples_available
+    row.task_conclusive = score.is_conclusive
 
 
 def show_generation(row: VariantRow, metrics: Metrics | None, tokens_per_second: float | None) -> None:

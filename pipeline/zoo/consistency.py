@@ -44,6 +44,16 @@ def model_problems(model: Model) -> Iterator[Problem]:
         yield "base", "an adapter's base says what its architecture is. Remove architecture:, or base:."
     if model.inputs:
         yield from _dim_problems(model)
+    yield from _quality_problems(model)
+
+
+def _quality_problems(model: Model) -> Iterator[Problem]:
+    """A limit that cannot be measured must not look as if it held."""
+    if not model.is_scored and model.quality.model_dump(exclude={"samples"}, exclude_none=True):
+        remedy = "Add data: {labels: ...}, or give this model quality: ~."
+        yield "quality", f"{model.quality.metric_name} needs labels, and the model has none. {remedy}"
+    elif not model.quality.needs_labels and not (model.data.validation or model.data.calibration):
+        yield "quality", f"{model.quality.metric_name} needs real samples. Add data: {{validation: ...}}."
 
 
 def dynamic_dims(model: Model) -> list[str]:

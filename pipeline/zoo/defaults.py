@@ -3,7 +3,7 @@
 from typing import Any
 
 from pipeline.core.precisions import EXACT
-from pipeline.zoo.schema import DEFAULT_TOLERANCES, Data, Factory
+from pipeline.zoo.schema import DEFAULT_TOLERANCES, Data, Factory, Quality
 from pipeline.zoo.text.problems import Problems
 from pipeline.zoo.text.tree import Entries, Text, listed, suggestion
 from pipeline.zoo.values import precision_named
@@ -21,7 +21,7 @@ def with_defaults(own: Entries, defaults: Entries) -> Entries:
 def _spelt_out(model: Entries) -> Entries:
     """A copy with `data: photos/` as the mapping that it stands for, so that it merges as that would."""
     copy = Entries(model.place, model)
-    for key, section in (("data", Data), ("architecture", Factory)):
+    for key, section in (("data", Data), ("architecture", Factory), ("quality", Quality)):
         if isinstance(value := copy.get(key), Text):
             copy[key] = Entries(value.place, {Text.at(value.place, str(section.shorthand)): value})
     return copy

@@ -41,7 +41,11 @@ def validated(
         errors = failure.errors(include_url=False)
     parents = {error["loc"][:-1] for error in errors}
     for error in errors:
-        keys = [key for key in error["loc"] if key not in ("<location>", "<factory>", "[key]")]
+        keys = [
+            key
+            for key in error["loc"]
+            if key not in ("<location>", "<factory>", "<name>", "<function>", "[key]")
+        ]
         if error["type"] == "too_short" and error["loc"] in parents:
             continue  # Short only because its items were refused.
         at = _place_of(written, keys, place)

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from pipeline.core.precisions import EXACT, PRECISIONS, Numerics
 from pipeline.core.signature import POINTS
+from pipeline.core.task_metrics import METRICS, MetricName
 from pipeline.core.tolerance import Limits, MetricBounds
 from pipeline.zoo import values as v
 from pipeline.zoo.locations import CodeReference, Endpoint, Location, SourceLocation, WebAddress
@@ -268,6 +269,102 @@ def _default_limits(precision: Numerics) -> dict[str, Any]:
 DEFAULT_TOLERANCES = {name: _default_limits(precision) for name, precision in PRECISIONS.items()}
 
 
+class OwnMetric(Section):
+    """A metric of your own."""
+
+    shorthand = "function"
+
+    function: CodeReference
+    """The function, written as `file.py:callable` or `package.module:callable`. It is called with a dict of
+    the model's outputs for all the samples and with their labels, and returns a number."""
+    args: v.Arguments = Field(default_factory=dict, repr=False)
+    """More keyword arguments for the function."""
+    higher_is_better: bool
+    """Give `true` for a score, and `false` for a loss or an error."""
+
+
+_MetricWord = Annotated[
+    MetricName,
+    v.word(MetricName, acc="accuracy", rocauc="auc", miou="mean_iou", worderrorrate="wer"),
+]
+TaskMetric = Annotated[
+    Annotated[_MetricWord, Tag("<name>")] | Annotated[OwnMetric, Tag("<function>")],
+    Discriminator(lambda value: "<name>" if isinstance(value, str) and ":" not in value else "<function>"),
+]
+_Drop = Annotated[v.Number, Field(ge=0)]
+
+
+class Quality(Section):
+    """Limits are in the metric's own unit, so 0.01 of accuracy is one point in a hundred. `f1` alone is short
+    for `{metric: f1}`."""
+
+    shorthand = "metric"
+
+    metric: TaskMetric | None = None
+    """How the model is scored on `data.labels`. By default it is `accuracy`. Give a name, or a mapping with a
+    `function` of your own."""
+    output: v.Word | None = None
+    """The output that is scored, where the model has several that could be."""
+    samples: v.Count = 10_000
+    """At most this many samples are scored."""
+    max_drop: _Drop | None = None
+    """The most that a variant may score worse than PyTorch. The search aims at it. By default only the
+    tolerance limits a conversion."""
+    min: v.Number | None = None
+    """The lowest score that passes, for the checkpoint and for each variant. By default only a score that any
+    guess would reach is refused."""
+    max: v.Number | None = None
+    """The highest score that passes, in place of `min` for a metric where lower is better."""
+    max_drop_from_current: _Drop | None = None
+    """The most that a new checkpoint may score worse than the current release. By default it is 0.05, or for
+    `rmse`, `log_loss` and your own function a quarter of the current score."""
+
+    @property
+    def metric_or_default(self) -> MetricName | OwnMetric:
+        return self.metric or "accuracy"
+
+    @property
+    def metric_name(self) -> str:
+        metric = self.metric_or_default
+        return metric.function.rpartition(":")[2] if isinstance(metric, OwnMetric) else metric
+
+    @property
+    def higher_is_better(self) -> bool:
+        metric = self.metric_or_default
+        return (metric if isinstance(metric, OwnMetric) else METRICS[metric]).higher_is_better
+
+    @property
+    def needs_labels(self) -> bool:
+        return not isinstance(self.metric, str) or METRICS[self.metric].needs_labels
+
+    @property
+    def is_a_share(self) -> bool:
+        """Its metric has no unit, and 1 is a lot of it."""
+        return not isinstance(self.metric, OwnMetric) and self.metric not in ("rmse", "log_loss")
+
+    @property
+    def bound(self) -> float | None:
+        return self.min if self.higher_is_better else self.max
+
+    @model_validator(mode="after")
+    def _fits_the_metric(self) -> Self:
+        right, wrong, best = ("min", "max", "higher") if self.higher_is_better else ("max", "min", "lower")
+        if getattr(self, wrong) is not None:
+            raise ValueError(
+                f"a {best} {self.metric_name} is better, so it takes no {wrong}. Give it {right}:."
+            )
+        for key in ("max_drop", "min", "max", "max_drop_from_current") if self.is_a_share else ():
+            limit = getattr(self, key) or 0
+            if limit > 1 or (key == "max_drop" and limit == 1):
+                raise ValueError(
+                    f"{key} is {limit:g}, and {self.metric_name} is a share of 1. "
+                    f"For {limit:g}%, write {limit / 100:g}."
+                )
+        if not self.needs_labels and self.max_drop_from_current is not None:
+            raise ValueError(f"{self.metric_name} does not score a checkpoint. Remove max_drop_from_current.")
+        return self
+
+
 class Resources(Section):
     cpus: v.Count | None = None
     """The number of CPUs, and so of threads, for each stage."""
@@ -326,6 +423,8 @@ class Model(Section):
     """How a quantized precision, such as int8, chooses its ranges."""
     validation: Validation = Field(default_factory=Validation.model_construct)
     """How much of the validation data is used."""
+    quality: Quality = Field(default_factory=Quality.model_construct)
+    """How the model is scored on its labels, and the limits on that score."""
     targets: Annotated[v.Words, Field(min_length=1)]
     """The names of the targets to build for. By default the model is built for all of them."""
     precisions: v.Precisions = (EXACT.name,)
@@ -344,6 +443,10 @@ class Model(Section):
     """What each stage asks Ray for. By default this is estimated from the checkpoint's size."""
     timeout: Annotated[v.Seconds, Field(gt=0)] = 3600.0
     """The longest that one stage may take, in seconds or as a duration such as `20m` or `1h30m`."""
+
+    @property
+    def is_scored(self) -> bool:
+        return self.data.labels is not None or not self.quality.needs_labels
 
 
 Compatibility = Literal["ampere_plus", "same_compute_capability"]

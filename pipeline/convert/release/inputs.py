@@ -41,8 +41,11 @@ def describe_inputs(reads: Taken, order: Order) -> dict[str, str]:
     data = {
         part: digest for part, digest in reads.fetched.items() if not part.startswith(("source", "plugin"))
     }
-    factories = {name: getattr(entry, "args", None) for name, entry in model.data}
-    options = model.model_dump(mode="json", exclude={*_NOT_OPTIONS, "data"})
+    factories = {name: getattr(entry, "args", None) for name, entry in model.data if name != "labels"}
+    options = model.model_dump(mode="json", exclude={*_NOT_OPTIONS, "data", "quality"})
+    if model.is_scored:  # only then, so that other models keep the digests that their releases have
+        labels = model.data.labels and model.data.labels.model_dump(mode="json", exclude={"file"})
+        options["quality"] = [model.quality.model_dump(mode="json"), labels]
     target = order.target.model_dump(mode="json", exclude={"wait", "require"})
     named = (model.architecture, model.data.calibration, model.data.validation)
     code = [reads.code.get(getattr(entry, "factory", "")) for entry in named]
