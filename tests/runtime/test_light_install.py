@@ -59,7 +59,9 @@ def test_it_is_small_and_predicts_and_verifies(fleet, in_process, publish, tmp_p
         return done.stdout + done.stderr
 
     assert INSTALL in (REPOSITORY / "docs/guides/serving.md").read_text()
-    call(*INSTALL.split(), cwd=REPOSITORY)
+    pins = (REPOSITORY / "constraints.txt").read_text().splitlines()
+    (pinned := tmp_path / "pins.txt").write_text("\n".join(p for p in pins if not p.startswith("typer==")))
+    call(*INSTALL.split(), "--constraint", pinned, cwd=REPOSITORY)
     assert not HEAVY & {path.name for path in folder.glob("lib/*/site-packages/*")}
     assert sum(file.lstat().st_size for file in folder.rglob("*")) < 300e6
 
