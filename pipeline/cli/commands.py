@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli import convert, releases, reports, upkeep, zoo
+from pipeline.cli import convert, outputs, releases, reports, upkeep, zoo
 
 app = typer.Typer(
     name="convert-fleet",
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 for command in (
     *(zoo.init, zoo.check, zoo.schema, convert.plan, convert.run, reports.report, reports.diff),
+    *(outputs.status, outputs.promote),
     *(releases.verify, releases.triton, releases.rollback, releases.reinstate, upkeep.doctor, upkeep.gc),
 ):
     app.command()(command)

@@ -2,15 +2,18 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from pipeline.cli.parameters import BucketsFrom, Output, argument, buckets_of, flag, option
+from pipeline.cli.parameters import BucketsFrom, Output, argument, buckets_of, flag, no_file, option
 from pipeline.core.errors import UsageError
 from pipeline.reports.thresholds import Thresholds
-from pipeline.store import open_store
+from pipeline.store import Store, open_store
 from pipeline.store.folder import explained
+
+if TYPE_CHECKING:
+    from pipeline.reports.diff import Diff
 
 
 def report(
@@ -70,8 +73,13 @@ def _growth(figure: str) -> Any:
 
 def diff(
     output: Output,
-    run_a: Annotated[str | None, argument("RUN_A", "The earlier run. By default, the last but one.")] = None,
+    run_a: Annotated[
+        str | None, argument("RUN_A", "The earlier run, by default the last but one. Or a second output.")
+    ] = None,
     run_b: Annotated[str | None, argument("RUN_B", "The later run. By default, the latest.")] = None,
+    score: Annotated[
+        float, option("SHARE", "The share by which the task score may get worse.", min=0)
+    ] = Thresholds.score,
     error: Annotated[float, _growth("the relative error or the KL divergence")] = Thresholds.error,
     signal: Annotated[float, _growth("the signal error")] = Thresholds.signal,
     size: Annotated[float, _growth("the size of what is deployed")] = Thresholds.size,
@@ -82,28 +90,56 @@ def diff(
     ] = Thresholds.top1,
     zoo: BucketsFrom = None,
 ) -> None:
-    """Compare two runs, and name what got worse.
+    """Compare two runs or two outputs, and name what got worse.
 
     A regression is a variant that no longer passes, or that became less accurate, larger or slower than the
     options allow. For example, `convert-fleet diff out --latency 0.5` lets a model get 50% slower.
+    `convert-fleet diff production staging` compares current releases: what promoting would change.
 
-    Exits with 0 if nothing regressed, with 1 if something did, and with 2 without two runs to compare.
+    Exits with 0 if nothing regressed, with 1 if something did, and with 2 if there is nothing to compare.
     """
-    from pipeline.reports.diff import baseline_runs, compare, diff_lines
-    from pipeline.reports.run_files import read_run
+    from pipeline.reports.diff import change_lines, diff_lines
     from pipeline.reports.views.terminal import show
 
-    store = open_store(output, buckets_of(zoo))
+    buckets = buckets_of(zoo)
+    store = open_store(output, buckets)
+    limits = Thresholds(
+        score=score, error=error, signal=signal, size=size, latency=latency, cosine=cosine, top1=top1
+    )
+    if run_a and _names_an_output(store, run_a):
+        from pipeline.operations.outputs.comparison import compare_outputs
+
+        if run_b:
+            raise UsageError(
+                f"{run_a} is an output, so {run_b} is one name too many", "Give two outputs or two runs."
+            )
+        changes, headline = compare_outputs(store, open_store(no_file(run_a), buckets), limits)
+        show(change_lines(changes, headline))
+    else:
+        of_runs = _compare_runs(store, run_a, run_b, limits)
+        changes = of_runs.changes
+        show(diff_lines(of_runs))
+    raise typer.Exit(int(any(change.regressions for change in changes)))
+
+
+def _names_an_output(store: Store, name: str) -> bool:
+    runs = store.folders("runs")
+    return name not in runs and ("/" in name or Path(name).exists() or not runs)
+
+
+def _compare_runs(store: Store, run_a: str | None, run_b: str | None, limits: Thresholds) -> "Diff":
+    from pipeline.reports.diff import baseline_runs, compare
+    from pipeline.reports.run_files import read_run
+
     later = read_run(store, run_b, tables=["variants"])
     earlier = [read_run(store, run_a, tables=["variants"])] if run_a else baseline_runs(store, later.run_id)
     if not earlier:
-        raise UsageError(f"{output} has only one run, so there is nothing to compare", "Run the zoo again.")
+        raise UsageError(
+            f"{store.uri()} has only one run, so there is nothing to compare", "Run the zoo again."
+        )
     if earlier[0].run_id == later.run_id:
         raise UsageError(
             f"Run {later.run_id} would be compared with itself",
             "RUN_A is the earlier run. Name none to compare the last two.",
         )
-    limits = Thresholds(error=error, signal=signal, size=size, latency=latency, cosine=cosine, top1=top1)
-    changes = compare(earlier, later, limits)
-    show(diff_lines(changes))
-    raise typer.Exit(1 if changes.regressions else 0)
+    return compare(earlier, later, limits, store)

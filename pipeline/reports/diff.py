@@ -156,7 +156,7 @@ def _failure(row: VariantRow, history: str) -> Change:
 
 
 def _was_rolled_back(store: Store, old: VariantRow, new: VariantRow) -> bool:
-    """A run only moves forward, so a release that is older than the last was chosen by a rollback."""
+    """A run only moves forward, so an older release than the last was chosen by a rollback."""
     if not (old.release and new.release) or old.release == new.release:
         return False
     with suppress(FleetError):

@@ -1,7 +1,7 @@
-"""`runs/<id>/running`: the mark of a run that is under way, so that `gc` keeps clear of its work."""
+"""`runs/<id>/running`: the mark of a run or promotion under way, so that `gc` keeps clear of its work."""
 
-import asyncio
 import math
+import threading
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
@@ -28,24 +28,30 @@ def first_use_of_the_output() -> Iterator[None]:
         raise UsageError(f"The output cannot be written. {error.cause}", error.remedy) from error
 
 
-@asynccontextmanager
-async def marked_as_running(store: Store, run_id: str) -> AsyncIterator[None]:
-    async def keep_marked() -> None:
-        while True:
-            await asyncio.sleep(REFRESH_S)
+@contextmanager
+def kept_marked(store: Store, run_id: str) -> Iterator[None]:
+    def keep_marked() -> None:
+        while not is_over.wait(REFRESH_S):
             with suppress(StoreError):
-                await asyncio.to_thread(store.write, marker_path(run_id), mark)
+                store.write(marker_path(run_id), mark)
 
     with first_use_of_the_output():
         mark = _MARK + b"%d\n" % store.now()
         store.write(marker_path(run_id), mark)
-    marking = asyncio.create_task(keep_marked())
+    is_over = threading.Event()
+    threading.Thread(target=keep_marked, daemon=True).start()
     try:
         yield
     finally:
-        marking.cancel()
+        is_over.set()
         with suppress(StoreError):
             store.delete([marker_path(run_id)])
+
+
+@asynccontextmanager
+async def marked_as_running(store: Store, run_id: str) -> AsyncIterator[None]:
+    with kept_marked(store, run_id):
+        yield
 
 
 def under_way(store: Store, among: Iterable[str]) -> set[str]:

@@ -1,0 +1,66 @@
+"""Why one output's release should not replace another's. Nothing here reads or writes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pipeline.convert.release.compatibility import input_breaks, output_breaks
+from pipeline.convert.release.servers import gpu_changes, software_changes
+from pipeline.convert.release.withdrawals import Withdrawal, checkpoint_in
+from pipeline.core.backends import TRAITS
+from pipeline.core.signature import OutputSpec, Signature
+from pipeline.core.tasks import Generating
+from pipeline.operations.outputs.holdings import Holding, Served
+from pipeline.runtime.manifest import GraphRecord, Manifest
+
+
+def breaks(old: Manifest, new: Manifest) -> list[str]:
+    """What could stop working for those who load `old` and call it."""
+    if old.graphs.keys() != new.graphs.keys():
+        return [f"its graphs were {', '.join(old.graphs)} and are {', '.join(new.graphs)}"]
+    if (generated := isinstance(old.task, Generating)) != isinstance(new.task, Generating):
+        return ["it generated, and is now one pass" if generated else "it was one pass, and now generates"]
+    found = [] if old.backend == new.backend else [f"it needed {old.backend} and needs {new.backend}"]
+    for name, was in old.graphs.items():
+        now = new.graphs[name]
+        found += input_breaks(was.signature, now.signature)
+        if was.signature.outputs and now.signature.outputs:
+            found += output_breaks(was.signature, now.signature)
+        else:
+            found += output_breaks(_with_measured_outputs(was), _with_measured_outputs(now))
+        if old.backend == new.backend and TRAITS[old.backend].gpu != "none":
+            found += software_changes(old.backend, was.built_for, now.built_for)
+            found += gpu_changes(was.built_for, now.built_for)
+    return list(dict.fromkeys(found))
+
+
+def _with_measured_outputs(graph: GraphRecord) -> Signature:
+    """An older manifest names its outputs only in their figures."""
+    return replace(graph.signature, outputs=tuple(map(OutputSpec, graph.metrics.outputs)))
+
+
+def is_rollback(old: Served, new: Served, holder: Holding) -> bool:
+    """Whether the `holder` of `new` went back to it from `old`."""
+    has_left = old.release in new.pointer.previous or holder.withdrawal_of(old) is not None
+    return has_left and new.manifest.run_id < old.manifest.run_id
+
+
+def downgrades(old: Served, new: Served) -> Iterator[str]:
+    if new.manifest.run_id < old.manifest.run_id:
+        yield f"it is of run {new.manifest.run_id}, and the current one of the later {old.manifest.run_id}"
+    if (old.pointer.status, new.pointer.status) == ("validated", "built"):
+        yield "it is only built, and the current one is validated"
+
+
+def holds_back(destination: Holding, source: Holding, new: Served) -> Withdrawal | None:
+    """The destination's withdrawal that would keep a run from publishing `new`.
+
+    One that the source shares does not: the source was rolled back from the same release, and chose `new`.
+    """
+    shared = {entry.release for entry in source.in_force}
+    for entry in destination.in_force:
+        # Where nothing says what was withdrawn, any checkpoint may be it.
+        is_it = not entry.checkpoint or entry.has_checkpoint(*checkpoint_in(new.manifest))
+        is_barred = is_it and entry.is_of(new.manifest.variant) and entry.release not in shared
+        if is_barred or entry.covers(new.release, new.manifest):
+            return entry
+    return None
