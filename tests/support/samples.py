@@ -29,20 +29,25 @@ def features(count, seed=0):
     return np.random.default_rng(seed).standard_normal((count, 3), np.float32)
 
 
+def described_in(root, signature, preprocess, assets):
+    described = root / "described"
+    signature.save(described / "signature")
+    if preprocess:
+        if preprocess["kind"] == "image":
+            preprocess = dict.fromkeys(("size", "resize", "mean", "std")) | preprocess
+        (described / "assets/preprocess").mkdir(parents=True)
+        (described / "assets/preprocess/preprocess.json").write_text(json.dumps(preprocess))
+    if assets:
+        assets.save_pretrained(described / "assets/preprocess")
+    return described
+
+
 class Sampled:
     """What the samples stage makes of a model's `data`. `assets` saves files beside preprocess.json."""
 
     def __init__(self, folder, signature, data, preprocess=None, assets=None, graph=ONLY_GRAPH, **model_keys):
         root = Path(tempfile.mkdtemp(dir=folder, prefix=".stages"))
-        described = root / "described"
-        signature.save(described / "signature")
-        if preprocess:
-            if preprocess["kind"] == "image":
-                preprocess = dict.fromkeys(("size", "resize", "mean", "std")) | preprocess
-            (described / "assets/preprocess").mkdir(parents=True)
-            (described / "assets/preprocess/preprocess.json").write_text(json.dumps(preprocess))
-        if assets:
-            assets.save_pretrained(described / "assets/preprocess")
+        described = described_in(root, signature, preprocess, assets)
         data = data if isinstance(data, dict) else {"validation": data}
         data = {key: str(entry) if isinstance(entry, Path) else entry for key, entry in data.items()}
         model = Model(name="m", source="/m.pt", targets=("cpu",), tolerance={}, data=data, **model_keys)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.convert.data.readers.spread import spread
-from pipeline.convert.data.records import FileSource
+from pipeline.convert.data.records import FileSource, LabelPlace
 from pipeline.convert.data.samples_stage import DataStage
 from pipeline.core.errors import ModelError
 from pipeline.scheduler.inputs.fetch_stage import Subset
@@ -32,16 +32,19 @@ class ChooseFiles(DataStage[Choice]):
     limit: int
     entries: tuple[Entry, ...] = field(metadata=NOT_IN_KEY)
     uri: str = field(metadata=NOT_IN_KEY)
+    labels: LabelPlace
 
     def run(self, workspace: Workspace) -> Choice:
+        from pipeline.convert.data.readers.labelling import Labelling
         from pipeline.convert.data.readers.selection import select
 
-        reading, source = self.encoder(workspace).reading(self.limit), FileSource(Path(), self.uri)
+        reading = self.encoder(workspace).reading(self.limit, Labelling(self.labels))
+        source = FileSource(Path(), self.uri)
         position_of = {Path(entry.path): position for position, entry in enumerate(self.entries)}
         files = source.named(position_of)
         selection = select(source, files, reading)
         positions = [position_of[file.path] for file in selection.files]
-        strays = len(files) - len(positions)
+        strays = selection.strays
         drawn = Subset(tuple(positions[number] for number in spread(len(positions), self.limit)))
         if selection.is_media or len(positions) <= self.limit:
             return Choice(drawn, strays)
@@ -58,13 +61,15 @@ class ChooseFiles(DataStage[Choice]):
 class HoldOneSampleEach(DataStage[bool]):
     drawn: Artifact
     uri: str = field(metadata=NOT_IN_KEY)
+    labels: LabelPlace
 
     def run(self, workspace: Workspace) -> bool:
+        from pipeline.convert.data.readers.labelling import Labelling
         from pipeline.convert.data.readers.selection import select
 
         source = FileSource(workspace.open(self.drawn), self.uri)
         files = source.files()
-        reading = self.encoder(workspace).reading(len(files))
+        reading = self.encoder(workspace).reading(len(files), Labelling(self.labels))
         parts = select(source, files, reading).parts(reading)
         if any(part.size != 1 for part in parts):
             return False

@@ -19,6 +19,38 @@ class Record(NamedTuple):
     value: Any
 
 
+@dataclass(frozen=True)
+class LabelPlace:
+    """Where a source's labels are, as far as reading its inputs has to know."""
+
+    columns: tuple[str, ...] = ()
+    is_scored: bool = False  # False for calibration data beside validation data, which may have none
+    has_file: bool = False
+    file_inside: str = ""  # the path of that file or folder, if it lies among the source's files
+
+    def holds(self, path: Path) -> bool:
+        """Whether a file, by its path in the source, has labels and so no samples."""
+        if self.file_inside and path.is_relative_to(self.file_inside):
+            return True
+        names = [*path.parts[:-1], *([path.stem] if path.suffix == ".npy" else [])]
+        return len(self.columns) == 1 and self.columns[0] in names
+
+
+NO_LABELS = LabelPlace()
+
+
+class Noted(NamedTuple):
+    """A sample's label as the data has it."""
+
+    where: str
+    label: Any
+    raw: Any = None  # the text or the image, of whose words or pixels the label may speak
+
+
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
 class DataFile(NamedTuple):
     path: Path
     shown: str  # as the user knows it

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from pipeline.convert.data.records import DataSource, FactorySource, FileSource
+from pipeline.convert.data.records import NO_LABELS, DataSource, FactorySource, FileSource, LabelPlace
 from pipeline.core.installed import installed_version
 from pipeline.core.signature import DimRange, Signature, range_of
 from pipeline.core.tasks import ONLY_GRAPH, TwoTowers
@@ -31,6 +31,7 @@ class DataEntry:
     content: Artifact | Code
     uri: str = field(default="", metadata=NOT_IN_KEY)
     strays: int | None = None  # files of another kind, if `content` is only some of the entry's files
+    labels: LabelPlace = NO_LABELS
 
     @contextmanager
     def opened(self, workspace: Workspace) -> Iterator[DataSource]:
@@ -101,6 +102,7 @@ class Samples(DataStage[Sampled]):
 
     def run(self, workspace: Workspace) -> Sampled:
         from pipeline.convert.data.batches.sets import write_sets
+        from pipeline.convert.data.readers.labelling import Labelling
 
         encoder = self.encoder(workspace)
         to_hold_out = 0 if self.validation else self.validation_samples
@@ -109,8 +111,10 @@ class Samples(DataStage[Sampled]):
             calibration, validation = [], []
             if self.calibration:
                 with self.calibration.opened(workspace) as source:
-                    calibration = encoder.read(source, self.calibration_samples + to_hold_out, spool)
+                    labels = Labelling(self.calibration.labels)
+                    calibration = encoder.read(source, self.calibration_samples + to_hold_out, spool, labels)
             if self.validation:
                 with self.validation.opened(workspace) as source:
-                    validation = encoder.read(source, self.validation_samples, spool)
+                    labels = Labelling(self.validation.labels)
+                    validation = encoder.read(source, self.validation_samples, spool, labels)
             return write_sets(workspace.out, encoder, calibration, validation, limits)

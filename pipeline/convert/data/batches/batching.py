@@ -29,6 +29,12 @@ def samples_a_batch(samples: int, size: int) -> int:
 
 
 def batches(samples: Iterable[Parked], layout: Layout, padding: Padding) -> Iterator[Batch]:
+    return (batch for batch, _ in batches_with_samples(samples, layout, padding))
+
+
+def batches_with_samples(
+    samples: Iterable[Parked], layout: Layout, padding: Padding
+) -> Iterator[tuple[Batch, list[Parked]]]:
     """Only samples of one shape share a batch, so no sample's padding depends on the others."""
     groups: dict[object, list[Parked]] = {}
     for position, parked in enumerate(samples):
@@ -38,15 +44,37 @@ def batches(samples: Iterable[Parked], layout: Layout, padding: Padding) -> Iter
     for group in groups.values():
         first = group[0].load()
         if not first.stackable:
-            yield Batch(next(names), first.arrays, count=1, size=1)
+            yield Batch(next(names), first.arrays, count=1, size=1), group
             continue
         profile, sizes = layout.placed(layout.sizes(first))
         allowed = layout.batch_range(profile)
         step = samples_a_batch(len(group), allowed.opt) if len(groups) == 1 else allowed.opt
         for start in range(0, len(group), step):
-            rows = [_fitted(parked.load(), sizes, layout, padding) for parked in group[start : start + step]]
+            own = group[start : start + step]
+            rows = [_fitted(parked.load(), sizes, layout, padding) for parked in own]
             size = max(len(rows), allowed.min)
-            yield Batch(next(names), stack(list(islice(cycle(rows), size)), layout), len(rows), size)
+            yield Batch(next(names), stack(list(islice(cycle(rows), size)), layout), len(rows), size), own
+
+
+def digest_in_batch(parked: Parked, layout: Layout, padding: Padding) -> bytes:
+    """Of the sample as its batch will hold it, which may be cut or padded."""
+    if not (sample := parked.load()).stackable:
+        return parked.digest
+    return digest_of_arrays(_fitted(sample, layout.placed(layout.sizes(sample))[1], layout, padding).values())
+
+
+def rows_of(batch: Batch, layout: Layout) -> list[Arrays]:
+    """Its real samples, each with a batch axis of size 1."""
+    if batch.size == 1:
+        return [batch.arrays]
+    axes = {spec.name: layout.batch_axis(spec) for spec in layout.signature.inputs}
+    return [
+        {
+            name: batch.arrays[name] if axis is None else batch.arrays[name].take([row], axis)
+            for name, axis in axes.items()
+        }
+        for row in range(batch.count)
+    ]
 
 
 def _group(sample: Sample, layout: Layout) -> object:

@@ -9,6 +9,7 @@ from typing import IO
 import numpy as np
 
 from pipeline.convert.data.batches.spool import Parked, park
+from pipeline.convert.data.records import Noted
 from pipeline.runtime.preprocess.layout import Sample
 
 _SIGMAS = 6  # a correlation this far from none is not chance
@@ -36,13 +37,14 @@ class Reservoir:
         self.seen += count
         return True
 
-    def offer(self, make: Callable[[], Sample]) -> None:
+    def offer(self, make: Callable[[], Sample], noted: Noted | None = None) -> None:
         if self.passes_over(1):
             return
         sample = make()
         self.sample_bytes = max(sum(array.nbytes for array in sample.arrays.values()), 1)
         bar = -heapq.heappop(self._kept)[0] if len(self._kept) == self._limit else 1
-        heapq.heappush(self._kept, (-bar * self._generator.random(), self.seen, park(sample, self._spool)))
+        parked = park(sample, self._spool, noted)
+        heapq.heappush(self._kept, (-bar * self._generator.random(), self.seen, parked))
         self._next = self.seen = self.seen + 1
         if len(self._kept) == self._limit:
             self._next += int(math.log1p(-self._generator.random()) / math.log1p(self._kept[0][0]))

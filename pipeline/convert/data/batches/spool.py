@@ -8,6 +8,7 @@ from typing import IO
 
 import numpy as np
 
+from pipeline.convert.data.records import Noted
 from pipeline.runtime.preprocess.layout import Sample
 
 
@@ -24,13 +25,20 @@ class Parked:
     digest: bytes
     _stream: IO[bytes]
     _offset: int
+    _offset_of_label: int
 
     def load(self) -> Sample:
         self._stream.seek(self._offset)
-        return pickle.load(self._stream)  # Only what `park` wrote: arrays of numbers.
+        return pickle.load(self._stream)  # Only what `park` wrote.
+
+    def noted(self) -> Noted | None:
+        self._stream.seek(self._offset_of_label)
+        return pickle.load(self._stream)
 
 
-def park(sample: Sample, spool: IO[bytes]) -> Parked:
+def park(sample: Sample, spool: IO[bytes], noted: Noted | None = None) -> Parked:
     offset = spool.seek(0, 2)
     pickle.dump(sample, spool, protocol=5)
-    return Parked(digest_of_arrays(sample.arrays.values()), spool, offset)
+    offset_of_label = spool.tell()
+    pickle.dump(noted, spool, protocol=5)
+    return Parked(digest_of_arrays(sample.arrays.values()), spool, offset, offset_of_label)

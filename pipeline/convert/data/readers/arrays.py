@@ -24,6 +24,7 @@ from pipeline.runtime.preprocess.conforming import in_order, wrong_shape
 from pipeline.runtime.preprocess.layout import shown_shape
 
 _PARSE_ERRORS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, SafetensorError, NotImplementedError)
+_LABEL = " label "  # starts the names of the labels' arrays, and of no input
 _LARGE_MEMBER_BYTES = 2**22
 _MEMBER_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field that follow
 
@@ -79,7 +80,10 @@ def _open_named(file: DataFile, reading: Reading, held: ExitStack) -> dict[str, 
     else:
         tensors = held.enter_context(safe_open(file.path, "numpy"))
         found = {name: partial(_from_safetensors, tensors, name) for name in tensors.keys()}  # noqa: SIM118
-    return {name: opener() for name, opener in reading.by_input(found).items()}
+    labels = [found.pop(name) for name in reading.labels.columns_among(found)]
+    stored = {name: opener() for name, opener in reading.by_input(found).items()}
+    wanted = labels if reading.labels.are_wanted else []
+    return stored | {f"{_LABEL}{at}": opener() for at, opener in enumerate(wanted)}
 
 
 def _part(file: DataFile, opener: Callable[[ExitStack], Mapping[str, _Unread]], reading: Reading) -> Part:
@@ -93,16 +97,25 @@ def _part(file: DataFile, opener: Callable[[ExitStack], Mapping[str, _Unread]], 
             raise SampleError(
                 f"its arrays differ on axis 0: {shown}", "Give each input the same number of samples."
             )
+        size = shapes[varying[0]][0] if varying else 1
+        labels = [name for name in shapes if name.startswith(_LABEL)]
+        if varying and (wrong := [shapes[name] for name in labels if shapes[name][:1] != (size,)]):
+            raise SampleError(
+                f"it has {size} samples, and its labels have shape {shown_shape(wrong[0])}",
+                "Give one label for each sample, along axis 0.",
+            )
 
     def read(positions: Sequence[int]) -> Iterator[Record]:
         with blamed_on(file, *_PARSE_ERRORS), ExitStack() as held:
-            stored = opener(held)
+            stored = dict(opener(held))
+            answers = [stored.pop(name) for name in labels]
             constant = {name: array.whole() for name, array in stored.items() if name not in varying}
             for number in positions:
                 where = f"{file.shown}, sample {number}" if varying else file.shown
+                reading.labels.note_cells(where, [a.row(number) if varying else a.whole() for a in answers])
                 yield Record(where, constant | {name: stored[name].row(number) for name in varying})
 
-    return Part(shapes[varying[0]][0] if varying else 1, read)
+    return Part(size, read)
 
 
 def _has_samples(spec: TensorSpec, shape: tuple[int, ...], reading: Reading) -> bool:

@@ -8,10 +8,13 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.spread import Part, records_across, spread
 from pipeline.convert.data.records import FactorySource, Record, SampleError
 from pipeline.core.errors import FleetError, ModelError
+from pipeline.runtime.preprocess.conforming import as_array
 
 
 def factory_records(source: FactorySource, reading: Reading) -> tuple[Iterator[Record], bool]:
@@ -28,18 +31,24 @@ def factory_records(source: FactorySource, reading: Reading) -> tuple[Iterator[R
             return _from_loader(source, samples, reading)
         if _has_length(samples) and _takes_positions(samples):
             part = Part(len(samples), lambda at: _checked(source, ((n, samples[n]) for n in at), reading))
-            return records_across([part], reading.limit), True
+            reading.labels.held = part.size
+            return records_across([part], reading.limit, reading.labels.lacks_label), True
         return _checked(source, enumerate(_up_to_length(samples)), reading), _has_length(samples)
 
 
 def _checked(source: FactorySource, samples: Iterable[tuple[int, Any]], reading: Reading) -> Iterator[Record]:
-    for record in reading.picked(_records(source, samples)):
+    for record in _picked(source, samples, reading):
         if isinstance(record.value, list) and len(record.value) == 2 and _are_texts(record.value):
             raise SampleError(
                 "it is a list of two texts, which may be a pair or a batch",
                 "Give a pair as a tuple. For batches, return the DataLoader itself, or yield each text.",
             ).at(record.where)
         yield record
+
+
+def _picked(source: FactorySource, samples: Iterable[tuple[int, Any]], reading: Reading) -> Iterator[Record]:
+    records = _records(source, samples)
+    return reading.picked(reading.labels.out_of_samples(records, reading.layout.signature, reading.raw))
 
 
 def _records(source: FactorySource, samples: Iterable[tuple[int, Any]]) -> Iterator[Record]:
@@ -75,6 +84,8 @@ def _from_loader(source: FactorySource, loader: Any, reading: Reading) -> tuple[
     from torch.utils.data import default_collate
 
     batches_text = reading.raw == "text" and loader.batch_sampler is not None
+    if _has_length(loader.dataset) and _has_length(loader.sampler):
+        reading.labels.held = len(loader.sampler)
     loader = _thinned(loader, reading.limit)
     samples = batches = _up_to_length(loader)
     if batches_text and loader.collate_fn is default_collate:
@@ -82,7 +93,21 @@ def _from_loader(source: FactorySource, loader: Any, reading: Reading) -> tuple[
         samples = (sample for batch in batches for sample in batch)
     elif batches_text:
         samples = (sample for batch in batches for sample in _texts_of(batch))
-    return reading.picked(_records(source, enumerate(samples))), _has_length(loader)
+    elif loader.collate_fn is default_collate and reading.labels.are_wanted:
+        samples = (_with_labels_by_sample(batch, reading) for batch in batches)
+    return _picked(source, enumerate(samples), reading), _has_length(loader)
+
+
+def _with_labels_by_sample(batch: Any, reading: Reading) -> Any:
+    """Collating makes a list of each sample's k numbers into k tensors with a number of each sample."""
+
+    def restored(label: Any) -> Any:
+        is_collated = isinstance(label, list) and label and all(hasattr(each, "detach") for each in label)
+        return np.stack([as_array(each) for each in label], axis=1) if is_collated else label
+
+    if isinstance(batch, Mapping):
+        return {**batch, **{name: restored(batch[name]) for name in reading.labels.columns_among(batch)}}
+    return [*batch[:-1], restored(batch[-1])] if isinstance(batch, list) and len(batch) == 2 else batch
 
 
 def _thinned(loader: Any, count: int) -> Any:
@@ -114,6 +139,8 @@ def _texts_of(batch: Any) -> Iterable[Any]:
     if isinstance(batch, Mapping) and any(map(_are_texts, batch.values())):
         columns = {key: column for key, column in batch.items() if isinstance(column, Sized)}
         return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    if isinstance(batch, tuple) and batch and _are_texts(batch[0]) and hasattr(batch[-1], "shape"):
+        return zip(*batch, strict=True)  # texts, and their labels
     return batch if _are_texts(batch) else [batch]
 
 

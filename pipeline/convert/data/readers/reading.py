@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any, TypeVar
 
-from pipeline.convert.data.records import DataFile, Record, SampleError
+from pipeline.convert.data.readers.labelling import Labelling
+from pipeline.convert.data.records import DataFile, Record, SampleError, folded
 from pipeline.core.nesting import dotted, entries_of
 from pipeline.runtime.media import unreadable
 from pipeline.runtime.preprocess.conforming import Warnings, by_input, in_order, some
@@ -29,6 +30,7 @@ _TEXT_COLUMNS = (
     ("sentence",),
     ("caption",),
 )
+_WORD_COLUMNS = (("tokens",), ("words",))  # a text as a list, as data with a tag for each word has it
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Reading:
     warnings: Warnings
     file_count: int = 1
     takes_chats: bool = False
+    labels: Labelling = field(default_factory=Labelling)
 
     def has_inputs(self, names: Sequence[str]) -> bool:
         """Whether the data is the model's inputs already."""
@@ -97,6 +100,8 @@ class Reading:
         if self.raw != "text" or not isinstance(row, Mapping) or self.has_inputs(list(row)):
             return []
         texts = [key for key, cell in row.items() if isinstance(cell, str | None)]
+        if words := self.word_column([key for key, cell in row.items() if _are_words(cell)], texts):
+            return words
         return self.text_columns(list(row) if self.columns else texts) if texts else []
 
     def _picked(self, row: Any) -> Any:
@@ -115,10 +120,10 @@ class Reading:
         """The zoo's `columns`, as the file spells them."""
         by_folded = _by_folded(names)
         for column in self.columns:
-            if column not in names and _folded(column) not in by_folded:
+            if column not in names and folded(column) not in by_folded:
                 remedy = suggestion(column, names[:20])
                 raise SampleError(f"it has no column '{column}', only {some(names)}", remedy)
-        return [column if column in names else by_folded[_folded(column)] for column in self.columns]
+        return [column if column in names else by_folded[folded(column)] for column in self.columns]
 
     def text_columns(self, names: Sequence[str]) -> list[str]:
         """One column, or two for a model that compares texts. `names` are those that could be text."""
@@ -136,11 +141,18 @@ class Reading:
             "Name one, or a pair, as data: {columns: [...]}. A CSV file needs a header row.",
         )
 
+    def word_column(self, lists: Sequence[str], texts: Sequence[str]) -> list[str]:
+        """The list of words to read, if the zoo names one or the row has no text that is plainly its own."""
+        if self.columns:
+            return among([self.columns], lists) if len(self.columns) == 1 else []
+        return [] if self.names_text(texts) else among(_WORD_COLUMNS, lists)
+
     def names_text(self, names: Sequence[str]) -> bool:
         return bool(among([self.columns] if self.columns else _TEXT_COLUMNS, names))
 
     def text_value(self, cells: Sequence[Any]) -> str | tuple[str, ...] | None:
         """A text or a pair; None, with a warning, if one is blank."""
+        cells = [" ".join(cell) if _are_words(cell) else cell for cell in cells]
         if not all(isinstance(cell, str | None) for cell in cells):
             raise SampleError("its text column holds something other than text", "Check data.columns.")
         texts = tuple((cell or "").strip() for cell in cells)
@@ -150,19 +162,19 @@ class Reading:
         return texts[0] if len(texts) == 1 else texts
 
 
+def _are_words(cell: Any) -> bool:
+    return isinstance(cell, list) and all(isinstance(word, str) for word in cell)
+
+
 def among(choices: Iterable[Sequence[str]], names: Sequence[str]) -> list[str]:
     """The first choice of columns that are all there, as `names` spells them."""
     by_folded = _by_folded(names)
-    complete = (choice for choice in choices if all(_folded(column) in by_folded for column in choice))
-    return [by_folded[_folded(column)] for column in next(complete, ())]
-
-
-def _folded(name: str) -> str:
-    return name.strip().casefold()
+    complete = (choice for choice in choices if all(folded(column) in by_folded for column in choice))
+    return [by_folded[folded(column)] for column in next(complete, ())]
 
 
 def _by_folded(names: Sequence[str]) -> dict[str, str]:
-    return {_folded(name): name for name in reversed(names)}
+    return {folded(name): name for name in reversed(names)}
 
 
 @contextmanager

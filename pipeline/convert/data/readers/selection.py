@@ -11,7 +11,7 @@ from pipeline.convert.data.readers.pairs import TowerReading
 from pipeline.convert.data.readers.reading import Reading
 from pipeline.convert.data.readers.spread import Part, records_across
 from pipeline.convert.data.readers.text import csv_numbers, csv_rows, json_lines, lines
-from pipeline.convert.data.records import DataFile, FileSource, Record
+from pipeline.convert.data.records import NO_LABELS, DataFile, FileSource, Record
 from pipeline.core.errors import ModelError
 from pipeline.core.wording import plural
 from pipeline.runtime.preprocess.raw import MEDIA_SUFFIXES, RawKind
@@ -30,6 +30,7 @@ class Selection(NamedTuple):
     files: list[DataFile]
     suffixes: tuple[str, ...]
     reader: Reader
+    strays: int
 
     @property
     def is_media(self) -> bool:
@@ -42,20 +43,29 @@ class Selection(NamedTuple):
 def file_records(source: FileSource, reading: Reading) -> Iterator[Record]:
     files = source.files()
     selection = select(source, files, reading)
-    strays = len(files) - len(selection.files) if source.strays is None else source.strays
+    strays = selection.strays if source.strays is None else source.strays
     if strays and not isinstance(reading, TowerReading):
         reading.warnings[f"The data has {plural(strays, 'file')} of another kind, which went unread."] = None
-    return records_across(selection.parts(reading), reading.limit)
+    labels = reading.labels
+    labels.held = 0  # a reader that looks at only some of the rows sets it to None
+    parts = selection.parts(reading)
+    if labels.held is not None:
+        labels.held = sum(part.size for part in parts)
+    if labels.attach:
+        parts = labels.attach(selection.files, parts, labels)
+    return records_across(parts, reading.limit, labels.lacks_label)
 
 
 def select(source: FileSource, files: list[DataFile], reading: Reading) -> Selection:
     """By their names alone."""
+    if (place := reading.labels.place) != NO_LABELS:
+        files = [file for file in files if not place.holds(file.path.relative_to(source.folder))] or files
     candidates = [file for file in files if not _is_paperwork(file.path, reading)] or files
     if isinstance(reading, TowerReading):
         candidates = _of_tower(files, reading)
     for suffixes, reader in _kinds(reading.raw):
         if chosen := [file for file in candidates if file.path.suffix.lower() in suffixes]:
-            return Selection(chosen, suffixes, reader)
+            return Selection(chosen, suffixes, reader, len(files) - len(chosen))
     raise _nothing_to_read(source, files, reading)
 
 

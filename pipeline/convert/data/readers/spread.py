@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pipeline.convert.data.records import Record
 
-# Times the records wanted. Each further round makes up for rows that had no text.
+# Times the records wanted. Each further round makes up for rows that had no text or no label.
 _ROUNDS = (1, 2, 16, 256)
 
 
@@ -30,19 +30,22 @@ def spread(size: int, count: int, seed: int = 0) -> list[int]:
     return [generator.randrange(n * size // count, (n + 1) * size // count) for n in range(count)]
 
 
-def records_across(parts: Sequence[Part], count: int) -> Iterator[Record]:
-    """At least `count` records where there are as many, and seldom more."""
+def records_across(
+    parts: Sequence[Part], count: int, is_useless: Callable[[Record], bool] = lambda _: False
+) -> Iterator[Record]:
+    """At least `count` records of use where there are as many, and seldom more."""
     taken: list[set[int]] = [set() for _ in parts]
-    found = 0
+    found = useless = 0
     for times in _ROUNDS:
         quotas = _quotas([part.size for part in parts], count * times)
         for number, (part, quota) in enumerate(zip(parts, quotas, strict=True)):
             if fresh := sorted(set(spread(part.size, quota, seed=number)) - taken[number]):
                 taken[number].update(fresh)
                 for record in part.read(fresh):
+                    useless += is_useless(record)
                     found += 1
                     yield record
-        if found >= count:
+        if found - useless >= count or found == useless >= count:
             return
 
 

@@ -1,5 +1,6 @@
 """Reading Parquet and Arrow files: a row is a sample, and a column is an input or its raw data."""
 
+import json
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -43,22 +44,53 @@ def table_parts(files: list[DataFile], reading: Reading) -> list[Part]:
 
 def _part(file: DataFile, total_bytes: int, reading: Reading) -> Part:
     with _opened(file) as (schema, groups):
-        columns, to_value = _plan(schema, reading)
+        labels = reading.labels.columns_among(schema.names)
+        inputs = pa.schema([field for field in schema if field.name not in labels], schema.metadata)
+        columns, to_value = _plan(inputs, reading)
+        labels = labels if reading.labels.are_wanted else []
+        if len(labels) == 1:
+            reading.labels.class_names = _class_names(schema, labels[0])
+        if len(labels) < sum(name in labels for name in schema.names):
+            raise SampleError("two of its columns have the labels' name", "Rename one.")
         fewest = _FEWEST_GROUPS * file.path.stat().st_size
         chosen = spread(len(groups), math.ceil(max(len(groups) * _BYTES_TO_READ, fewest) / total_bytes))
+        if reading.labels.is_for_score or reading.labels.place.has_file:
+            chosen = list(range(len(groups)))  # of a sorted file, some groups are only some classes
 
     def read(positions: Sequence[int]) -> Iterator[Record]:
         with _opened(file) as (_, groups):
-            for number, row in _rows([groups[index] for index in chosen], columns, positions):
+            for number, row in _rows([groups[index] for index in chosen], columns + labels, positions):
                 where = f"{file.shown}, row {number}"
                 try:
                     value = to_value(row)
                 except SampleError as error:
                     raise error.at(where) from None
                 if value is not None:
+                    reading.labels.note_cells(where, [label_in(row[name]) for name in labels])
                     yield Record(where, value)
 
     return Part(sum(groups[index].size for index in chosen), read)
+
+
+def label_in(cell: pa.Scalar) -> Any:
+    if isinstance(cell, pa.FixedShapeTensorScalar) and cell.is_valid:
+        return cell.to_numpy()
+    return _content(cell) if _is_media(cell.type) and cell.is_valid else cell.as_py()
+
+
+def all_rows(file: DataFile) -> list[dict[str, Any]]:
+    with _opened(file) as (schema, groups):
+        rows = _rows(groups, schema.names, range(sum(group.size for group in groups)))
+        return [{name: label_in(cell) for name, cell in row.items()} for _, row in rows]
+
+
+def _class_names(schema: pa.Schema, column: str) -> dict[int, str]:
+    """As Hugging Face's datasets stores them, for a column of classes or of lists of them."""
+    try:
+        feature = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"][column]
+        return dict(enumerate(map(str, feature.get("feature", feature)["names"])))
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return {}
 
 
 def _rows(groups: list[_Group], columns: list[str], positions: Sequence[int]) -> Iterator[tuple[int, _Row]]:
@@ -130,8 +162,11 @@ def _plan(schema: pa.Schema, reading: Reading) -> tuple[list[str], Callable[[_Ro
         return _plan_for_tower(schema, reading)
     texts = [name for name in named if name in schema.names and _is_text(schema.field(name).type)]
     media = [name for name in named if name in schema.names and _is_media(schema.field(name).type)]
-    if reading.raw == "text" and texts and not reading.has_inputs(schema.names):
-        columns = reading.text_columns(texts)
+    words = reading.word_column(
+        [f.name for f in schema if _is_list(f.type) and _is_text(f.type.value_type)], texts
+    )
+    if reading.raw == "text" and (texts or words) and not reading.has_inputs(schema.names):
+        columns = words or reading.text_columns(texts)
         return columns, lambda row: reading.text_value([row[name].as_py() for name in columns])
     if reading.raw and len(media) == 1 and not reading.has_inputs(schema.names):
         return media, lambda row: _content(row[media[0]])

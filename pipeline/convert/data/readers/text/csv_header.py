@@ -25,7 +25,7 @@ class Header(NamedTuple):
 def find_header(start: list[str], reading: Reading) -> Header:
     """The first row. A later one only if it names the text, and what is above it cannot be a header."""
     start = ["" if line.startswith("sep=") else line for line in start]  # a hint to Excel
-    rows = [row for number, line in enumerate(start, 1) if _filled((row := _split(number, line)).names)]
+    rows = [row for number, line in enumerate(start, 1) if _filled((row := split_row(number, line)).names)]
     if not rows:
         raise SampleError("it has no header row", "Add one that names the text's column.")
     naming = [row for row in rows if reading.names_text(row.names)]
@@ -39,7 +39,7 @@ def cells_of(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:_LONGEST_LINE]], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _split(number: int, line: str) -> Header:
+def split_row(number: int, line: str) -> Header:
     return max(
         (Header(number, mark, cells_of(line, mark)) for mark in _DELIMITERS), key=lambda r: len(r.names)
     )

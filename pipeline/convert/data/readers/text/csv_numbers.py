@@ -40,16 +40,26 @@ def _unparsed(file: DataFile, portion: Portion, reading: Reading) -> Iterator[Re
     with blamed_on(file):
         header, body = _table(start)
         names = header.names
+        labels = reading.labels.columns_among(names)
         numeric = [name for at, name in enumerate(names) if any(_has_number(row, at) for row in body)]
-        columns = feature_columns(names, numeric, reading)
+        rest = [name for name in names if name not in labels]
+        columns = feature_columns(rest, [name for name in numeric if name not in labels], reading)
         counts = Counter(names)
-        if twice := [name for own in columns.values() for name in own if counts[name] > 1]:
+        if twice := [name for own in (*columns.values(), labels) for name in own if counts[name] > 1]:
             raise SampleError(f"two of its columns are named '{twice[0]}'", "Rename one.")
     commas = (cell for row in body for cell in row if "," in cell and _NUMBER.fullmatch(cell))
     mark = "." if all(map(_MAY_BE_THOUSANDS.fullmatch, commas)) else ","
+
+    def sample(where: str, cells: list[str]) -> Arrays:
+        arrays = _sample(cells, names, columns, mark, reading)
+        own = [cells[names.index(name)] for name in labels]
+        are_decimals = mark == "," and all(map(_NUMBER.fullmatch, own))
+        reading.labels.note_cells(where, [cell.replace(",", ".") for cell in own] if are_decimals else own)
+        return arrays
+
     for where, row in rows_below(file, portion, header):
         if any(cells := [cell.strip() for cell in row]) and cells[: len(names)] != names:
-            yield Record(where, partial(_sample, cells, names, columns, mark, reading))
+            yield Record(where, partial(sample, where, cells))
 
 
 def _parsed(rows: Iterable[Record]) -> Iterator[Record]:

@@ -44,9 +44,10 @@ def _texts(file: DataFile, portion: Portion, reading: Reading) -> Iterator[Recor
         if not "".join(start).strip():
             return
         header = find_header(start, reading)
-        names, columns = header.names, reading.text_columns(header.names)
-        if any(names.count(column) > 1 for column in columns):
-            raise SampleError(f"two of its columns are named {columns[0]}", "Rename one.")
+        names, labels = header.names, reading.labels.columns_among(header.names)
+        columns = reading.text_columns([name for name in names if name not in labels])
+        if twice := [column for column in columns + labels if names.count(column) > 1]:
+            raise SampleError(f"two of its columns are named {twice[0]}", "Rename one.")
     positions = [names.index(column) for column in columns]
     for where, row in rows_below(file, portion, header):
         if not "".join(row).strip() or row == names:
@@ -56,6 +57,8 @@ def _texts(file: DataFile, portion: Portion, reading: Reading) -> Iterator[Recor
                 f"{where}: it has {len(row)} field(s), and the header has {len(names)}", _QUOTING
             )
         if (value := reading.text_value([row[position] for position in positions])) is not None:
+            cells = dict(zip(names, row, strict=False))
+            reading.labels.note_cells(where, [cells.get(name) for name in labels])
             yield Record(where, value)
 
 

@@ -27,7 +27,7 @@ from pipeline.runtime.preprocess.conforming import some
 def json_parts(files: list[DataFile], reading: Reading) -> list[Part]:
     def finish(rows: Iterable[Record]) -> Iterable[Record]:
         parsed = (Record(where, _parsed(text, where)) for where, text in rows)
-        return _with_features_joined(parsed, reading)
+        return _with_features_joined(reading.labels.out_of_rows(parsed), reading)
 
     return text_parts(partial(_json_texts, reading=reading), files, reading, finish)
 

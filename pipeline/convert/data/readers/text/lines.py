@@ -38,6 +38,9 @@ class Portion(NamedTuple):
         return rows if self.is_all_of(file) else (row for row in rows if generator.random() < self.share)
 
 
+WHOLE = Portion(1, _BLOCK_BYTES)
+
+
 def text_parts(
     rows: Callable[[DataFile, Portion], Iterable[Record]],
     files: list[DataFile],
@@ -47,11 +50,15 @@ def text_parts(
     """`finish` turns the chosen rows into samples. The portion grows until it has enough rows."""
     total = sum(file.path.stat().st_size for file in files) or 1
     portion = Portion(max(2 * reading.limit, _FEWEST_BLOCKS) * _BLOCK_BYTES / total, _BLOCK_BYTES)
+    if reading.labels.place.has_file:  # whose labels are matched by the rows' numbers
+        portion = WHOLE
     while True:
         sizes = [sum(1 for _ in rows(file, portion)) for file in files]
         if portion.share >= 1 or sum(sizes) >= reading.limit:
             break
         portion = Portion(4 * portion.share, 4 * portion.block_bytes)
+    if portion.share < 1:
+        reading.labels.held = None
 
     def read(file: DataFile, positions: Sequence[int]) -> Iterable[Record]:
         wanted, found = set(positions), islice(rows(file, portion), positions[-1] + 1)

@@ -1,0 +1,1 @@
+"""From labels as people write them to the forms that the metrics take."""

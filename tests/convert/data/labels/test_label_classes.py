@@ -1,0 +1,96 @@
+"""From the data's own names and numbers to the model's outputs."""
+
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline.core.errors import ModelError
+from tests.support.labels import LabelledSet, numbered
+
+
+def read(folder, labels, classes=(), **keys):
+    rows = [{"x": x.tolist(), "label": y} for x, y in zip(numbered(len(labels)), labels, strict=True)]
+    (folder / "d.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return LabelledSet(folder, folder / "d.jsonl", {"column": "label", "classes": classes}, **keys)
+
+
+@pytest.mark.parametrize(
+    ("labels", "keys", "expected"),
+    [
+        (["dog", "cat", " dog "], {}, [1, 0, 1]),
+        (["Severe", "None", "Mild"], {}, [2, 1, 0]),
+        (["negative", "positive", "n/a"], {"own": ["POSITIVE", "NEGATIVE"]}, [1, 0]),
+        (["neg", "pos"], {"own": ["POSITIVE", "NEGATIVE"], "classes": ["pos", "neg"]}, [1, 0]),
+        (["n01443537", "n01440764"], {"own": ["tench", "goldfish"]}, [1, 0]),
+        ([1, "0", 1.0, -1, "NA"], {"own": ["cat", "dog"]}, [1, 0, 1]),
+        ([True, False, "TRUE"], {}, [1, 0, 1]),
+        ([-1, 1], {"classes": ["-1", "1"]}, [0, 1]),
+        ([1, 2], {"classes": ["1", "2", "3"]}, [0, 1]),
+        ([1, 2, 3], {"own": ["1", "2", "3"]}, [0, 1, 2]),
+        ([[0, 1, 1], [1, 0, 0]], {}, [[0, 1, 1], [1, 0, 0]]),
+        ([[0, 2], [], [1], "[1, 2]"], {}, [[1, 0, 1], [0, 0, 0], [0, 1, 0], [0, 1, 1]]),
+        ([["b"], ["a", "b"]], {"own": ["b", "a", "c"]}, [[1, 0, 0], [1, 1, 0]]),
+        ([-1, "2,5", "nan"], {"metric": "rmse"}, [-1, 2.5]),
+        ([[1, 2], [3, 4.5]], {"metric": "rmse"}, [[1, 2], [3, 4.5]]),
+        ([" ten of clubs", "[noise]"], {"metric": "wer"}, ["ten of clubs", "[noise]"]),
+        ([-1, 3], {"metric": None}, [-1, 3]),
+        (["b", "a"], {"metric": None}, [1, 0]),
+        ([{"rank": 2}, {"rank": 1}], {"metric": None}, [{"rank": 2}, {"rank": 1}]),
+    ],
+)
+def test_what_labels_mean(tmp_path, labels, keys, expected):
+    assert list(read(tmp_path, labels, **keys).by_number().values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "keys", "message"),
+    [
+        (
+            ["pos", "neg"],
+            {"own": ["good", "bad"]},
+            "line 1: its label 'pos' is none of the classes good, bad",
+        ),
+        ([0, 2], {"own": ["good", "bad"]}, "line 2: its label is 2, and the model has the classes 0 to 1"),
+        ([1, 2], {"own": ["1", "2", "3"]}, "is a class's name or its position"),
+        (["crane"], {"own": ["crane", "crane", "owl"]}, "several classes named 'crane'"),
+        ([-1, 1], {"own": ["bad", "good"]}, "whether its label -1 is a class"),
+        ([-1, 0, 1], {}, "whether its label -1 is a class"),
+        (["Cat", "cat"], {}, "whether Cat, cat are one class"),
+        ([0, 1, "l"], {}, "mix numbers and names"),
+        ([0, 0.37], {}, "line 2: its label 0.37 is no class"),
+        ([-1, -1], {}, "has a label"),
+        ([1, "high"], {"metric": "rmse"}, "line 2: its label 'high' is no number"),
+        (["1,250"], {"metric": "rmse"}, "its label 1,250 is not clearly a number"),
+        ([{"a": 1}], {}, "line 1: its label {'a': 1} is no class"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_refused(tmp_path, labels, keys, message):
+    with pytest.raises(ModelError, match=re.escape(message)):
+        read(tmp_path, labels, **keys)
+
+
+def test_sorted_names_are_marked_as_such(tmp_path):
+    info = read(tmp_path, ["dog", "cat"]).info
+    assert (info.classes, info.classes_are_sorted) == (["cat", "dog"], True)
+    assert not read(tmp_path, ["dog", "cat"], own=["dog", "cat"]).info.classes_are_sorted
+
+
+def test_a_data_set_that_numbers_its_classes_otherwise_than_the_model(tmp_path):
+    features = {"info": {"features": {"label": {"names": ["entailment", "neutral", "contradiction"]}}}}
+    table = pa.table(
+        {"x": list(numbered(4)), "label": [0, 1, 2, -1]}, metadata={"huggingface": json.dumps(features)}
+    )
+    pq.write_table(table, tmp_path / "d.parquet")
+    found = LabelledSet(tmp_path, tmp_path / "d.parquet", own=["CONTRADICTION", "NEUTRAL", "ENTAILMENT"])
+    assert found.by_number() == {0: 2, 1: 1, 2: 0}
+
+
+def test_a_column_for_each_class(tmp_path):
+    (tmp_path / "d.csv").write_text("a,toxic,b,c,threat\n0,1,0,0,1\n1,0,0,0,1\n2,,0,0,1\n")
+    assert LabelledSet(tmp_path, tmp_path / "d.csv", ["toxic", "threat"]).by_number() == {
+        0: [1, 1],
+        1: [0, 1],
+    }
