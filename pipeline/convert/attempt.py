@@ -13,6 +13,7 @@ from pipeline.convert.engine.options import options_refusal
 from pipeline.convert.graph.export.export_stage import Exported
 from pipeline.convert.graph.rewrite_stage import Rewritten
 from pipeline.convert.precision.lowered import Lowered
+from pipeline.convert.quality.exam import Exam
 from pipeline.convert.release.golden.golden_stage import Cases
 from pipeline.convert.speed.time_stage import Timed
 from pipeline.convert.validate.check_stage import Measured
@@ -22,6 +23,7 @@ from pipeline.core import hardware
 from pipeline.core.backends import TRAITS, Traits
 from pipeline.core.errors import FleetError
 from pipeline.core.precisions import PRECISIONS, Numerics
+from pipeline.core.scores import TaskScore
 from pipeline.core.signature import Signature
 from pipeline.core.tasks import ONLY_GRAPH, Generating, OnePass, Task, TwoTowers
 from pipeline.core.tolerance import Limits
@@ -92,6 +94,7 @@ class Prepared:
     reference: Eventual[Referenced]  # validation/, shapes/
     opened: Opened
     generates: bool = False
+    exam: Exam | None = None  # where the model is scored, and this graph takes its samples
 
     def limits(self, model: Model, precision: Precision) -> Limits:
         """What its searches aim at."""
@@ -142,6 +145,10 @@ class PreparedModel:
         if self.recorded:
             return self.recorded.task
         return self.whole.info if self.whole else OnePass()
+
+    @property
+    def examined(self) -> list[Prepared]:
+        return [graph for graph in self.graphs.values() if graph.exam]
 
 
 @dataclass(frozen=True)
@@ -211,6 +218,7 @@ class Attempt:
     stop: Stop | None = None
     streamed: Eventual[Streamed] | None = None  # of a model that generates: the last that was measured
     timed_tokens: Timed | None = None
+    score: TaskScore | None = None
 
     @property
     def validated_on(self) -> str | None:

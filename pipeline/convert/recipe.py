@@ -2,9 +2,11 @@
 
     once for a model    open ─ describe
     once for a graph           ├─ samples ─ reference
+                               ├─ labels ─ predict
                                └─ export ─ rewrite ─ calibrate
-    for each variant                        lower ─ check ─ build ─ validate ─ golden ─ time ─ release
+    for each variant             lower ─ check ─ build ─ validate ─ golden ─ predict ─ score ─ time ─ release
 
+`labels`, `predict` and `score` run only for a model that is scored on its task.
 A model of several graphs also gets a `reference` and a `check` for what its task computes from them together.
 A model that generates has one `samples`, from which PyTorch records a few calls of each graph. Its gate is
 one more `check` and `validate`, which step all its graphs through the cache.
@@ -28,6 +30,8 @@ from pipeline.convert.graph.rewrite_stage import Rewritten
 from pipeline.convert.graph.steps import export, rewrite, with_own_data_file
 from pipeline.convert.precision.calibrate.steps import calibrate, has_calibration_data
 from pipeline.convert.precision.steps import lower
+from pipeline.convert.quality.current import require_a_good_checkpoint
+from pipeline.convert.quality.steps import examine_original, read_labelled, score
 from pipeline.convert.release.golden.steps import golden
 from pipeline.convert.release.holding import require_not_withdrawn
 from pipeline.convert.release.standing import Published
@@ -62,6 +66,9 @@ async def convert(
         require_possible(order)
         attempt = Attempt(prepared := await preparing())
         require_not_withdrawn(steps, order, prepared, published.withdrawals)
+        await require_a_good_checkpoint(
+            steps, order, prepared, published.standings, accept_breaking=run.accept_breaking
+        )
         attempt = await make(steps, order, prepared)
         if not attempt.stop:
             return attempt, await releaser.release(attempt)
@@ -96,6 +103,7 @@ async def _prepare_graph(
     opened, signature = replace(opened, graph=graph), own.subfolder("signature")
     # Before the slow export, so that bad data fails first.
     samples = recorded.calls_of(graph) if recorded else await sample(steps, model, own, graph)
+    paper = await read_labelled(steps, model, opened, described, samples.artifact, recorded)
 
     async def float_graph() -> tuple[Eventual[Exported], Eventual[Rewritten]]:
         exported = await export(steps, model, opened, signature, described.subfolder("architecture"))
@@ -108,8 +116,11 @@ async def _prepare_graph(
 
     graphs = asyncio.create_task(float_graph())
     truth = asyncio.create_task(reference(steps, model, opened, signature, samples.artifact))
-    await all_of([graphs, truth])
-    return Prepared(graph, own, takes, samples, *graphs.result(), truth.result(), opened, bool(recorded))
+    exam = asyncio.create_task(examine_original(steps, model, opened, paper))
+    await all_of([graphs, truth, exam])
+    return Prepared(
+        graph, own, takes, samples, *graphs.result(), truth.result(), opened, bool(recorded), exam.result()
+    )
 
 
 async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:
@@ -123,6 +134,8 @@ async def make(steps: Steps, order: Order, prepared: PreparedModel) -> Attempt:
     attempt = Attempt(prepared, graphs, stop=next(stops, None))
     if not attempt.stop:
         attempt = await (prove_generation if prepared.recorded else check_task)(steps, order, attempt)
+    if not attempt.stop:
+        attempt = await score(steps, order, attempt)
     return attempt if attempt.stop else await time_against_fp32(steps, order, attempt)
 
 

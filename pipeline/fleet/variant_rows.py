@@ -1,22 +1,23 @@
 """What the recipe returned for a variant, as rows of the report. Of several graphs, a row shows the worst."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import astuple
-from typing import TypeVar
 
 from pipeline.convert.attempt import Attempt, Made, Order
+from pipeline.convert.quality.steps import too_few_to_tell
 from pipeline.convert.release.golden.steps import UNPROVABLE
 from pipeline.convert.release.steps import Settled
-from pipeline.core.layout import release_path
-from pipeline.core.tasks import ONLY_GRAPH, Generating
+from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.fleet.discretion import hiding_args
+from pipeline.reports.release_row import (
+    over,
+    show_errors,
+    show_generation,
+    show_recorded,
+    show_release,
+    show_score,
+)
 from pipeline.reports.rows import LayerRow, VariantRow
-from pipeline.runtime.judging.figures import Metrics, finite
-from pipeline.runtime.judging.verdict import headline
-from pipeline.runtime.manifest import Manifest
-from pipeline.runtime.runners.protocol import LOGITS
 
-T = TypeVar("T")
 _STILL_DEPLOYED = "The current release no longer passes, and is still deployed."
 
 
@@ -26,18 +27,15 @@ def variant_row(
     variant, stop, manifest, hidden = order.variant, settled.stop, settled.manifest, hiding_args(order.model)
     row = VariantRow(**variant._asdict(), status="failed", backend=order.target.backend, inputs=inputs)
     warnings = [text for made in attempt.graphs.values() for text in _warnings(made)]
-    warnings += _ignored_settings(attempt)
+    warnings += _ignored_settings(attempt) + _quality_warnings(order, attempt)
     row.warnings = list(dict.fromkeys(map(hidden, [*warnings, *settled.warnings])))
     if manifest and not settled.is_measured_now:
-        _show_recorded(row, manifest)
+        show_recorded(row, manifest)
     else:
         _show_measured(row, attempt)
-    if manifest:
-        deployed = tuple(release_path(graph, order.traits.artifact) for graph in manifest.graphs)
-        row.status, row.release = manifest.status, f"{variant.folder}/{settled.release}"
-        row.artifact_bytes = sum(
-            file.size for path, file in manifest.files.items() if path.startswith(deployed)
-        )
+    _show_quality(row, order, attempt, settled)
+    if manifest and settled.release:
+        show_release(row, settled.release, manifest)
     if order.numerics.is_exact and row.latency_ms is not None:
         row.speedup = 1.0
     elif attempt.timed:
@@ -65,7 +63,7 @@ def layer_rows(order: Order, attempt: Attempt) -> list[LayerRow]:
 
 def _limits(order: Order, row: VariantRow) -> dict[str, float]:
     """Of the figures that the row has."""
-    limits = order.limits(generates=row.tokens_compared is not None)
+    limits, quality = order.limits(generates=row.tokens_compared is not None), order.model.quality
     by_column = {
         "cosine": limits.min_cosine,
         "relative_error": limits.max_relative_error,
@@ -73,6 +71,9 @@ def _limits(order: Order, row: VariantRow) -> dict[str, float]:
         "top1_agreement": limits.min_top1_agreement,
         "matched_share": limits.min_matched_share,
         "kl": limits.max_kl,
+        "task_drop": quality.max_drop,
+        "task_score": quality.bound,
+        "reference_score": quality.bound if quality.needs_labels else None,
     }
     return {
         column: limit
@@ -100,12 +101,12 @@ def _show_measured(row: VariantRow, attempt: Attempt) -> None:
     lowered = [made.lowered.info if made.lowered else None for made in graphs]
     measured = [made.measured for made in graphs]
     row.validation_data, row.validated_on = attempt.validation_data, attempt.validated_on
-    row.latency_ms = _over(sum, (each.latency_ms if each else None for each in measured))
-    row.quantized_share = _over(min, (each.quantized_share if each else None for each in lowered))
-    row.calibration_samples = _over(min, (each.calibration_samples if each else None for each in lowered))
+    row.latency_ms = over(sum, (each.latency_ms if each else None for each in measured))
+    row.quantized_share = over(min, (each.quantized_share if each else None for each in lowered))
+    row.calibration_samples = over(min, (each.calibration_samples if each else None for each in lowered))
     if attempt.prepared and attempt.prepared.recorded:
         streamed = attempt.streamed.info if attempt.streamed else None
-        _show_generation(
+        show_generation(
             row, streamed.metrics if streamed else None, streamed.tokens_per_second if streamed else None
         )
         row.continuations = (
@@ -113,45 +114,31 @@ def _show_measured(row: VariantRow, attempt: Attempt) -> None:
         )
         return
     together = attempt.task and attempt.task.info
-    _show_errors(row, [each.metrics for each in (*measured, together) if each])
+    show_errors(row, [each.metrics for each in (*measured, together) if each])
 
 
-def _show_recorded(row: VariantRow, manifest: Manifest) -> None:
-    graphs = manifest.graphs.values()
-    row.validation_data, row.validated_on = manifest.validation_data, manifest.validated_on
-    row.latency_ms = _over(sum, (graph.latency_ms for graph in graphs))
-    row.quantized_share = _over(min, (graph.quantized_share for graph in graphs))
-    row.calibration_samples = _over(min, (graph.calibration_samples for graph in graphs))
-    if isinstance(manifest.task, Generating):
-        _show_generation(row, manifest.task_metrics, manifest.tokens_per_second)
-    else:
-        _show_errors(row, [*(graph.metrics for graph in graphs), manifest.task_metrics])
+def _show_quality(row: VariantRow, order: Order, attempt: Attempt, settled: Settled) -> None:
+    """A checkpoint that was refused before it was converted still shows its own score."""
+    quality, score = order.model.quality, attempt.score
+    recorded = settled.manifest.quality if settled.manifest and not settled.is_measured_now else None
+    # The release ran on its GPU, and tonight's graph was only emulated.
+    if score and recorded and recorded.basis == score.basis:
+        score = recorded
+    if score:
+        show_score(row, score)
+    elif attempt.prepared and attempt.prepared.examined and not settled.manifest:
+        exam = attempt.prepared.examined[0].exam
+        assert exam
+        row.task_metric, row.task_higher_is_better = quality.metric_name, quality.higher_is_better
+        row.reference_score = exam.original.info
+        if found := exam.labelled.info:
+            row.task_samples, row.task_samples_available = found.samples, found.available
 
 
-def _show_generation(row: VariantRow, metrics: Metrics | None, tokens_per_second: float | None) -> None:
-    """What counts is the next token, so the figures of single calls are left out."""
-    row.tokens_per_second = tokens_per_second
-    row.latency_ms = tokens_per_second and 1000 / tokens_per_second
-    if metrics:
-        figures = metrics.outputs[LOGITS]
-        row.kl, row.top1_agreement, row.tokens_compared = (
-            finite(figures.kl),
-            figures.top1_agreement,
-            figures.samples,
-        )
-        row.perplexity, row.reference_perplexity = figures.perplexity, figures.reference_perplexity
-
-
-def _show_errors(row: VariantRow, metrics: Iterable[Metrics | None]) -> None:
-    if known := [each for each in metrics if each]:
-        worst = headline(*known)
-        row.cosine, row.top1_agreement = worst.cosine, worst.top1_agreement
-        row.relative_error, row.signal_error = worst.relative_error, worst.signal_error
-        row.matched_share = worst.matched_share
-
-
-def _over(combine: Callable[[list[T]], T], figures: Iterable[T | None]) -> T | None:
-    """None unless every graph has the figure."""
-    each = list(figures)
-    known = [figure for figure in each if figure is not None]
-    return combine(known) if known and len(known) == len(each) else None
+def _quality_warnings(order: Order, attempt: Attempt) -> list[str]:
+    graphs = attempt.prepared.examined if attempt.prepared else []
+    found = (graph.exam.labelled.info for graph in graphs if graph.exam)
+    warnings = [text for each in found if each for text in each.warnings]
+    if (score := attempt.score) and not score.is_conclusive and order.model.quality.max_drop is not None:
+        warnings.append(too_few_to_tell(score))
+    return warnings

@@ -25,6 +25,8 @@ def draft_manifest(order: Order, attempt: Attempt, run_id: str) -> Manifest | No
         return None
     if len(graphs) < len(attempt.graphs) or any(files.pending for *_, files in parts):
         return None
+    if prepared.examined and not attempt.score:
+        return None
     source = prepared.source.artifact
     return Manifest(
         **order.variant._asdict(),
@@ -52,6 +54,7 @@ def draft_manifest(order: Order, attempt: Attempt, run_id: str) -> Manifest | No
         graphs=graphs,
         task_metrics=together.metrics if together else None,
         tokens_per_second=streamed.tokens_per_second if streamed else None,
+        quality=attempt.score,
     )
 
 

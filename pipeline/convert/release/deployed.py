@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from pipeline.convert.attempt import Attempt, Order, Prepared
 from pipeline.convert.context import StageFailedError, Steps
+from pipeline.convert.quality.current import fault_in_quality
+from pipeline.convert.quality.score_stage import Score
 from pipeline.convert.release.compatibility import input_breaks
 from pipeline.convert.release.standing import Standing
 from pipeline.convert.validate.check_stage import Check, Measured
@@ -54,6 +56,8 @@ async def judge_deployed(
     for graph in graphs:
         if fault := await graph.fault(attempt):
             return (fault if graph.name == ONLY_GRAPH else f"has a {graph.name} graph that {fault}"), warnings
+    if fault := await fault_in_quality(steps, order, standing, attempt.prepared, warnings):
+        return fault, warnings
 
     task, together, evidence = standing.manifest.task, standing.manifest.task_metrics, _ON_RECORD
     if isinstance(task, Generating):
@@ -96,7 +100,7 @@ async def _fault_in_generation(
 def _has_the_rejected_files(standing: Standing, attempt: Attempt) -> bool:
     """Those of the graph that missed the tolerance, or of all if they missed it only together."""
     stop = attempt.stop
-    if not stop or stop.status != "rejected" or stop.stage not in (Check.name, Validate.name):
+    if not stop or stop.status != "rejected" or stop.stage not in (Check.name, Validate.name, Score.name):
         return False
     blamed = [name for name, made in attempt.graphs.items() if made.stop][:1] or attempt.graphs
     return all(

@@ -1,14 +1,13 @@
 """The stage that records the truth: what the source itself computes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from pipeline.convert.checkpoint.model_stage import ModelStage
-from pipeline.core.batches import BATCH_FOLDERS, Run, read_batches, write_batches
+from pipeline.convert.validate.original import as_a_function
+from pipeline.core.batches import BATCH_FOLDERS, read_batches, write_batches
 from pipeline.core.errors import ModelError
 from pipeline.core.signature import Signature
 from pipeline.scheduler.workspace import Workspace
@@ -34,8 +33,14 @@ class Reference(ModelStage[Referenced]):
     logits: tuple[str, ...] = ()
 
     def run(self, workspace: Workspace) -> Referenced:
-        samples = workspace.open(self.samples)
-        with self._model(workspace) as (run, own_logits):
+        from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, kind_of
+
+        samples, signature = workspace.open(self.samples), Signature.load(workspace.open(self.signature))
+        with (
+            self.open_source(workspace) as source,
+            as_a_function(source, signature, self.outputs, workspace) as run,
+        ):
+            own_logits = kind_of(source) in FOLDER_KINDS  # its outputs named `...logits` are known to be that
             for folder in BATCH_FOLDERS:
                 batches = read_batches(samples / folder)
                 write_batches(workspace.out / folder, (replace(b, arrays=run(b.arrays)) for b in batches))
@@ -55,29 +60,3 @@ class Reference(ModelStage[Referenced]):
         classes = [name for name, array in outputs.items() if array.ndim > 1 and array.shape[-1] > 1]
         own = [name for name in classes if own_logits and name.endswith("logits")]
         return Referenced(list(outputs), list(self.logits) or own)
-
-    @contextmanager
-    def _model(self, workspace: Workspace) -> Iterator[tuple[Run, bool]]:
-        """The source as a function, and whether its outputs named `...logits` are known to be logits."""
-        from pipeline.convert.checkpoint.kinds import FOLDER_KINDS, Kind, kind_of
-
-        signature = Signature.load(workspace.open(self.signature))
-        with self.open_source(workspace) as source:
-            kind = kind_of(source)
-            if kind is Kind.ONNX:
-                from pipeline.convert.checkpoint.formats import onnx_file, onnx_opset
-                from pipeline.runtime.runners.emulation import session_as_written
-
-                model = onnx_file.load(source, signature, self.outputs)
-                try:
-                    session = session_as_written(model, workspace.scratch, workspace.threads)
-                except ModelError:  # onnx writes an opset before ONNX Runtime reads it
-                    model = onnx_file.load(source, signature, self.outputs)
-                    onnx_opset.lower_opset(model)
-                    session = session_as_written(model, workspace.scratch, workspace.threads)
-                yield session, False
-            else:
-                from pipeline.convert.checkpoint.loading import load_network, torch_threads
-
-                with torch_threads(workspace.threads):
-                    yield load_network(source, signature, self.outputs).run, kind in FOLDER_KINDS

@@ -17,6 +17,8 @@ def rejection_log(order: Order, attempt: Attempt, stop: Stop) -> str:
             lines += _figures(f"The {name} graph, on {where}:", made.measured.metrics)
     if (whole := attempt.task or attempt.streamed) and whole.info:
         lines += _figures("The whole model:", whole.info.metrics)
+    if attempt.score:
+        lines.append(f"Task score: {_listed(attempt.score)}")
     return "\n".join([*lines, "", f"Rejected in {stop.stage}: {stop.message}", ""])
 
 
