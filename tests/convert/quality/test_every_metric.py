@@ -93,7 +93,7 @@ def test_of_embeddings_without_labels(fleet):
     model = add_digits(fleet, weights, precisions=["int8"], quality="retrieval_overlap")
     model["data"] = {"calibration": "train.npz", "validation": "holdout.npz", "columns": "x"}
     (row,) = fleet.run().variants
-    assert row.reference_score == 1 and 0.9 < row.task_score < 1
+    assert row.ok and row.reference_score == 1 and 0.9 < row.task_score < 1, row.error
     retrain(fleet, weights[::-1].copy())
     assert fleet.run().ok
 
@@ -131,7 +131,8 @@ def test_of_boxes(fleet):
     write_lines(fleet.folder / "boxes.jsonl", rows)
     add_graph(
         fleet,
-        """net (float[batch,1,6] x) => (float[batch,1,4] boxes, float[batch,1] scores, int64[batch,1] labels) {
+        """net (float[batch,1,6] x) => (float[batch,1,4] boxes, float[batch,1] scores, int64[batch,1] labels)
+        {
             boxes = Gather<axis=2>(x, corners)
             scores = Gather<axis=2>(x, score)
             kinds = Gather<axis=2>(x, kind)
@@ -176,7 +177,7 @@ def test_the_current_release_is_scored_with_its_own_preprocessing(fleet):
         Image.new("RGB", (4, 4), colour).save(folder / f"{number}.png")
     add_graph(
         fleet,
-        "net (float[batch,3,4,4] x) => (float[batch,2] y) { m = ReduceMean<keepdims=0>(x, a) y = MatMul(m, w) }",
+        "net (float[batch,3,4,4] x) => (float[batch,2] y) {m = ReduceMean<keepdims=0>(x, a) y = MatMul(m, w)}",
         {"a": np.array([2, 3]), "w": np.float32([[0, 1], [1, 0], [0, 0]])},
         preprocess={"image_size": 4, "mean": [0, 0, 0], "std": [1, 1, 1]},
         data={"validation": "photos", "labels": "folders"},

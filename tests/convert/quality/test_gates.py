@@ -23,8 +23,8 @@ def only(report):
 
 
 def lossy():
-    """As good as GOOD in fp32. A large term that all the classes share leaves fp16 few digits for the rest."""
-    return GOOD + np.float32(8)
+    """As good as GOOD in fp32. A large term that all classes share leaves fp16 few digits for the rest."""
+    return GOOD + np.float32(24)
 
 
 def test_the_row_and_the_manifest_have_the_score_and_a_second_run_does_nothing(fleet):
@@ -33,7 +33,7 @@ def test_the_row_and_the_manifest_have_the_score_and_a_second_run_does_nothing(f
     report = fleet.run()
     for row in report.variants:
         with pipeline.load(str(fleet.out / row.release)) as model:
-            scores = np.concatenate([model(x=lot)["y"] for lot in np.array_split(PIXELS, 20)])
+            scores = np.concatenate([model({"x": lot})["y"] for lot in np.array_split(PIXELS, 20)])
         assert row.task_score == pytest.approx(np.mean(scores.argmax(1) == CLASSES), abs=0.003)
         assert row.reference_score == pytest.approx(accuracy(GOOD, PIXELS, CLASSES))
         assert row.task_drop_low < row.task_drop < row.task_drop_high and row.task_conclusive
@@ -170,9 +170,9 @@ def test_a_release_that_falls_below_min_on_todays_labels_is_said_to_be_deployed(
     model = add_digits(fleet, quality={"min": 0.8})
     fleet.run()
     hold_out(fleet, PIXELS, np.where(np.arange(997) % 2, CLASSES, 0))
-    assert "on today's samples, accuracy 0.5" in only(fleet.run()).deployed_error
+    assert "on today's samples, accuracy 0.49" in only(fleet.run()).deployed_error
     retrain(fleet, SHIFTED)
-    assert "on today's samples, accuracy 0.5" in only(fleet.run()).deployed_error
+    assert "on today's samples, accuracy 0.49" in only(fleet.run()).deployed_error
     model["source"] = "nowhere.onnx"
     assert not only(fleet.run()).deployed_error
     model["quality"]["min"] = 0.99
