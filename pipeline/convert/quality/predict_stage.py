@@ -51,7 +51,9 @@ class Questions:
         write = self._writer(workspace, runs, self.decoding) if self.decoding else None
         run = next(iter(runs.values()))
         with self.scoring.load(workspace) as scorer:
-            for batch, labels in zip(read_batches(folder), read_labels(folder), strict=True):
+            answers = read_labels(folder)
+            for batch in read_batches(folder):
+                labels = next(answers) if self.has_labels else [None] * batch.count
                 if write:
                     rows += scorer.reduce_texts(write(batch), labels)
                 else:

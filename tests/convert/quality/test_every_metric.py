@@ -177,7 +177,7 @@ def test_the_current_release_is_scored_with_its_own_preprocessing(fleet):
         Image.new("RGB", (4, 4), colour).save(folder / f"{number}.png")
     add_graph(
         fleet,
-        "net (float[batch,3,4,4] x) => (float[batch,2] y) {m = ReduceMean<keepdims=0>(x, a) y = MatMul(m, w)}",
+        "net (float[batch,3,4,4] x) => (float[batch,2] y) {m=ReduceMean<keepdims=0>(x, a) y=MatMul(m, w)}",
         {"a": np.array([2, 3]), "w": np.float32([[0, 1], [1, 0], [0, 0]])},
         preprocess={"image_size": 4, "mean": [0, 0, 0], "std": [1, 1, 1]},
         data={"validation": "photos", "labels": "folders"},
