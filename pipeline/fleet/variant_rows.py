@@ -3,6 +3,7 @@
 from dataclasses import astuple
 
 from pipeline.convert.attempt import Attempt, Made, Order
+from pipeline.convert.precision.lower_stage import Lower
 from pipeline.convert.quality.steps import too_few_to_tell
 from pipeline.convert.release.golden.steps import UNPROVABLE
 from pipeline.convert.release.steps import Settled
@@ -40,10 +41,10 @@ def variant_row(
         row.speedup = 1.0
     elif attempt.timed:
         row.speedup = attempt.timed.speedup
-    row.limits = _limits(order, row)
     if stop:
         row.status, row.failed_stage, row.log = stop.status, stop.stage, stop.log
         row.error = hidden(stop.message) + (f"\nLog: runs/{run_id}/{stop.log}" if stop.log else "")
+    row.limits = _limits(order, row)
     if settled.deployed_error:
         row.deployed_error = hidden(settled.deployed_error)
         row.error = " ".join(filter(None, (_STILL_DEPLOYED, row.error)))
@@ -71,6 +72,8 @@ def _limits(order: Order, row: VariantRow) -> dict[str, float]:
         "top1_agreement": limits.min_top1_agreement,
         "matched_share": limits.min_matched_share,
         "kl": limits.max_kl,
+        # It binds only the search, so a variant that passed may be below it.
+        "quantized_share": limits.min_quantized_share if row.failed_stage == Lower.name else None,
         "task_drop": quality.max_drop,
         "task_score": quality.bound,
         "reference_score": quality.bound if quality.needs_labels else None,

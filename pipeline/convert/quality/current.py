@@ -48,27 +48,26 @@ async def require_a_good_checkpoint(
     if standing is None or _is_of(standing, prepared) or _awaits_export(prepared):
         return
     recorded, note = standing.manifest.quality, ""
-    if recorded and recorded.basis == graph.exam.basis:
-        current: float | None = recorded.reference_score
-    else:
-        try:
-            current = (await _predict(steps, order.model, prepared, graph, standing)).info
-        except (FleetError, StageFailedError) as error:
-            if recorded and recorded.metric == quality.metric_name:
-                current, note = (
-                    recorded.reference_score,
-                    " That release's score is from its own day's samples.",
-                )
-            elif accept_breaking or standing.manifest.source.digest == prepared.source.artifact.digest:
-                return
-            else:
-                raise HeldBackError(
-                    f"It cannot be compared with the current release, which could not be scored on today's "
-                    f"labels: {first_line(str(error)).rstrip('.')}. "
-                    "To publish it all the same, run with --accept-breaking."
-                ) from error
+    try:
+        is_comparable = recorded and recorded.basis == graph.exam.basis
+        predicted = None if is_comparable else await _predict(steps, order.model, prepared, graph, standing)
+    except (FleetError, StageFailedError) as error:
+        if not recorded or recorded.metric != quality.metric_name:
+            is_new = standing.manifest.source.digest != prepared.source.artifact.digest
+            if is_new and standing.is_whole and not accept_breaking:
+                raise _not_comparable(error) from error
+            return
+        predicted, note = None, " That release's score is from its own day's samples."
+    current = predicted.info if predicted else recorded.reference_score if recorded else None
     if current is not None and (missed := past_the_current(quality, score, current)):
         raise RejectedError(Score.name, f"{opening} {missed}.{note} {remedy}, raise that limit.")
+
+
+def _not_comparable(error: Exception) -> HeldBackError:
+    return HeldBackError(
+        "It cannot be compared with the current release, which could not be scored on today's labels: "
+        f"{first_line(str(error)).rstrip('.')}. To publish it all the same, run with --accept-breaking."
+    )
 
 
 def _to_compare_with(variant: Variant, standings: Mapping[Variant, Standing]) -> Standing | None:
@@ -95,10 +94,9 @@ async def fault_in_quality(
     is_bound_judged = quality.bound is None
     if prepared and not _awaits_export(prepared):
         is_same = _is_of(standing, prepared)
+        is_worth_running = is_same or (quality.needs_labels and quality.bound is not None)
         try:
-            for graph in (
-                prepared.examined if is_same or (quality.needs_labels and not is_bound_judged) else ()
-            ):
+            for graph in prepared.examined if is_worth_running else ():
                 if missed := await _missed_today(steps, order, standing, prepared, graph):
                     return f"has, on today's samples, {missed}."
                 is_bound_judged = True

@@ -199,3 +199,12 @@ def test_a_loss_is_gated_the_other_way_round(fleet):
     del model["quality"]["max"]
     retrain(fleet, GOOD)
     assert "max_drop_from_current" in only(fleet.run()).error
+
+
+def test_a_release_that_cannot_take_todays_inputs_still_has_its_recorded_score(fleet):
+    add_digits(fleet)
+    fleet.run()
+    hold_out(fleet, PIXELS[:, :60], CLASSES)
+    retrain(fleet, SHIFTED[:60])
+    del fleet.models["digits"]["data"]["calibration"]
+    assert "its own day's samples" in only(fleet.run(accept_breaking=True)).error
