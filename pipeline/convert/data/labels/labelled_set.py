@@ -42,7 +42,7 @@ def write_labelled_set(stage: LabelledSamples, workspace: Workspace, spool: IO[b
     digest = partial(digest_in_batch, layout=encoder.layout, padding=encoder.padding)
     by_digest = {digest(parked): parked for parked in calibration}
     seen = {_digest(row) for rows in _calibration_rows(stage, workspace, encoder) for row in rows}
-    if stage.is_held_out and not seen <= by_digest.keys():
+    if stage.is_held_out and stage.calibration and not seen <= by_digest.keys():
         raise ModelError(
             f"{source} gives other samples each time, so those that were calibrated on cannot be left out",
             "Seed it and turn off random augmentation, or give `data.validation`.",

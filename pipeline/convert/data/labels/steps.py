@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 
+from pipeline.convert.checkpoint.adapters.files import only
 from pipeline.convert.context import Steps
 from pipeline.convert.data.labels.finding.finding_stage import FindLabels
 from pipeline.convert.data.labels.stage import Labelled, LabelledEntry, LabelledSamples
@@ -40,7 +41,8 @@ async def labelled(
             return None
         return await _with_labels(steps, reader, data, LabelledEntry(found, count), part, reads_labels)
 
-    to_search = data.calibration if reads_labels or not data.validation else None
+    # The search reads its labels, and reading it again shows that what is held out is the same each time.
+    to_search = data.calibration if (reads_labels or not data.validation) and not generates else None
     scored, searched = await asyncio.gather(
         opened(data.validation or data.calibration, limit + spare, "labelled data"),
         opened(to_search, drawn_for_calibration(model), "calibration data"),
@@ -55,14 +57,10 @@ async def labelled(
         reads_labels=reads_labels,
         metric=metric,
         classes=data.labels.classes if data.labels else (),
-        own_classes=replace(described, files=_only(described, "assets/labels.json")).subfolder("assets"),
+        own_classes=only(described.subfolder("assets"), "labels.json"),
         **reader,
     )
     return await steps.run(stage)
-
-
-def _only(artifact: Artifact, path: str) -> dict:
-    return {path: artifact.files[path]} if path in artifact.files else {}
 
 
 def _limit(model: Model, samples: Artifact, generates: bool) -> int:

@@ -1,7 +1,6 @@
 """Reading a file of labels: a list in the samples' order, or a label for each file that it names."""
 
 import csv
-import json
 import re
 from collections.abc import Mapping, Sequence
 from itertools import islice, pairwise
@@ -15,6 +14,7 @@ from pipeline.convert.data.readers.labelling import Labelling, is_missing
 from pipeline.convert.data.readers.reading import among, blamed_on
 from pipeline.convert.data.readers.text.csv_header import LINES_SEARCHED, Header, split_row
 from pipeline.convert.data.readers.text.csv_rows import rows_below
+from pipeline.convert.data.readers.text.json_lines import parsed
 from pipeline.convert.data.readers.text.lines import MAX_LINE_CHARACTERS, WHOLE, all_lines
 from pipeline.convert.data.records import DataFile, LabelPlace, SampleError, folded
 from pipeline.runtime.preprocess.conforming import some
@@ -40,7 +40,8 @@ def labels_in_order(file: DataFile, columns: Sequence[str]) -> Sequence[Any]:
             return rows
         ids = [name for name in rows[0] if _NAMES_A_ROW.fullmatch(name.strip()) and name not in columns]
         for name in ids:
-            numbers = [int(cell) for row in rows if (cell := str(row.get(name)).strip()).isdecimal()]
+            cells = (str(row.get(name)).strip().removesuffix(".0") for row in rows)
+            numbers = [int(cell) for cell in cells if cell.isdecimal()]
             if len(numbers) < len(rows) or any(first >= second for first, second in pairwise(numbers)):
                 raise SampleError(
                     f"its {name or 'index'} does not count up, so its rows may not be in the samples' order",
@@ -108,12 +109,13 @@ def _rows(file: DataFile, columns: Sequence[str]) -> list[Any] | Mapping[str, An
     if suffix == ".json":
         if file.path.stat().st_size > _MOST_JSON_BYTES:
             raise SampleError("it is larger than 1 GiB", "Keep only the labels of the data that is scored.")
-        document = json.loads(file.path.read_bytes())
+        document = parsed(file.path.read_bytes(), file.shown, "Save it again.")
         return document if isinstance(document, list | dict) else [document]
     lines = "".join(all_lines(file)).rstrip().split("\n")
     if suffix == ".txt":
         return [line.strip() for line in lines]
-    return [json.loads(line) for line in lines if line.strip()]
+    numbered = enumerate(lines, 1)
+    return [parsed(line, f"{file.shown}, line {number}") for number, line in numbered if line.strip()]
 
 
 def _csv_rows(file: DataFile, columns: Sequence[str]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Giving each sample its label, where that is not in the sample's own row."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -128,7 +129,7 @@ class _ByName:
 
 
 def _parts(name: str) -> tuple[str, ...]:
-    path = PurePosixPath(name.replace("\\", "/").lstrip("/"))
+    path = PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/").lstrip("/"))
     return (path.with_suffix("") if path.suffix.lower() in (*SAMPLE_SUFFIXES, ".txt") else path).parts
 
 

@@ -1,6 +1,7 @@
 """From the classes as the data names them to the positions of the model's outputs."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -122,17 +123,21 @@ class Classes:
         names = sorted(known.folders or found | (others if others & found else set()))
         if not known.folders:
             names = [name for name in names if name.lower() not in ("", "nan", "#n/a", "null")]
-        if alike := [name for name, count in Counter(map(folded, names)).items() if count > 1]:
-            spellings = some([name for name in names if folded(name) == alike[0]])
+        if alike := [name for name, count in Counter(map(_loosely, names)).items() if count > 1]:
+            spellings = some([name for name in names if _loosely(name) == alike[0]])
             raise SampleError(f"it is not clear whether {spellings} are one class", "Spell them alike.")
         self.names, self.are_sorted = names, True
         return self._use(names)
+
+
+def _loosely(name: str) -> str:
+    return folded(unicodedata.normalize("NFKC", name)).rstrip(".")
 
 
 def _key(value: Any) -> str:
     """1, 1.0 and "1" are one class."""
     if isinstance(value, list | dict | bytes):
         raise SampleError(f"its label {shown(value)} is no class", "Give a number or a name.")
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else unicodedata.normalize("NFC", str(value).strip())  # macOS decomposes
     number = None if text.isalpha() else number_in(text)
     return str(int(number)) if number is not None and number.is_integer() else text

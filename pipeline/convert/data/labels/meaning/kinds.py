@@ -1,7 +1,7 @@
 """Which kind of label a set has, by its metric and by what its labels look like."""
 
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -66,12 +66,13 @@ def _is_answer(value: Any) -> bool:
 
 
 def _are_tags(some: list[Noted], values: list[Any]) -> bool:
-    """Lists that are as long as their texts, or that mark tokens to be skipped."""
+    """Lists that are as long as their texts. Beside token ids, lists in which a class recurs."""
     values = list(map(listed, values))
     if all(len(value) <= 1 for value in values):
         return False
     if some[0].raw is None:
-        return any(-100 in value for value in values)
+        are_flags = len(set(map(len, values))) == 1 and all(number_in(v) in (0, 1) for v in chain(*values))
+        return not are_flags and any(len(set(map(str, value))) < len(value) for value in values)
     fitting = sum(
         isinstance(n.raw, str) and len(n.raw.split()) == len(v) for n, v in zip(some, values, strict=True)
     )

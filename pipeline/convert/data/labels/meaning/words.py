@@ -11,10 +11,11 @@ import numpy as np
 from pipeline.convert.data.labels.meaning.values import shown
 from pipeline.convert.data.records import SampleError
 from pipeline.core.batches import Arrays
-from pipeline.core.errors import ModelError, import_extra
+from pipeline.core.errors import ModelError
 from pipeline.core.labels import UNSCORED
 from pipeline.runtime.preprocess.layout import Layout
 from pipeline.runtime.preprocess.settings import TextSettings, load_settings
+from pipeline.runtime.preprocess.tokenizer import transformers_tokenizer
 
 _TOKENIZED = "Give the token ids as arrays, and the labels by token."
 
@@ -31,8 +32,7 @@ class Aligner:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        transformers = import_extra("transformers", "hub", "Matching labels with tokens")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        tokenizer = transformers_tokenizer(self._folder)
         if not tokenizer.is_fast:
             raise ModelError("The model's tokenizer does not tell where its tokens are in a text", _TOKENIZED)
         return tokenizer

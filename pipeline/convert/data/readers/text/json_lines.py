@@ -26,8 +26,8 @@ from pipeline.runtime.preprocess.conforming import some
 
 def json_parts(files: list[DataFile], reading: Reading) -> list[Part]:
     def finish(rows: Iterable[Record]) -> Iterable[Record]:
-        parsed = (Record(where, _parsed(text, where)) for where, text in rows)
-        return _with_features_joined(reading.labels.out_of_rows(parsed), reading)
+        values = (Record(where, parsed(text, where)) for where, text in rows)
+        return _with_features_joined(reading.labels.out_of_rows(values), reading)
 
     return text_parts(partial(_json_texts, reading=reading), files, reading, finish)
 
@@ -40,11 +40,11 @@ def _json_texts(file: DataFile, portion: Portion, reading: Reading) -> Iterable[
     is_object = is_json and first.startswith("{") and not (first.endswith("}") and next(filled, None))
     if (is_array or is_object) and file.path.stat().st_size <= MAX_LINE_CHARACTERS:
         with blamed_on(file):
-            samples = samples_of(_parsed("".join(all_lines(file)), file.shown, "Save it again."), reading)
+            samples = samples_of(parsed("".join(all_lines(file)), file.shown, "Save it again."), reading)
         items = portion.thinned(file, enumerate(samples))
         return (Record(f"{file.shown}, sample {number}", json.dumps(item)) for number, item in items)
     if first:  # In a value that spans lines, a line from the middle could pass for a sample.
-        _parsed(first, f"{file.shown}, line {first_number}")
+        parsed(first, f"{file.shown}, line {first_number}")
     return filled_lines(file, portion)
 
 
@@ -79,7 +79,7 @@ def _number(row: Any, name: str) -> int | float:
     return row[name]
 
 
-def _parsed(text: str, where: str, remedy: str = "Put one whole value on each line.") -> Any:
+def parsed(text: str | bytes, where: str, remedy: str = "Put one whole value on each line.") -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
