@@ -21,16 +21,24 @@ LabelKind = Literal[
 ]
 UNSCORED = -100  # the class of a token or a pixel that does not count
 
+_BATCHES_A_FILE = 256
+_LENGTH_BYTES = 8
+
 
 def write_labels(folder: Path, batch: int, labels: Sequence[Any]) -> None:
+    """To be called for each batch in turn."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{batch:06d}.labels").write_bytes(msgspec.msgpack.encode(labels, enc_hook=_packed))
+    content = msgspec.msgpack.encode(labels, enc_hook=_packed)
+    with (folder / f"{batch // _BATCHES_A_FILE:06d}.labels").open("ab") as stream:
+        stream.write(len(content).to_bytes(_LENGTH_BYTES) + content)
 
 
 def read_labels(folder: Path) -> Iterator[list[Any]]:
     """In the order of `read_batches`."""
     for file in sorted(folder.glob("*.labels"), key=lambda file: int(file.stem)):
-        yield msgspec.msgpack.decode(file.read_bytes(), ext_hook=_unpacked)
+        with file.open("rb") as stream:
+            while length := int.from_bytes(stream.read(_LENGTH_BYTES)):
+                yield msgspec.msgpack.decode(stream.read(length), ext_hook=_unpacked)
 
 
 def _packed(array: np.ndarray) -> msgspec.msgpack.Ext:

@@ -26,6 +26,8 @@ from pipeline.core.wording import plural
 from pipeline.scheduler.inputs.code import Code
 from pipeline.scheduler.workspace import Workspace
 
+_BYTES_A_FILE = 2**25
+
 
 def write_labelled_set(stage: LabelledSamples, workspace: Workspace, spool: IO[bytes]) -> Labelled:
     encoder, source, warnings = stage.encoder(workspace), _name(stage.scored), []
@@ -60,15 +62,14 @@ def write_labelled_set(stage: LabelledSamples, workspace: Workspace, spool: IO[b
     unseen = [unseen[position] for position in spread(len(unseen), stage.limit)]
     files, listed = stage.scored.data.content, stage.scored.found.files
     available = listed if not isinstance(files, Code) and len(files.files) < listed else labels.held
+    folder = workspace.out / "scored"
     if not stage.reads_labels:
         batches = batches_with_samples(unseen, encoder.layout, encoder.padding)
-        count = write_batches(workspace.out / "scored", (batch for batch, _ in batches))
+        count = write_batches(folder, (batch for batch, _ in batches), _BYTES_A_FILE)
         return Labelled(count, available, None, [], False, 0, warnings)
 
     interpret = _interpreter(stage, workspace, encoder, drawn, calibration, labels)
-    count = write_batches(
-        workspace.out / "scored", _scored(unseen, encoder, interpret, workspace.out / "scored")
-    )
+    count = write_batches(folder, _scored(unseen, encoder, interpret, folder), _BYTES_A_FILE)
     if not count:
         raise ModelError(f"No sample of {source} has a label", "Fill them in. A class of -1 stands for none.")
     if unlabelled := labels.unlabelled + len(unseen) - count:

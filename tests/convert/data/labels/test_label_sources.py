@@ -132,9 +132,11 @@ def test_a_large_sorted_table_gives_every_class_and_the_usual_samples(tmp_path, 
     monkeypatch.setattr(tables, "_BYTES_TO_READ", 1)
     table = pa.table({"x": list(numbered(6000)), "label": np.arange(6000) // 60})
     pq.write_table(table, tmp_path / "d.parquet", 60)
-    found = LabelledSet(tmp_path, tmp_path / "d.parquet", quality={"samples": 1000})
-    assert (found.info.samples, found.info.available) == (1000, 6000)
+    found = LabelledSet(tmp_path, tmp_path / "d.parquet", quality={"samples": 1100})
+    assert (found.info.samples, found.info.available) == (1100, 6000)
+    assert all(label == number // 60 for number, label in found.by_number().items())
     assert set(found.by_number().values()) == set(range(100))
+    assert len(found.result.artifact.files) < 5, "each file is a request to a bucket"
     assert (
         found.sampled.artifact.digest
         == Sampled(tmp_path, FEATURES, tmp_path / "d.parquet").result.artifact.digest

@@ -56,6 +56,8 @@ class Aligner:
     def spans(self, raw: Any, label: Any, inputs: Arrays) -> np.ndarray | None:
         """None if every answer lies where the text was cut off."""
         texts, tokens = self._tokenized(raw, inputs)
+        numbered = enumerate(zip(tokens.sequence_ids(), tokens["offset_mapping"], strict=True))
+        places = {at: place for at, (text, place) in numbered if text == len(texts) - 1}
         spans, answers = [], _answers(label)
         for answer, hint in answers:
             wanted = answer.lower() if self._settings.lower_case else answer
@@ -64,9 +66,10 @@ class Aligner:
             if not starts:
                 raise SampleError(f"its answer {shown(answer)} is not in its text", "Correct the answer.")
             start = min(starts, key=lambda each: abs(each - hint))
-            ends = (start, start + len(wanted) - 1)
-            span = [tokens.char_to_token(at, sequence_index=len(texts) - 1) for at in ends]
-            spans += [] if None in span else [span]
+            end = start + len(wanted)
+            # One character may be several tokens, so the last is not simply that of the last character.
+            own = [at for at, (first, last) in places.items() if first < end and last > start]
+            spans += [[own[0], own[-1]]] if own and max(last for _, last in places.values()) >= end else []
         return None if answers and not spans else np.array(spans, np.int64).reshape(-1, 2)
 
     def _tokenized(self, raw: Any, inputs: Arrays) -> tuple[list[str], Any]:
@@ -75,7 +78,9 @@ class Aligner:
         texts = [text.lower() if self._settings.lower_case else text for text in texts]
         longest = self._layout.axis_range(self._layout.signature.inputs[0], -1).max
         padding = self._settings.padding or False
-        tokens = self._tokenizer(*texts, truncation=True, max_length=longest, padding=padding)
+        tokens = self._tokenizer(
+            *texts, truncation=True, max_length=longest, padding=padding, return_offsets_mapping=True
+        )
         ids = tokens["input_ids"]
         if not any(array.ravel()[: len(ids)].tolist() == ids for array in inputs.values()):
             raise SampleError("its labels cannot be matched with the tokens that the model gets", _TOKENIZED)
