@@ -116,7 +116,7 @@ class Subject:
         self.folder = stages.root / f"subject{next(_numbers)}"
         self.folder.mkdir()
         onnx.save(proto, self.folder / "model.onnx")
-        data = {}
+        data = options.pop("data", {})
         for name, arrays in {"calibration": calibration, "validation": validation}.items():
             if arrays is not None:
                 data[name] = str(self.folder / f"{name}.npz")

@@ -27,7 +27,7 @@ class Rebatcher:
         Inner tensors may have samples on any axis, so filler cannot be sliced away there. It is made of
         copies of one sample instead, and a call that holds only that sample takes its share out again.
         """
-        samples = self._samples(batch)
+        samples = self.samples(batch)
         least, most = self._call_sizes(samples[0])
         for start in range(0, len(samples), most):
             rows = samples[start : start + most]
@@ -38,7 +38,7 @@ class Rebatcher:
 
     def subset(self, batches: Iterable[Batch], count: int) -> list[Sample]:
         """At most `count` samples, picked and ordered by their content: order and batching have no say."""
-        samples = (sample for batch in batches for sample in self._samples(batch))
+        samples = (sample for batch in batches for sample in self.samples(batch))
         copies = (Sample({k: v.copy() for k, v in s.arrays.items()}, s.stackable) for s in samples)
         return heapq.nsmallest(count, copies, key=lambda sample: digest_of_arrays(sample.arrays.values()))
 
@@ -57,13 +57,13 @@ class Rebatcher:
 
     def thinned(self, batch: Batch, most: int) -> Batch:
         """With fewer samples, if it may have. The last stays, since a corner's is the padded one."""
-        samples = self._samples(batch)
+        samples = self.samples(batch)
         most = max(most, self._call_sizes(samples[0])[0])
         if len(samples) <= most:
             return batch
         return Batch(batch.name, self._stack([*samples[: most - 1], samples[-1]]), most, most)
 
-    def _samples(self, batch: Batch) -> list[Sample]:
+    def samples(self, batch: Batch) -> list[Sample]:
         axes = {name: axis for name, axis in self._axes.items() if axis is not None}
         if not axes or any(batch.arrays[name].shape[axis] != batch.size for name, axis in axes.items()):
             return [Sample(batch.arrays, stackable=False)]

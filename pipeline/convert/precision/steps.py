@@ -9,6 +9,7 @@ from pipeline.convert.precision.blocks.round_stage import RoundWeights
 from pipeline.convert.precision.calibrate.steps import calibrate, has_calibration_data
 from pipeline.convert.precision.lower_stage import Lower
 from pipeline.convert.precision.lowered import Chosen, Lowered
+from pipeline.convert.precision.search.aim import Aim
 from pipeline.convert.precision.search.quantize_stage import Quantize
 from pipeline.convert.precision.search.rehearse_stage import Audition, Rehearse
 from pipeline.core.backends import TRAITS
@@ -85,6 +86,8 @@ async def _round_weights(
             logits=prepared.logits,
             metric=metric,
             is_alone=prepared.name == ONLY_GRAPH,
+            aim=(aim := _aim(model, prepared, precision)),
+            labels=aim and _calibration_labels(prepared),
         )
     return await steps.run(stage, precision=precision)
 
@@ -131,10 +134,25 @@ async def _audition(
     tried_on = CALIBRATION_CALLS if prepared.generates else "calibration"
     folders = (tried_on, "calibration-shapes") if has_data else ("validation", "shapes")
     samples, corners = map(prepared.samples.artifact.subfolder, folders)
-    stage = Rehearse(prepared.rewritten.artifact, prepared.signature, ranges, samples, corners)
+    aim = _aim(model, prepared, precision)
+    labels = aim and _calibration_labels(prepared)
+    stage = Rehearse(prepared.rewritten.artifact, prepared.signature, ranges, samples, corners, labels)
     tolerance = model.tolerance[precision]
     if not tolerance.search and model.calibration.method != "auto":
         return Audition((await steps.run(replace(stage, corners=None), part="one batch")).artifact)
     rehearsal = (await steps.run(stage)).artifact
     metric = await steps.code(tolerance.metric.function, tolerance.metric.args) if tolerance.metric else None
-    return Audition(rehearsal, prepared.limits(model, precision), prepared.logits, metric)
+    return Audition(rehearsal, prepared.limits(model, precision), prepared.logits, metric, aim)
+
+
+def _aim(model: Model, prepared: Prepared, precision: Precision) -> Aim | None:
+    """Without calibration data the search runs on samples that gate the score, so it must not aim at it."""
+    may_aim = model.tolerance[precision].search and has_calibration_data(model, prepared.samples)
+    if not (may_aim and prepared.exam) or prepared.generates or model.quality.max_drop is None:
+        return None
+    return Aim(prepared.exam.questions.scoring, model.quality.max_drop)
+
+
+def _calibration_labels(prepared: Prepared) -> Artifact | None:
+    labels = prepared.exam and prepared.exam.labelled.artifact.subfolder("calibration")
+    return labels if labels and (labels.files or labels.pending) else None

@@ -1,7 +1,7 @@
 """From a float graph and its calibration samples to its rounded weights."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from pipeline.convert.precision.blocks.scheme import WeightScheme
 from pipeline.convert.precision.blocks.trials import ByDivergence, ByLimits
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.lowered import Chosen
-from pipeline.convert.precision.quantize.placement import work
+from pipeline.convert.precision.quantize.placement import why_none_can_be, work
 from pipeline.convert.precision.rebatch import Rebatcher
 from pipeline.convert.precision.search.goal import Goal
 from pipeline.core.batches import Batch
@@ -46,6 +46,7 @@ def round_weights(
     ranges: Ranges,
     batches: Iterable[Batch],
     rebatcher: Rebatcher,
+    labelled: Callable[[Sequence[Batch]], Sequence[Batch]],
     options: WeightOptions,
     out: Path,
     scratch: Path,
@@ -60,8 +61,7 @@ def round_weights(
     scheme = WeightScheme(reasons=reasons)
     if not matrices:
         scheme.save(out)
-        why = "; ".join(sorted(set(reasons.values()))) or "it has no Gemm or MatMul with weights"
-        return Chosen(rejection=f"No layer can be {name}: {why}. Use another precision for this model.")
+        return Chosen(rejection=why_none_can_be(name, reasons.values(), "Gemm or MatMul"))
 
     samples = rebatcher.subset(batches, _samples_needed(matrices, ranges))
     held = max(round(len(samples) * _HELD_OUT), min(len(samples) // 2, _LEAST_SAMPLES)) if goal else 0
@@ -76,7 +76,7 @@ def round_weights(
         are_prompts = goal.tolerance.max_kl is not None and goal.logits and all(map(_prompt_length, unseen))
         few = _few_prompts(unseen, rebatcher, matrices) if are_prompts else _few(unseen, rebatcher, ranges)
         least = goal.tolerance.min_quantized_share
-        trials = (_trial(bench, some, goal, scratch) for some in (unseen, few))
+        trials = (_trial(bench, some, goal, scratch) for some in (labelled(unseen), few))
         raised, missed = Raising(bench, fits, ranges, least).search(*trials)
         if missed and not is_shared:
             rejection = (

@@ -1,10 +1,12 @@
 """Rounding a graph's weights, once for all targets."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from pipeline.convert.precision.lowered import Chosen
+from pipeline.convert.precision.search.aim import Aim, load_goal
 from pipeline.core.batches import read_batches
+from pipeline.core.labels import read_labels
 from pipeline.core.precisions import PRECISIONS
 from pipeline.core.signature import Signature
 from pipeline.core.tolerance import Limits
@@ -30,21 +32,27 @@ class RoundWeights(Stage[Chosen]):
     logits: tuple[str, ...] = ()
     metric: Code | None = None
     is_alone: bool = True  # whether it is the model's only graph
+    aim: Aim | None = None
+    labels: Artifact | None = None  # of `samples`
 
     def run(self, workspace: Workspace) -> Chosen:
         from pipeline.convert.precision.blocks.choosing import WeightOptions, round_weights
         from pipeline.convert.precision.calibrate.statistics import Ranges
         from pipeline.convert.precision.rebatch import Rebatcher
-        from pipeline.convert.precision.search.goal import Goal
+        from pipeline.convert.precision.search.rehearsal import with_labels
         from pipeline.runtime.graph.storage import load_graph
 
-        with self.metric.load(workspace) if self.metric else nullcontext() as metric:
-            goal = Goal(self.tolerance, self.logits, metric) if self.tolerance else None
+        samples = workspace.open(self.samples)
+        rebatcher = Rebatcher(Signature.load(workspace.open(self.signature)))
+        labels = read_labels(workspace.open(self.labels)) if self.labels else ()
+        labelled = partial(with_labels, origin=read_batches(samples), labels=labels, rebatcher=rebatcher)
+        with load_goal(workspace, self.tolerance, self.logits, self.metric, self.aim) as goal:
             return round_weights(
                 load_graph(workspace.open(self.graph)),
                 Ranges.load(workspace.open(self.ranges)),
-                read_batches(workspace.open(self.samples)),
-                Rebatcher(Signature.load(workspace.open(self.signature))),
+                read_batches(samples),
+                rebatcher,
+                labelled,
                 WeightOptions(
                     PRECISIONS[self.precision], self.keep_float, goal, self.is_alone, workspace.threads
                 ),

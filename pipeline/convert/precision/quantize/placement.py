@@ -42,6 +42,13 @@ def reasons_to_stay_float(
     return reasons
 
 
+def why_none_can_be(precision: str, reasons: Collection[str], operators: str) -> str:
+    """The rejection of a graph that would be all float."""
+    why = "; ".join(sorted(set(reasons))) or f"it has no {operators} with weights"
+    remedy = "Name fewer layers in `keep_float`, or use" if KEPT_BY_USER in reasons else "Use"
+    return f"No layer can be {precision}: {why}. {remedy} a wider precision for this model."
+
+
 def work(layers: Iterable[Layer], ranges: Ranges) -> float:
     """Their multiply-accumulates over all the samples."""
     return sum(ranges.multiply_accumulates.get(layer.name, 0) for layer in layers)

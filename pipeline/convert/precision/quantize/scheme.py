@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from pipeline.convert.precision.quantize.formats import FORMATS, NumberFormat
+from pipeline.convert.precision.quantize.placement import why_none_can_be
 
 _SCHEME_FILE = "scheme.json"
 
@@ -48,8 +49,7 @@ class Scheme:
     @property
     def rejection(self) -> str | None:
         """For a scheme that quantizes nothing."""
-        why = "; ".join(sorted(set(self.reasons.values()))) or "it has no Conv, Gemm or MatMul with weights"
-        text = f"No layer can be {self.format.name}: {why}. Use fp16 or fp32 for this model."
+        text = why_none_can_be(self.format.name, self.reasons.values(), "Conv, Gemm or MatMul")
         return None if self.parts else text
 
     def leave_in_float(self, names: Collection[str], reason: str) -> None:

@@ -72,10 +72,10 @@ def choose_scheme(
     if goal and outcome and floats:
         total = sum(search.sensitivities.values()) or 1
         blame = {layer: search.sensitivities[layer] / total for layer in layers if layer in floats}
+        is_for_the_score = outcome.room < outcome.margin and not outcome.missed()
+        why = "quality.max_drop is at risk" if is_for_the_score else "the tolerance is missed"
         for layer, part in blame.items():
-            scheme.reasons[layer.name] = (
-                f"in {name} it causes {part:.1%} of the error, and the tolerance is missed"
-            )
+            scheme.reasons[layer.name] = f"in {name} it causes {part:.1%} of the error, and {why}"
         kept = 1 - share(floats, placed, ranges)
         if not kept or kept < goal.tolerance.min_quantized_share - 1e-9:
             rejection = _rejection(name, kept, goal, outcome, blame)

@@ -12,6 +12,7 @@ MOST_ROUNDS = 4
 # Another round costs a pass over the samples, so it has to promise this share of the work.
 _WORTHWHILE_GAIN = 0.02
 _MOST_SPLITS = 16
+_NOTABLE_ERROR = 0.005  # of that of all layers
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,16 @@ def cheapest_cover(errors: Mapping[Key, float], costs: Mapping[Key, float], amou
         return kept
 
     return frozenset(min(map(pruned, covers), key=lambda cover: sum(costs[key] for key in cover)))
+
+
+def most_within(errors: Mapping[Key, float], costs: Mapping[Key, float], budget: float) -> frozenset[Key]:
+    """The layers that take away the most error for their cost, as far as the budget goes, and never all."""
+    chosen: list[Key] = []
+    for key in sorted(errors, key=lambda key: -errors[key] / costs[key]):
+        is_notable = errors[key] > _NOTABLE_ERROR * sum(errors.values())
+        if is_notable and len(chosen) + 1 < len(errors) and sum(costs[k] for k in (*chosen, key)) <= budget:
+            chosen.append(key)
+    return frozenset(chosen)
 
 
 def fall_back(
@@ -107,6 +118,8 @@ def fewest_to_spare(
     attempts = fall_back(errors, costs, outcome.slack, measure)
     best = min([a.floats for a in attempts if a.slack >= 1] or [frozenset(errors)], key=cost)
     if cost(best) > budget or len(best) == len(errors):
+        if outcome.room < outcome.margin and (most := most_within(errors, costs, budget)):
+            measure(most)  # `max_drop` may have drawn every attempt past the budget
         # Rather than give up for the margin's sake, let the validation set judge a narrower one.
         allowed = [floats for floats in barely if cost(floats) <= budget and len(floats) < len(errors)]
         best = max(allowed, key=cost, default=best)

@@ -5,10 +5,12 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
 
+from pipeline.convert.precision.search.rehearsal import Question
 from pipeline.convert.validate.measure import Metric, Pair, summarize
 from pipeline.core.batches import Arrays, Batch
 from pipeline.core.tolerance import Limits
@@ -17,6 +19,9 @@ from pipeline.runtime.judging.figures import Figures, Metrics
 from pipeline.runtime.judging.matching import matchings
 from pipeline.runtime.judging.signal import Yardstick
 from pipeline.runtime.judging.verdict import headline, judge_measured, least_matched_share
+
+if TYPE_CHECKING:
+    from pipeline.convert.precision.search.forecast import Forecast
 
 _BROKEN = 1e9  # the error of an output that cannot be compared
 _FEWEST_UNMATCHED = 1e-3  # stands in for a tolerance that allows none
@@ -27,6 +32,8 @@ class Goal:
     tolerance: Limits
     logits: Collection[str] = ()
     metric: Metric | None = None
+    # Only steers: a forecast is too rough to reject by, so the labelled set has the last word.
+    forecast: "Forecast | None" = None
     # Unseen data does a little worse: it is clipped more, and the search has not been fitted to it.
     least_margin: float = 1.1
 
@@ -59,6 +66,8 @@ class Deviation:
     def __str__(self) -> str:
         figures = vars(headline(self._metrics))
         worst = {name: f"{value:.4g}" for name, value in figures.items() if value is not None}
+        if self._goal.forecast:
+            worst["room for max_drop"] = f"{self.room:.3g}x"
         return ", ".join([f"{self.samples} samples", *(f"{name} {value}" for name, value in worst.items())])
 
     @cached_property
@@ -95,6 +104,16 @@ class Deviation:
         spreads = ((f.error_spread or 0) / math.sqrt(f.samples or 1) for f in self._figures)
         return self._goal.least_margin + max(spreads)  # two standard errors of a root mean square
 
+    @cached_property
+    def room(self) -> float:
+        """The factor by which the error may grow before the task's score drops too far."""
+        pairs = [(outputs, batch) for outputs, batch in self._pairs if isinstance(batch, Question)]
+        if not (self._goal.forecast and pairs) or any(figures.problem for figures in self._figures):
+            return math.inf
+        return self._goal.forecast.room(
+            [batch for _, batch in pairs], lambda factor: (_amplified(*pair, factor) for pair in pairs)
+        )
+
     def missed(self, factor: float = 1, corners: Collection[str] | None = None) -> list[str]:
         """On the samples, and at these corners or else at all."""
         if factor not in self._amplified:
@@ -118,6 +137,8 @@ class Deviation:
 
     def is_within_chance(self) -> bool:
         """Whether it keeps the tolerance but for one changed class, as a few dozen samples may show."""
+        if self.room < 1:
+            return False
         if not self.missed():
             return True
         metrics, limits = self._amplified[1], self._goal.tolerance
@@ -131,7 +152,7 @@ class Deviation:
 
     def is_safe(self, factor: float) -> bool:
         """Whether the tolerance should hold on unseen data whose error is this much larger."""
-        if self.missed(factor):
+        if self.missed(factor) or factor > self.room:
             return False
         if self._goal.tolerance.by_kl_alone:
             return True

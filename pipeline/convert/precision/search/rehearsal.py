@@ -3,19 +3,49 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from pipeline.convert.data.batches.spool import digest_of_arrays
 from pipeline.convert.precision.calibrate.statistics import Ranges
 from pipeline.convert.precision.rebatch import Rebatcher
 from pipeline.core.batches import Arrays, Batch, Run, read_batches, write_batches
+from pipeline.core.labels import read_labels, write_labels
 from pipeline.runtime.judging.comparison import Comparison
 from pipeline.runtime.judging.figures import MIN_COSINE_VALUES
 from pipeline.runtime.judging.signal import Yardstick
 
 _TRIAL_WORK = 2e10  # multiply-accumulates
 _OUTPUT_VALUES_HELD = 1 << 25  # a language model's logits would fill the memory
+
+
+@dataclass(frozen=True)
+class Question(Batch):
+    """A batch that remembers its inputs and labels, also once its arrays are the outputs."""
+
+    inputs: Arrays
+    labels: Sequence[Any]  # None for a sample that has none
+
+    @classmethod
+    def of(cls, batch: Batch, labels: Sequence[Any]) -> "Question":
+        return cls(batch.name, batch.arrays, batch.count, batch.size, batch.arrays, labels)
+
+
+def with_labels(
+    batches: Iterable[Batch], origin: Iterable[Batch], labels: Iterable[Sequence[Any]], rebatcher: Rebatcher
+) -> list[Question]:
+    """`batches` hold samples of `origin` in any order. `labels` is empty, or has a list for each of those."""
+
+    def digests(batch: Batch) -> list[Any]:
+        return [digest_of_arrays(sample.arrays.values()) for sample in rebatcher.samples(batch)]
+
+    known = {}
+    for own, batch in zip(labels, origin, strict=False):
+        known |= dict(zip(digests(batch), own, strict=False))
+    return [Question.of(batch, [known.get(digest) for digest in digests(batch)]) for batch in batches]
 
 
 @dataclass(frozen=True)
@@ -63,10 +93,15 @@ class Rehearsal:
     def save(self, folder: Path) -> None:
         write_batches(folder / "inputs", self.inputs)
         write_batches(folder / "expected", self.expected)
+        for position, batch in enumerate(self.inputs):
+            if isinstance(batch, Question):
+                write_labels(folder / "labels", position, batch.labels)
 
     @classmethod
     def load(cls, folder: Path) -> "Rehearsal":
-        return cls(list(read_batches(folder / "inputs")), list(read_batches(folder / "expected")))
+        pairs = zip_longest(read_batches(folder / "inputs"), read_labels(folder / "labels"))
+        inputs = [Question.of(batch, labels or [None] * batch.count) for batch, labels in pairs]
+        return cls(inputs, ()).against([batch.arrays for batch in read_batches(folder / "expected")])
 
 
 def rehearse(

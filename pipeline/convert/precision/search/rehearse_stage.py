@@ -1,11 +1,13 @@
 """Picking the samples on which every precision of a model is tried out, and running them in float."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from pipeline.convert.precision.search.aim import Aim, load_goal
 from pipeline.core.batches import read_batches
+from pipeline.core.labels import read_labels
 from pipeline.core.signature import Signature
 from pipeline.core.tolerance import Limits
 from pipeline.scheduler.inputs.code import Code
@@ -28,20 +30,28 @@ class Rehearse(Stage[None]):
     ranges: Artifact
     samples: Artifact
     corners: Artifact | None = None  # without them nothing is tried, and the first batch's inputs will do
+    labels: Artifact | None = None  # of `samples`, for a search that aims at the task's score
 
     def run(self, workspace: Workspace) -> None:
         from pipeline.convert.precision.calibrate.statistics import Ranges
         from pipeline.convert.precision.rebatch import Rebatcher
-        from pipeline.convert.precision.search.rehearsal import rehearse
+        from pipeline.convert.precision.search.rehearsal import rehearse, with_labels
         from pipeline.runtime.runners.onnxruntime import Session
 
+        rebatcher = Rebatcher(Signature.load(workspace.open(self.signature)))
         rehearsal = rehearse(
             Session(workspace.open(self.graph), workspace.threads) if self.corners else lambda inputs: {},
             read_batches(workspace.open(self.samples), slice(None if self.corners else 1)),
             read_batches(workspace.open(self.corners)) if self.corners else (),
-            Rebatcher(Signature.load(workspace.open(self.signature))),
+            rebatcher,
             Ranges.load(workspace.open(self.ranges)),
         )
+        if self.labels:
+            origin, labels = (
+                read_batches(workspace.open(self.samples)),
+                read_labels(workspace.open(self.labels)),
+            )
+            rehearsal = replace(rehearsal, inputs=with_labels(rehearsal.inputs, origin, labels, rebatcher))
         rehearsal.save(workspace.out)
 
 
@@ -53,12 +63,11 @@ class Audition:
     tolerance: Limits | None = None
     logits: tuple[str, ...] = ()
     metric: Code | None = None
+    aim: Aim | None = None
 
     @contextmanager
     def load(self, workspace: Workspace) -> "Iterator[tuple[Rehearsal, Goal | None]]":
-        from pipeline.convert.precision.search.goal import Goal
         from pipeline.convert.precision.search.rehearsal import Rehearsal
 
-        with self.metric.load(workspace) if self.metric else nullcontext() as metric:
-            goal = Goal(self.tolerance, self.logits, metric) if self.tolerance else None
+        with load_goal(workspace, self.tolerance, self.logits, self.metric, self.aim) as goal:
             yield Rehearsal.load(workspace.open(self.rehearsal)), goal

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 from sklearn import metrics
 
 from pipeline.convert.quality.metrics.interval import OnSubset, effective_samples
@@ -165,8 +165,12 @@ class Auc(Classifying):
         told_apart = np.flatnonzero(truth.any(axis=0) & ~truth.all(axis=0))
         if labels.ndim == 1 and chances.shape[1] == 2:
             told_apart = told_apart[1:]  # near 1, the probabilities of class 0 would tie
-        areas = [metrics.roc_auc_score(truth[:, each], chances[:, each]) for each in told_apart]
-        return float(np.mean(areas)) if areas else math.nan
+        if not told_apart.size:
+            return math.nan
+        # The rank sum gives `roc_auc_score`'s figure for all classes at once, in a fraction of its time.
+        truth, ranks = truth.T[told_apart], stats.rankdata(chances.T[told_apart], axis=1)
+        yes = truth.sum(axis=1)
+        return float(np.mean(((ranks * truth).sum(axis=1) - yes * (yes + 1) / 2) / yes / (len(labels) - yes)))
 
 
 class LogLoss(Classifying):

@@ -13,6 +13,7 @@ from sklearn import metrics
 from pipeline.convert.quality.metrics.interval import OnSubset
 from pipeline.convert.quality.metrics.rows import Row, Rows, column, owners
 from pipeline.convert.quality.metrics.scorer import CHECK_THE_METRIC, Answer, Scorer
+from pipeline.core.batches import Arrays
 from pipeline.core.errors import ModelError, import_extra
 
 _VOID = 255
@@ -80,7 +81,7 @@ def _stretch(have: int, want: int) -> np.ndarray:
 
 
 class MeanAveragePrecision(Scorer):
-    groups = 20
+    groups = 10
     takes_logits = False
     undefined_when = "no image has a labelled box"
 
@@ -127,6 +128,9 @@ class MeanAveragePrecision(Scorer):
             return float(precision[precision >= 0].mean()) if (precision >= 0).any() else math.nan
 
         return mean_precision
+
+    def is_smooth(self, outputs: Arrays) -> bool:
+        return False
 
     def worth(self, rows: Rows) -> float:
         return max(len(column(rows, "label")), 1)

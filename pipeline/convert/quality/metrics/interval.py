@@ -17,17 +17,19 @@ _UNSEEN = -math.log(_TAIL)
 def half_width(figure: OnSubset, samples: int, groups: int, one_sample: float) -> float:
     """Of the 95% interval. `one_sample` is how much a single sample can move the figure.
 
-    A jackknife leaves out each of some random groups in turn. That takes far fewer evaluations than a
-    bootstrap, and repeats no sample. Alone, it would be sure of a few samples that happen to agree.
+    By the standard error alone, a few samples that happen to agree would be certain.
     """
+    seen = stats.t.isf(_TAIL, max(min(groups, samples) - 1, 1)) * standard_error(figure, samples, groups)
+    return math.hypot(seen, _UNSEEN * one_sample)
+
+
+def standard_error(figure: OnSubset, samples: int, groups: int) -> float:
+    """A jackknife over random groups, which is quicker than a bootstrap and repeats no sample."""
     groups = min(groups, samples)
     group_of = np.random.default_rng(0).permutation(samples) % groups
     figures = np.array([figure(group_of != group) for group in range(groups)] if groups > 1 else [])
     figures = figures[np.isfinite(figures)]
-    seen = 0.0
-    if (freedom := len(figures) - 1) > 0:
-        seen = stats.t.isf(_TAIL, freedom) * math.sqrt(freedom * figures.var())
-    return math.hypot(seen, _UNSEEN * one_sample)
+    return math.sqrt((len(figures) - 1) * figures.var()) if figures.size else 0.0
 
 
 def effective_samples(counts: np.ndarray) -> float:

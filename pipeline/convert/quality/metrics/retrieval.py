@@ -18,7 +18,7 @@ _TIE = 1e-6  # in cosine
 
 class RetrievalOverlap(Scorer):
     usual_outputs = ("sentence_embedding", "text_embeds", "image_embeds", "embeddings", "pooler_output")
-    takes_logits = False
+    takes_labels = takes_logits = False
     undefined_when = "one sample has no neighbours"
 
     def row(self, answer: Answer, label: Any) -> Row:

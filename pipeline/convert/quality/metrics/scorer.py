@@ -37,6 +37,7 @@ class Scorer:
 
     usual_outputs: ClassVar[tuple[str, ...]] = ("logits",)  # taken unasked from among several
     groups: ClassVar[int] = 100  # of the jackknife: fewer where a score is slow
+    takes_labels: ClassVar[bool] = True
     takes_logits: ClassVar[bool] = True  # in which minus infinity only rules out a class
     has_units: ClassVar[bool] = False
     undefined_when: ClassVar[str] = "there is nothing to score"
@@ -83,6 +84,10 @@ class Scorer:
     def worth(self, rows: Rows) -> float:
         """In samples: less than their number where a few of them decide the score."""
         return len(rows)
+
+    def is_smooth(self, outputs: Arrays) -> bool:
+        """Whether it reads scores, whose error can be magnified, and not choices that are already made."""
+        return all(array.dtype.kind == "f" for name, array in outputs.items() if self.output in (None, name))
 
     def likely_labels(self, answer: Answer, random: np.random.Generator) -> Sequence[Any]:
         """Drawn from the model's own probabilities, if it gives any, for a sample that has no label."""
