@@ -71,7 +71,8 @@ class Holding:
 
 
 def models_in(store: Store, only: Sequence[str] = ()) -> list[str]:
-    if not (models := store.folders("models")):
+    models = store.folders("models")
+    if not any(variants_in(store, model) for model in models):
         raise UsageError(
             f"{store.uri()} holds no release", "Give an output that a run or a promotion has filled."
         )

@@ -4,8 +4,9 @@ For each model, all files are copied before any pointer moves, so a kill leaves 
 """
 
 import os
+import threading
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -37,20 +38,24 @@ def promote_output(
     """A model or variant that is held back or fails keeps what it had, and the others go on."""
     _require_apart(source, destination)
     models, past, run_id = models_in(source, only), PastRuns(source), new_rollback_id(destination)
+    is_over = threading.Event()
 
     def promote_model(model: str) -> list[Outcome]:
         outcomes: list[Outcome] = []
         try:
             offered, held = read_holding(source, model), read_holding(destination, model)
-            outcomes += _carry_out(Offer(source, destination, offered, held, past, run_id, options))
+            outcomes += _carry_out(Offer(source, destination, offered, held, past, run_id, options), is_over)
         except FleetError as error:
             outcomes.append(Outcome("failed", model, str(error)))
         return outcomes
 
     mark = nullcontext() if options.dry_run else kept_marked(destination, run_id)
     with mark, ThreadPoolExecutor(MODELS_AT_ONCE) as pool:
-        for outcomes in pool.map(promote_model, models):
-            yield from outcomes
+        try:
+            for outcomes in pool.map(promote_model, models):
+                yield from outcomes
+        finally:
+            is_over.set()  # after Ctrl-C, the models that are being copied must not go live unreported
 
 
 def _require_apart(source: Store, destination: Store) -> None:
@@ -60,7 +65,7 @@ def _require_apart(source: Store, destination: Store) -> None:
         raise UsageError(f"{uris[1]} is {uris[0]}, or a part of it", "Give another output as TO.")
 
 
-def _carry_out(offer: Offer) -> Iterator[Outcome]:
+def _carry_out(offer: Offer, is_over: threading.Event) -> Iterator[Outcome]:
     offered, held, may_write = offer.offered, offer.held, not offer.options.dry_run
     if error := offered.error or held.error:
         raise FleetError(error)
@@ -76,7 +81,7 @@ def _carry_out(offer: Offer) -> Iterator[Outcome]:
         try:
             delivery = offer.delivery(new)
             if may_write:
-                _copy(offer, delivery)
+                _copy(offer, delivery, is_over)
             deliveries[variant] = delivery
         except FleetError as stop:
             yield Outcome(
@@ -87,6 +92,7 @@ def _carry_out(offer: Offer) -> Iterator[Outcome]:
     if may_write:
         if any(each.pointer for each in deliveries.values()):
             _require_unchanged(offer)
+        _give_up_if(is_over)
         # With those that only a pointer tells of, since that pointer may now be replaced.
         record(offer.destination, held.model, [entry for entry in withdrawals if entry not in held.recorded])
     for variant, delivery in deliveries.items():
@@ -108,12 +114,18 @@ def _retired(offer: Offer) -> Iterator[Outcome]:
         )
 
 
-def _copy(offer: Offer, delivery: Delivery) -> None:
+def _copy(offer: Offer, delivery: Delivery, is_over: threading.Event) -> None:
     new = delivery.new
     for name in delivery.files:
         copy_file(offer.source, offer.destination, new, name)
+        _give_up_if(is_over)
     if delivery.validation:
         offer.destination.write(validation_path(new.manifest.variant, new.release), delivery.validation)
+
+
+def _give_up_if(is_over: threading.Event) -> None:
+    if is_over.is_set():
+        raise CancelledError
 
 
 def _require_unchanged(offer: Offer) -> None:
