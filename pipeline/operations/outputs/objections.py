@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from pipeline.convert.quality.gates import past_the_current
 from pipeline.convert.release.compatibility import input_breaks, output_breaks
 from pipeline.convert.release.servers import gpu_changes, software_changes
 from pipeline.convert.release.withdrawals import Withdrawal, checkpoint_in
 from pipeline.core.backends import TRAITS
+from pipeline.core.scores import TaskScore
 from pipeline.core.signature import OutputSpec, Signature
+from pipeline.core.task_metrics import METRICS
 from pipeline.core.tasks import Generating
 from pipeline.operations.outputs.holdings import Holding, Served
 from pipeline.runtime.manifest import GraphRecord, Manifest
+from pipeline.zoo.schema import OwnMetric, Quality
 
 
 def breaks(old: Manifest, new: Manifest) -> list[str]:
@@ -49,6 +53,25 @@ def downgrades(old: Served, new: Served) -> Iterator[str]:
         yield f"it is of run {new.manifest.run_id}, and the current one of the later {old.manifest.run_id}"
     if (old.pointer.status, new.pointer.status) == ("validated", "built"):
         yield "it is only built, and the current one is validated"
+    was, now = old.manifest.quality, new.manifest.quality
+    if (
+        was
+        and now
+        and was.basis == now.basis
+        and past_the_current(_default_limits(now), now.score, was.score)
+    ):
+        yield f"its {now.metric} is {now.score:.4g}, and the current one's is {was.score:.4g}"
+
+
+def _default_limits(score: TaskScore) -> Quality:
+    """A promotion reads no zoo, and a manifest has only the name of a user's function."""
+    own = OwnMetric.model_construct(function=score.metric, higher_is_better=score.higher_is_better)
+    named = (
+        name
+        for name, traits in METRICS.items()
+        if (name, traits.higher_is_better) == (score.metric, score.higher_is_better)
+    )
+    return Quality.model_construct(metric=next(named, own))
 
 
 def holds_back(destination: Holding, source: Holding, new: Served) -> Withdrawal | None:
