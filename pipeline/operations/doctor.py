@@ -67,7 +67,9 @@ def _locations(zoo: Zoo) -> Iterator[Remark]:
     except FleetError as error:
         yield "problem", "output", str(error)
     named = (
-        (model.source, model.base, model.data.calibration, model.data.validation) for model in zoo.models
+        (model.source, model.base, data.calibration, data.validation, data.labels and data.labels.file)
+        for model in zoo.models
+        for data in [model.data]
     )
     uris, problems = dict.fromkeys(uri for group in named for uri in group if isinstance(uri, str)), 0
     for uri in uris:

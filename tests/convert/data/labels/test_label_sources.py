@@ -16,6 +16,7 @@ from pipeline.core.batches import count_samples
 from pipeline.core.errors import ModelError
 from tests.support.labels import LabelledSet, numbered
 from tests.support.samples import FEATURES, Sampled, factory, signature
+from tests.support.zoos import load_model
 
 X, Y = numbered(11), np.arange(11) % 3
 EXPECTED = dict(enumerate(Y.tolist()))
@@ -204,3 +205,17 @@ def test_a_label_is_never_taken_for_a_feature(tmp_path):
     (tmp_path / "d.csv").write_text(lines("{0},{1},{3}", head="a,b,price\n"))
     with pytest.raises(ModelError, match=r"it has 2 columns of numbers \(a, b\)"):
         LabelledSet(tmp_path, tmp_path / "d.csv", "price")
+
+
+@pytest.mark.parametrize(
+    ("written", "columns", "file"),
+    [
+        ("label", ("label",), None),
+        ("[a, 7]", ("a", "7"), None),
+        ("Y.NPY", (), "Y.NPY"),
+        ("masks/", (), "masks"),
+    ],
+)
+def test_the_zoo_tells_a_column_from_a_file(tmp_path, written, columns, file):
+    labels = load_model(tmp_path, f"data: {{validation: d.npz, labels: {written}}}").data.labels
+    assert (labels.column, labels.file) == (columns, file and str(tmp_path / file))
