@@ -36,7 +36,7 @@ def samples_of(given: Any, kind: RawKind, is_grey: bool) -> Iterable[Any] | None
 def checked(value: Any, kind: RawKind) -> Any:
     """In a form that the preprocessors take."""
     if kind == "text":
-        is_pair = isinstance(value, list | tuple | np.ndarray) and len(value) == 2
+        is_pair = len(value) == 2 if isinstance(value, list | tuple) else getattr(value, "shape", ()) == (2,)
         if isinstance(value, str) or (is_pair and all(isinstance(text, str) for text in value)):
             return tuple(value) if is_pair else value
     elif isinstance(value, str | os.PathLike):
