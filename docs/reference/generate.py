@@ -16,6 +16,7 @@ COMMANDS_OPENING = """\
 # Commands
 
 ```
+convert-fleet convert model.onnx      # convert one model, without a zoo
 convert-fleet init my-zoo             # write a starter zoo
 convert-fleet plan my-zoo/zoo.yaml    # see what a run would do
 convert-fleet run my-zoo/zoo.yaml     # convert, check and publish

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli import convert, outputs, releases, reports, upkeep, zoo
+from pipeline.cli import convert, one_model, outputs, releases, reports, upkeep, zoo
 
 app = typer.Typer(
     name="convert-fleet",
@@ -15,6 +15,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 for command in (
+    one_model.convert,
     *(zoo.init, zoo.check, zoo.schema, convert.plan, convert.run, reports.report, reports.diff),
     *(outputs.status, outputs.promote),
     *(releases.verify, releases.triton, releases.rollback, releases.reinstate, upkeep.doctor, upkeep.gc),
@@ -42,7 +43,7 @@ def _overview(
     """Convert PyTorch models to ONNX graphs and engines, check them against PyTorch, and publish them.
 
     A zoo is the YAML file that lists your models. Its output is the folder or bucket that gets the results.
-    To begin, type `convert-fleet init my-zoo`. Every command has a `--help` of its own.
+    To begin, try `convert-fleet convert`, or `convert-fleet init my-zoo`. Every command has its own `--help`.
 
     Every command exits with 2 if it cannot start or go on, as after a mistake in the zoo or in a flag.
     """

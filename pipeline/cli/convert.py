@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.parameters import Address, ZooFile, flag, option
+from pipeline.cli.parameters import AcceptBreaking, Address, Force, ZooFile, flag, option
 
 OtherOutput = Annotated[str | None, option("URI", "Use this folder or s3:// prefix as the output.")]
 Only = Annotated[
@@ -45,11 +45,8 @@ def run(
     address: Address = None,
     output: OtherOutput = None,
     only: Only = None,
-    force: Annotated[bool, flag("--force", "Ignore the cache: run every stage and publish again.")] = False,
-    accept_breaking: Annotated[
-        bool,
-        flag("--accept-breaking", "Publish even if new inputs or outputs would break callers."),
-    ] = False,
+    force: Force = False,
+    accept_breaking: AcceptBreaking = False,
 ) -> None:
     """Convert models, and publish those that pass.
 

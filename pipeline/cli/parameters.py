@@ -48,3 +48,7 @@ Address = Annotated[
     str | None,
     option("ADDR", "The Ray cluster to join. By default $RAY_ADDRESS, or else this machine."),
 ]
+Force = Annotated[bool, flag("--force", "Ignore the cache: run every stage and publish again.")]
+AcceptBreaking = Annotated[
+    bool, flag("--accept-breaking", "Publish even if new inputs or outputs would break callers.")
+]

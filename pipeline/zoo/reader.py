@@ -12,6 +12,7 @@ from pipeline.zoo.includes import Included, read_parts
 from pipeline.zoo.locations import local_path
 from pipeline.zoo.names import MATCH, folded, name_problem
 from pipeline.zoo.schema import Model, Settings, Target, Zoo
+from pipeline.zoo.text.parsing import parse
 from pipeline.zoo.text.problems import Problems
 from pipeline.zoo.text.tree import Entries, Items, Place, Text, listed, suggestion, weight
 from pipeline.zoo.values import PassNames, unique
@@ -25,7 +26,21 @@ def read_zoo(path: str | os.PathLike[str], pass_names: PassNames) -> tuple[Zoo, 
     """The zoo, and the written values that it was made from, under the same keys."""
     file = Path(local_path(os.fspath(path)))
     problems = Problems()
-    parts = read_parts(file, problems)
+    return _resolved(read_parts(file, problems), file, problems, pass_names)
+
+
+def read_text(text: str, file: Path, pass_names: PassNames) -> Zoo:
+    """A zoo with no includes and no defaults, as it would be read if it were saved as `file`."""
+    problems = Problems()
+    entries = parse(text.encode(errors="surrogateescape"), file, problems)
+    if not isinstance(entries, Entries):
+        raise problems.error()
+    return _resolved([Included(entries, Entries(entries.place))], file, problems, pass_names)[0]
+
+
+def _resolved(
+    parts: list[Included], file: Path, problems: Problems, pass_names: PassNames
+) -> tuple[Zoo, dict[str, Any]]:
     main = parts[0].entries
     own_settings = Entries(main.place, (item for item in main.items() if item[0] in Settings.model_fields))
     settings = validated(Settings, own_settings, main.place, problems)

@@ -41,6 +41,7 @@ def _inputs(zoo: Zoo) -> dict[str, str]:
             "base": model.base,
             "calibration data": model.data.calibration,
             "validation data": model.data.validation,
+            "labels": model.data.labels and model.data.labels.file,
             "tokenizer": model.preprocess and model.preprocess.tokenizer,
         }
         found |= {uri: f"the {role} of {model.name}" for role, uri in named.items() if isinstance(uri, str)}

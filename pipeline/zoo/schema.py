@@ -140,7 +140,7 @@ class Labels(Section):
 _LABEL_FILES = (".npy", ".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".arrow", ".feather")
 
 
-def _labels(value: Any) -> Any:
+def labels_spelt_out(value: Any) -> Any:
     if not isinstance(value, str):
         return {"column": value} if isinstance(value, list | tuple) else value
     return {"file" if "/" in value or value.lower().endswith(_LABEL_FILES) else "column": value}
@@ -160,7 +160,7 @@ class Data(Section):
     columns: v.Words = ()
     """The columns to read: one text, a pair of texts, one column for each input, or a table's features
     in order, where `f0..f31` stands for a run of them. By default they are found by their names."""
-    labels: Annotated[Labels, BeforeValidator(_labels, Labels | str | list[str])] | None = None
+    labels: Annotated[Labels, BeforeValidator(labels_spelt_out, Labels | str | list[str])] | None = None
     """Where the right answers are, by which `quality` scores the model. They are those of the validation
     data, or else of the calibration data."""
 

@@ -31,3 +31,8 @@ def problems_of(folder, text):
     with pytest.raises(ZooError) as raised:
         load_zoo(write_zoo(folder, text))
     return str(raised.value).replace(f"{folder}/", "").splitlines()
+
+
+def printed_zoo(output):
+    """The one that `convert` printed, after whatever stages in this process did."""
+    return output[output.index("# This zoo") :].partition("\n\n")[0]

@@ -40,9 +40,12 @@ class _Untyped(VersionedResolver):
 
 
 def parse_file(file: Path, problems: Problems) -> Entries | Items | None:
-    """The file's one document. None, with a problem added, if it has no mapping or list."""
     with file.open("rb") as stream:
-        content = stream.read(MAX_FILE_BYTES + 1)
+        return parse(stream.read(MAX_FILE_BYTES + 1), file, problems)
+
+
+def parse(content: bytes, file: Path, problems: Problems) -> Entries | Items | None:
+    """The one document. None, with a problem added, if it has no mapping or list."""
     try:
         values = map(_Builder(file, problems).value, _documents(content))
         document, *others = [value for value in values if value is not None] or [None]

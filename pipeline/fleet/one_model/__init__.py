@@ -1,0 +1,1 @@
+"""`convert`: one model, with no zoo file."""

@@ -1,0 +1,1 @@
+"""The zoo of one model, made from the flags or arguments of `convert`."""
