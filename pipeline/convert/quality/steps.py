@@ -1,6 +1,6 @@
 """Scoring the original and each variant on the user's task, and the gate of a conversion."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from pipeline.convert.attempt import Attempt, Order, Prepared, Recorded, Stop
@@ -164,6 +164,23 @@ def _remedy(order: Order, attempt: Attempt, score: TaskScore) -> str:
         return f"The original has {score.reference_score:.4g}. Use a wider precision, or a better checkpoint."
     if order.numerics.is_exact or any(made.prepared.came_quantized for made in attempt.graphs.values()):
         return "No precision was lost, so try another backend, or allow a larger drop."
+    tries = ["use a wider precision", "allow a larger drop"]
+    if not score.is_conclusive:
+        tries.insert(0, "score more samples")
+    return (
+        f"{', '.join([*_ways_to_search_better(order, attempt), *tries[:-1]])}, or {tries[-1]}.".capitalize()
+    )
+
+
+def _ways_to_search_better(order: Order, attempt: Attempt) -> Iterator[str]:
+    lowered = [made.lowered.info for made in attempt.graphs.values() if made.lowered and made.lowered.info]
+    shares = [each.quantized_share if order.numerics.is_quantized else each.narrow_share for each in lowered]
+    graph = next(iter(attempt.graphs.values())).prepared
     if not order.tolerance.search:
-        return "Take `search: false` out of the tolerance, use a wider precision, or allow a larger drop."
-    return "List the layers with most error in `keep_float`, use a wider precision, or allow a larger drop."
+        yield "take `search: false` out of the tolerance"
+        return
+    found = graph.exam and graph.exam.labelled.info
+    if found and found.kind and not found.calibration_labels and not graph.generates:
+        yield "give calibration data that has labels too"
+    has_room = all((share or 0) > order.tolerance.min_quantized_share for share in shares)
+    yield "list some layers in `keep_float`" if has_room else "lower `min_quantized_share`"

@@ -208,3 +208,11 @@ def test_a_release_that_cannot_take_todays_inputs_still_has_its_recorded_score(f
     retrain(fleet, SHIFTED[:60])
     del fleet.models["digits"]["data"]["calibration"]
     assert "its own day's samples" in only(fleet.run(accept_breaking=True)).error
+
+
+def test_a_rejection_does_not_advise_more_float_where_the_search_may_spare_none(fleet):
+    tolerance = {"int8": {**LOOSE, "search": True, "min_quantized_share": 1}}
+    add_digits(fleet, lossy(), precisions=["int8"], tolerance=tolerance, quality={"max_drop": 0.001})
+    error = only(fleet.run()).error
+    assert "Give calibration data that has labels too, lower `min_quantized_share`" in error
+    assert "keep_float" not in error
