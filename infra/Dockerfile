@@ -9,7 +9,7 @@ RUN apt-get update \
     && install --directory --owner fleet --group fleet /home/fleet/.ray
 
 # Add rtx only to an image that stays with you: TensorRT-RTX may not be redistributed.
-ARG EXTRAS=hub,tensorrt
+ARG EXTRAS=hub,metrics,tensorrt
 # A plan loads only in the TensorRT that built it. This is the one in Triton 26.08.
 ARG TENSORRT_VERSION=11.2.1.2
 

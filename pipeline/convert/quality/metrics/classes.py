@@ -208,9 +208,7 @@ def _are_shares(scores: np.ndarray) -> bool:
 
 def _each_by_itself(scores: np.ndarray, usual: np.ndarray) -> np.ndarray:
     scores = scores.astype(np.float64)
-    # Another checkpoint than the reference may give logits where that gave probabilities.
-    is_share = _are_shares(usual) and (np.abs(scores - 0.5) < 1).all()
-    return scores.clip(0, 1) if is_share else special.expit(scores)
+    return scores.clip(0, 1) if _are_shares(usual) else special.expit(scores)
 
 
 def _one_of_several(scores: np.ndarray, usual: np.ndarray) -> np.ndarray:
@@ -219,8 +217,7 @@ def _one_of_several(scores: np.ndarray, usual: np.ndarray) -> np.ndarray:
         yes = _each_by_itself(scores, usual)
         return np.hstack([1 - yes, yes])
     scores = scores.astype(np.float64)
-    is_share = _are_shares(usual) and np.allclose(usual.sum(axis=1), 1, atol=_SUM_SLACK)
-    if is_share and (np.abs(scores - 0.5) < 1).all():
+    if _are_shares(usual) and np.allclose(usual.sum(axis=1), 1, atol=_SUM_SLACK):
         scores = scores.clip(np.finfo(np.float64).tiny)
         return scores / scores.sum(axis=1, keepdims=True)
     return special.softmax(scores.clip(np.finfo(np.float32).min), axis=1)

@@ -17,6 +17,12 @@ def test_worse_is_positive_whichever_way_a_metric_runs(metric):
     assert drop.is_conclusive() and drop.is_conclusive(0.001)
 
 
+def test_probabilities_that_rounding_pushed_past_one_are_not_taken_for_logits():
+    labels = np.arange(20) % 2
+    chances = (0.01 + 0.99 * labels).astype("f4")
+    assert compare("accuracy", chances * 1.001, chances, labels).score == 1
+
+
 def test_the_same_samples_give_the_same_interval():
     logits, labels = classified()
     other = logits + classified(seed=1)[0]
