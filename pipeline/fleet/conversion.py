@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import PurePath
 
 from pipeline.convert import recipe
 from pipeline.convert.attempt import Attempt, Order, PreparedModel, Stop
@@ -15,11 +16,15 @@ from pipeline.core.variants import Variant
 from pipeline.fleet.expansion import Listed
 from pipeline.fleet.gains import warn_where_nothing_is_gained
 from pipeline.fleet.model_steps import ModelSteps, Observer
-from pipeline.fleet.published import read_published
+from pipeline.fleet.published import InService, read_in_service
+from pipeline.fleet.recommending import recommend
 from pipeline.fleet.variant_rows import layer_rows, variant_row
 from pipeline.reports.rows import VariantRow
+from pipeline.runtime.current import RetiredError
+from pipeline.runtime.retirement import is_retired, mark_pointers
 from pipeline.scheduler.history import History
 from pipeline.scheduler.resolver import Resolver
+from pipeline.store import Store
 from pipeline.zoo.schema import Model, Zoo
 
 log = logging.getLogger(__name__)
@@ -77,6 +82,7 @@ class _ModelConversion:
     def __init__(self, zoo: Zoo, model: Model, resolver: Resolver, observer: Observer, run: ThisRun) -> None:
         self._model, self._resolver, self._observer, self._run = model, resolver, observer, run
         self._orders = [Order(variant, model, zoo.targets[variant.target]) for variant in variants_of(model)]
+        self._zoo_name = PurePath(zoo.path).name  # a submitted job's zoo has a new folder each time
         self._preparing: asyncio.Task[PreparedModel] | None = None
         self._fp32_bytes: dict[str, int] = {}  # of what its variants were timed against, by target
 
@@ -85,28 +91,44 @@ class _ModelConversion:
             if listing_error:
                 raise listing_error
             history = await asyncio.to_thread(History, self._resolver.cache, self._model.name)
-            published = await self._read_published(history)
+            before = await self._look(history)
+        except RetiredError:
+            self._observer.model_retired(self._model.name, len(self._orders))
+            return
         except Exception as error:
             for order in self._orders:
                 row = variant_row(order, Attempt(), Settled(Stop.of(error, "fetch")), {}, self._run.id)
                 self._observer.variant_ended(row, [])
             return
         steps = ModelSteps(self._model, self._resolver, history, self._observer, priority)
-        rows = await asyncio.gather(*(self._convert(steps, order, published) for order in self._orders))
+        rows = await asyncio.gather(*(self._convert(steps, each, before.published) for each in self._orders))
         warn_where_nothing_is_gained(rows, self._fp32_bytes)
         await steps.finish()
         if steps.is_plan:
             return
         try:
-            if any(row.ok and _pointer_moved(row, published.standings.get(row.variant)) for row in rows):
-                await self._read_published(history)  # spares the next run
+            await self._recommend(rows, before, history)
+        except FleetError as error:
+            for row in rows:
+                row.warnings.append(f"The variant to deploy may not have been recorded: {error}")
+        try:
             await asyncio.to_thread(history.save, complete=all(row.ok for row in rows))
         except FleetError as error:
             log.warning("The next run will look up %s more slowly: %s", self._model.name, error)
 
-    async def _read_published(self, history: History) -> Published:
+    async def _look(self, history: History) -> InService:
         variants, is_run = variants_of(self._model), self._resolver.executor is not None
-        return await asyncio.to_thread(read_published, self._run.output, variants, history, may_write=is_run)
+        return await asyncio.to_thread(read_in_service, self._run.output, variants, history, may_write=is_run)
+
+    async def _recommend(self, rows: list[VariantRow], found: InService, history: History) -> None:
+        standings = found.published.standings
+        try:
+            if any(row.ok and _pointer_moved(row, standings.get(row.variant)) for row in rows):
+                found = await self._look(history)
+            if await asyncio.to_thread(recommend, rows, found, self._run, self._zoo_name):
+                await self._look(history)  # spares the next run
+        except RetiredError:  # while it was converted, so a variant that is new has no mark yet
+            await asyncio.to_thread(_finish_retiring, self._run.output, self._model.name)
 
     async def _convert(self, steps: Steps, order: Order, published: Published) -> VariantRow:
         attempt, settled = Attempt(), Settled(_RESTLESS)
@@ -139,3 +161,8 @@ class _ModelConversion:
 def _pointer_moved(row: VariantRow, before: Standing | None) -> bool:
     stood = before and (f"{row.variant.folder}/{before.current.release}", before.current.status)
     return (row.release, row.status) != stood
+
+
+def _finish_retiring(store: Store, model: str) -> None:
+    if is_retired(store, model):
+        mark_pointers(store, model, retired=True)

@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pipeline.convert.release.recommend import LEAST_GAIN
 from pipeline.core.precisions import EXACT, PRECISIONS
 from pipeline.core.variants import Precision
 from pipeline.reports.rows import VariantRow
-
-# Twice what the timings of equal graphs differ by, so that they get the same words whenever they are timed.
-LEAST_GAIN = 1.1
 
 
 class _Choice(NamedTuple):
@@ -37,5 +35,5 @@ def warn_where_nothing_is_gained(rows: Sequence[VariantRow], fp32_bytes: Mapping
                 # It holds no figure, so that the summary says it once for all the models that it is true of.
                 own[choice.precision].warnings.append(
                     f"{choice.precision} is neither clearly faster nor clearly smaller than "
-                    f"{wider.precision} on this target. Deploy {wider.precision}, which rounds less."
+                    f"{wider.precision} on this target, and rounds more."
                 )

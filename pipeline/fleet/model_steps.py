@@ -35,6 +35,9 @@ class Observer(Protocol):
 
     def variant_ended(self, row: VariantRow, layers: list[LayerRow]) -> None: ...
 
+    def model_retired(self, model: str, variants: int) -> None:
+        """It is left out, so none of its variants ends."""
+
 
 class _Slot(NamedTuple):
     """A stage's place in a model's conversion, the same from run to run."""

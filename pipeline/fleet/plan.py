@@ -75,6 +75,9 @@ class _PlanCollector:
         if row.error:
             self._problems[str(row.variant)] = f"{row.status}: {row.error}"
 
+    def model_retired(self, model: str, variants: int) -> None:
+        self._stages.append((PlannedStage(model, None, None, "fetch", "skip", "it is retired"), model, None))
+
     def plan(self) -> Plan:
         """Shared work is put down to the first stage in the list that needs it, whichever asked first."""
         plan, owners = Plan(problems=dict(sorted(self._problems.items()))), dict[str | None, str]()

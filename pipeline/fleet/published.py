@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Container, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -13,6 +13,7 @@ from pipeline.convert.release.inputs import inputs_digest
 from pipeline.convert.release.standing import Published, Standing
 from pipeline.convert.release.withdrawals import (
     Withdrawal,
+    is_withdrawn,
     merged,
     read_withdrawals,
     record,
@@ -23,8 +24,10 @@ from pipeline.core.errors import FleetError, NotFoundError
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.variants import Variant
 from pipeline.reports.run_files import read_run, recorded_runs
-from pipeline.runtime.current import Current, current_path, validation_path
+from pipeline.runtime.current import Current, RetiredError, current_path, validation_path
 from pipeline.runtime.manifest import Manifest, as_proven, read_manifest
+from pipeline.runtime.recommendation import Recommendation, read_recommendation, recommendation_path
+from pipeline.runtime.retirement import is_retired, retirement_path
 from pipeline.runtime.sealed import DamagedError
 from pipeline.scheduler.cache import typed
 from pipeline.scheduler.history import History
@@ -42,13 +45,38 @@ class _Pointer:
     file_versions: str | None = None  # a digest of their change markers, when they were last found whole
 
 
-def read_published(store: Store, variants: list[Variant], history: History, *, may_write: bool) -> Published:
+@dataclass(frozen=True)
+class _Remembered:
+    """What spares the next run from reading the files whose versions have not changed."""
+
+    pointers: dict[str, _Pointer] = field(default_factory=dict)  # by variant's folder
+    recommendations: dict[str, tuple[str, Recommendation]] = field(default_factory=dict)  # with its version
+
+
+@dataclass(frozen=True)
+class InService:
+    published: Published  # with the recommended variants, even those that the zoo does not list
+    recommendations: dict[str, Recommendation]  # by target
+    withdrawn: set[Variant]  # those whose current release is of a withdrawn checkpoint
+
+
+def read_in_service(store: Store, variants: list[Variant], history: History, *, may_write: bool) -> InService:
+    """Raises RetiredError if the model is retired."""
     model = variants[0].model
     entries = {entry.path: entry for entry in store.list(f"models/{model}/")}
-    before = typed(history.releases, dict[str, _Pointer]) or {}  # by variant's folder
-    now, standings, pointers = {}, {}, {}
-    for variant in variants:
-        listed, known = entries.get(current_path(variant)), before.get(variant.folder)
+    if retirement_path(model) in entries and is_retired(store, model):
+        raise RetiredError(f"{model} is retired")
+    before, now = typed(history.releases, _Remembered) or _Remembered(), _Remembered()
+    for target in dict.fromkeys(variant.target for variant in variants):
+        if listed := entries.get(recommendation_path(model, target)):
+            version, found = before.recommendations.get(target, ("", None))
+            if found := found if version == listed.version else _recommendation(store, model, target):
+                now.recommendations[target] = listed.version, found
+    recommendations = {target: found for target, (_, found) in now.recommendations.items()}
+    recommended = [Variant(model, target, found.precision) for target, found in recommendations.items()]
+    standings, pointers = {}, {}
+    for variant in dict.fromkeys(variants + recommended):
+        listed, known = entries.get(current_path(variant)), before.pointers.get(variant.folder)
         if listed and (known is None or known.version != listed.version):
             known = _read(store, variant, listed.version, entries)
         if not listed or not known:
@@ -60,24 +88,34 @@ def read_published(store: Store, variants: list[Variant], history: History, *, m
                 store, folder, known.standing.manifest, known.file_versions, entries
             )
             standings[variant] = replace(known.standing, uri=store.uri(folder), is_whole=versions is not None)
-            now[variant.folder] = replace(known, file_versions=versions or known.file_versions)
+            now.pointers[variant.folder] = replace(known, file_versions=versions or known.file_versions)
     if now != before:
         history.releases = msgspec.to_builtins(now)
     had_a_rollback = withdrawals_path(model) in entries or any(each.rolled_back for each in pointers.values())
-    return Published(standings, _withdrawals(store, model, pointers, may_write) if had_a_rollback else [])
+    withdrawals = _withdrawals(store, model, pointers, may_write) if had_a_rollback else []
+    return InService(
+        Published(standings, [entry for entry in withdrawals if not entry.reinstated]),
+        recommendations,
+        {each for each, held in standings.items() if is_withdrawn(held.current, held.manifest, withdrawals)},
+    )
+
+
+def _recommendation(store: Store, model: str, target: str) -> Recommendation | None:
+    with suppress(DamagedError):  # this run writes it again
+        return read_recommendation(store, model, target)
+    return None
 
 
 def _withdrawals(
     store: Store, model: str, pointers: dict[Variant, Current], may_write: bool
 ) -> list[Withdrawal]:
-    """Those in force. What was inferred is recorded, since pointers move on and `gc` removes reports."""
+    """What was inferred is recorded, since pointers move on and `gc` removes reports."""
     recorded = read_withdrawals(store, model)
     entries = [
         entry
-        if entry.checkpoint or entry.source
+        if entry.checkpoint or entry.source or entry.reinstated
         else replace(entry, source=_reported_source(store, model, entry))
         for entry in merged(recorded, unrecorded(store, pointers, recorded))
-        if not entry.reinstated
     ]
     if may_write:
         record(store, model, [entry for entry in entries if entry not in recorded])

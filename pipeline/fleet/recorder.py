@@ -12,10 +12,11 @@ from pipeline.store import Store
 
 
 class Recorder:
-    def __init__(self, report: RunReport, store: Store, progress: Progress) -> None:
+    def __init__(self, report: RunReport, store: Store, progress: Progress, retired: set[str]) -> None:
         self._report = report
         self._store = store
         self._progress = progress
+        self._retired = retired
         self._log_names: Counter[str] = Counter()
 
     def stage_started(self, label: str) -> None:
@@ -41,3 +42,7 @@ class Recorder:
         self._report.variants.append(row)
         self._report.layers += layers
         self._progress.variant_ended(row)
+
+    def model_retired(self, model: str, variants: int) -> None:
+        self._retired.add(model)
+        self._progress.total_variants -= variants

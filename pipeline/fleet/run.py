@@ -9,6 +9,7 @@ from pathlib import Path
 from pipeline.convert.release.steps import ThisRun
 from pipeline.core.errors import StoreError
 from pipeline.core.variants import Variant
+from pipeline.core.wording import some_of
 from pipeline.fleet.conversion import convert_all, variants_of, window_for
 from pipeline.fleet.expansion import list_models
 from pipeline.fleet.giving_up import while_reachable
@@ -35,6 +36,7 @@ from pipeline.scheduler.resolver import Resolver
 from pipeline.store import Store
 from pipeline.zoo.schema import Zoo
 
+_MAX_NAMES = 100
 _UNFINISHED = "The run was interrupted before this variant finished. Run again: finished stages are cached."
 
 
@@ -60,6 +62,7 @@ def _run(
     store, executor = cache.store, RayExecutor(cache, address, marker_path(run_id))
     resolver = Resolver(cache, Listings(zoo.buckets, Path(zoo.path).parent, cache), executor, force=force)
     variants: list[Variant] = []
+    retired: set[str] = set()
     summary = Summary(report, zoo)
 
     def window() -> int:
@@ -75,7 +78,8 @@ def _run(
             for warning in (*zoo.warnings, *report.warnings):
                 progress.note(f"warning: {warning}")
             this_run = ThisRun(run_id, store, force, accept_breaking, overlaps)
-            work = convert_all(zoo, models, resolver, Recorder(report, store, progress), this_run, window)
+            recorder = Recorder(report, store, progress, retired)
+            work = convert_all(zoo, models, resolver, recorder, this_run, window)
             await while_reachable(store, work, report, variants)
 
     async def convert_and_record() -> None:
@@ -83,7 +87,7 @@ def _run(
             with closing(executor):  # after the report is saved: there may be only 3 s
                 report.interrupted = await interruption.cuts_short(asyncio.create_task(convert()))
                 report.gpu_seconds_held = executor.gpu_seconds_held
-                _complete(report, variants)
+                _complete(report, variants, retired)
                 if report.interrupted:
                     summary.send_soon()
                 _record(store, report)
@@ -93,12 +97,18 @@ def _run(
     return report
 
 
-def _complete(report: RunReport, variants: list[Variant]) -> None:
+def _complete(report: RunReport, variants: list[Variant], retired: set[str]) -> None:
     rows = {row.variant: row for row in report.variants}
     report.variants = [
         rows.get(variant) or VariantRow(**variant._asdict(), status="failed", error=_UNFINISHED)
         for variant in variants
+        if variant.model not in retired
     ]
+    if retired:
+        report.warnings.append(
+            f"Left out as retired: {some_of(sorted(retired), _MAX_NAMES)}. Take such a model out of the zoo, "
+            "or bring it back with `convert-fleet retire OUTPUT MODEL --undo`."
+        )
     report.finished_at = time.time()
 
 

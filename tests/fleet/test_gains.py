@@ -28,5 +28,5 @@ def row(precision, speedup, size, **fields):
 )
 def test_a_lower_precision_is_told_the_widest_that_serves_as_well(rows, better):
     warn_where_nothing_is_gained(rows, {"cpu": 1000, "other": 1000})
-    said = {row.precision: re.search(r"Deploy (\w+)", text)[1] for row in rows for text in row.warnings}
+    said = {row.precision: re.search(r"smaller than (\w+)", text)[1] for row in rows for text in row.warnings}
     assert said == better

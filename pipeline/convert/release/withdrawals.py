@@ -39,14 +39,22 @@ class Withdrawal:
         )
 
     def has_checkpoint(self, checkpoint: Mapping[str, str], graph: str) -> bool:
-        """Files that are renamed, or come or go as an optimizer's state does, make no new checkpoint."""
-        ours, theirs = set(self.checkpoint.values()), set(checkpoint.values())
-        # A trainer's folder keeps the last weights in a subfolder when it writes the next.
-        is_overwritten = any(checkpoint.get(path, sha) != sha for path, sha in self.checkpoint.items())
-        has_files = (ours <= theirs or theirs <= ours) and not is_overwritten
-        # An adapter's files include its base's, and yet the two are different models.
-        has_files &= _has_base(self.checkpoint) == _has_base(checkpoint)
-        return bool(ours and theirs) and (has_files or self.graph == graph)
+        return _are_one(self.checkpoint, self.graph, checkpoint, graph)
+
+
+def same_checkpoint(one: Manifest, other: Manifest) -> bool:
+    return one.source.digest == other.source.digest or _are_one(*checkpoint_in(one), *checkpoint_in(other))
+
+
+def _are_one(files: Mapping[str, str], graph: str, other_files: Mapping[str, str], other_graph: str) -> bool:
+    """Files that are renamed, or come or go as an optimizer's state does, make no new checkpoint."""
+    ours, theirs = set(files.values()), set(other_files.values())
+    # A trainer's folder keeps the last weights in a subfolder when it writes the next.
+    is_overwritten = any(other_files.get(path, sha) != sha for path, sha in files.items())
+    has_files = (ours <= theirs or theirs <= ours) and not is_overwritten
+    # An adapter's files include its base's, and yet the two are different models.
+    has_files &= _has_base(files) == _has_base(other_files)
+    return bool(ours and theirs) and (has_files or graph == other_graph)
 
 
 def _has_base(checkpoint: Mapping[str, str]) -> bool:
