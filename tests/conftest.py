@@ -113,3 +113,13 @@ def publish(stages, out):
     from tests.support.releases import Publisher
 
     return Publisher(stages, out)
+
+
+@pytest.fixture
+def service(fleet, in_process, monkeypatch):
+    from pipeline.convert.speed import time_stage
+    from tests.support.service import Service
+
+    service = Service(fleet)
+    monkeypatch.setattr(time_stage, "latencies_ms", lambda *_: (1.0, service.speedup))
+    return service

@@ -18,7 +18,15 @@ for command in (
     one_model.convert,
     *(zoo.init, zoo.check, zoo.schema, convert.plan, convert.run, reports.report, reports.diff),
     *(outputs.status, outputs.promote),
-    *(releases.verify, releases.triton, releases.rollback, releases.reinstate, upkeep.doctor, upkeep.gc),
+    *(
+        releases.verify,
+        releases.triton,
+        releases.rollback,
+        releases.reinstate,
+        releases.retire,
+        upkeep.doctor,
+        upkeep.gc,
+    ),
 ):
     app.command()(command)
 

@@ -21,8 +21,8 @@ def plan_text(plan: Plan, *, everything: bool = False) -> str:
     lines, idle = [], []
     for model in sorted({*stages, *problems}):
         if not (everything or problems[model] or any(stage.action == "run" for stage in stages[model])):
-            is_held = any(stage.reason == "rolled back" for stage in stages[model])
-            idle.append(f"{model} (rolled back)" if is_held else model)
+            held = [stage.reason for stage in stages[model] if stage.reason in ("rolled back", "retired")]
+            idle.append(f"{model} ({held[0]})" if held else model)
             continue
         lines += [f"{model}: {_counts(stages[model])}", *(_all if everything else _brief)(stages[model])]
         for problem, scopes in problems[model].items():

@@ -1,18 +1,18 @@
 """The commands that work on published releases."""
 
 from collections import Counter
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from pipeline.cli.parameters import BucketsFrom, Output, argument, buckets_of, no_file, option
+from pipeline.core.errors import UsageError
 from pipeline.core.variants import Precision, Variant
 from pipeline.core.wording import tally
 from pipeline.store import open_store
 
 ModelName = Annotated[str, argument("MODEL", "The model's name in the zoo.")]
 TargetName = Annotated[str, option("NAME", "The target's name in the zoo.")]
-PrecisionName = Annotated[Precision, typer.Option(help="The precision that it was built in.")]
 
 
 def verify(
@@ -47,7 +47,10 @@ def verify(
 def triton(
     output: Output,
     target: TargetName,
-    precision: PrecisionName,
+    precision: Annotated[
+        Literal[Precision, "recommended"],
+        typer.Option(help="The precision that it was built in, or each model's recommended one."),
+    ],
     to: Annotated[str, option("URI", "The model repository to write: a folder or an s3:// prefix.")],
     take_over: Annotated[
         list[str] | None, option("MODEL", "Write this model even if the repository has it from elsewhere.")
@@ -56,7 +59,7 @@ def triton(
 ) -> None:
     """Write releases to a Triton model repository.
 
-    It takes each model's current release for one target and precision. Use it after each `run` or `rollback`.
+    It takes each model's current release for one target and precision. Use it after each change to those.
     It says which TensorRT and server flags the plans need, and warns if no one server can load them all.
     Example: `convert-fleet triton out --target l4 --precision fp16 --to /srv/models`
 
@@ -80,32 +83,60 @@ def triton(
 def rollback(
     output: Output,
     model: ModelName,
-    target: TargetName,
-    precision: PrecisionName,
-    release: Annotated[
-        str | None, option("ID", "The id, or its start, of the release to go to. By default, the one before.")
+    target: Annotated[str | None, option("NAME", "Move only the variants of this target.")] = None,
+    precision: Annotated[
+        Precision | None, typer.Option(help="With --target: move only this variant, by one release.")
     ] = None,
+    release: Annotated[
+        str | None,
+        option("ID", "The id, or its start, of the release to go to. Other variants go to its checkpoint."),
+    ] = None,
+    partial: Annotated[
+        bool, typer.Option("--partial", help="Go ahead even if some variants have no release to go to.")
+    ] = False,
     zoo: BucketsFrom = None,
 ) -> None:
-    """Make an earlier release the current one.
+    """Take a model back to an earlier checkpoint.
 
-    The release that it replaces is withdrawn: no run publishes that checkpoint again until `reinstate` allows
-    it. Example: `convert-fleet rollback out ranker --target l4 --precision int8`
+    All its variants move, or none does. What they leave is withdrawn: no run publishes that checkpoint again
+    until `reinstate` allows it. Example: `convert-fleet rollback out ranker`
 
     Exits with 0, or with 2 if there is no undamaged release to go back to.
     """
-    from pipeline.operations.rollback import kept_its_checkpoint, roll_back, still_serving
+    from pipeline.operations.rollback.model import roll_back_model
+    from pipeline.operations.rollback.recommending import leave_what_is_withdrawn
+    from pipeline.operations.rollback.variant import kept_its_checkpoint, roll_back, still_serving
 
-    variant, store = Variant(model, target, precision), open_store(output, buckets_of(zoo))
-    before, after = roll_back(store, variant, release)
-    if after == before:
-        _say("unchanged", variant, f"Release {after.release[:12]} is current already.")
-        return
-    hold = " No run publishes that checkpoint again until `convert-fleet reinstate` allows it."
-    replaced = f"Release {after.release[:12]} ({after.status}) replaces {before.release[:12]}."
-    _say("rolled back", variant, replaced + (hold if after.rolled_back else ""))
-    if kept_its_checkpoint(store, model, before.release):
-        _say("note", variant, "Both are of one checkpoint. If the checkpoint is at fault, roll back further.")
+    store = open_store(output, buckets_of(zoo))
+    if precision and not target:
+        raise UsageError("--precision names a variant only together with --target", "Give both, or neither.")
+    if precision and target:
+        variant = Variant(model, target, precision)
+        moves, notes = {variant: roll_back(store, variant, release)}, []
+    else:
+        moves, notes = roll_back_model(store, model, target, release, partial=partial)
+    recommended = leave_what_is_withdrawn(store, model)
+    for variant, (before, after) in moves.items():
+        if after == before:
+            _say("unchanged", variant, f"Release {after.release[:12]} is current already.")
+            continue
+        _say(
+            "rolled back",
+            variant,
+            f"Release {after.release[:12]} ({after.status}) replaces {before.release[:12]}.",
+        )
+        if kept_its_checkpoint(store, model, before.release):
+            _say(
+                "note",
+                variant,
+                "Both are of one checkpoint. If the checkpoint is at fault, roll back further.",
+            )
+    if any(after.rolled_back and after != before for before, after in moves.values()):
+        notes.append("No run publishes that checkpoint again until `convert-fleet reinstate` allows it.")
+    for note in notes:
+        _say("note", model, note)
+    for variant in recommended:
+        _say("note", variant, "It is now the recommended variant of its target.")
     for other in still_serving(store, model):
         _say("note", other, "Its current release is of a withdrawn checkpoint. Roll it back too.")
 
@@ -124,13 +155,43 @@ def reinstate(
 
     Exits with 0, or with 2 if the output has no such model or release.
     """
-    from pipeline.operations import rollback
+    from pipeline.operations.rollback import variant as rolling_back
 
-    lifted = rollback.reinstate(open_store(output, buckets_of(zoo)), model, release)
+    lifted = rolling_back.reinstate(open_store(output, buckets_of(zoo)), model, release)
     for variant, name in dict.fromkeys((Variant(model, e.target, e.precision), e.release) for e in lifted):
         _say("reinstated", variant, f"Runs may publish the checkpoint of {name[:12]} again.")
     if not lifted:
         _say("unchanged", model, "Nothing is withdrawn.")
+
+
+def retire(
+    output: Output,
+    model: ModelName,
+    reason: Annotated[str, option("TEXT", "Why, for whoever finds the model retired.")] = "",
+    undo: Annotated[bool, typer.Option("--undo", help="Put it back in service, as it was.")] = False,
+    zoo: BucketsFrom = None,
+) -> None:
+    """Take a model out of service.
+
+    It no longer loads, runs leave it out, and `triton` removes it from a repository. Its releases are kept.
+    Example: `convert-fleet retire out ranker --reason "replaced by ranker-2"`
+
+    Exits with 0, or with 2 if the output has no such model.
+    """
+    from pipeline.operations import retire as retiring
+
+    if not retiring.retire(open_store(output, buckets_of(zoo)), model, reason, undo=undo):
+        _say("unchanged", model, "It is not retired." if undo else "It is retired already.")
+        return
+    if undo:
+        _say("reinstated", model, "It is back in service.")
+    else:
+        _say(
+            "retired",
+            model,
+            "A server that has loaded it goes on until it loads again. --undo brings it back.",
+        )
+    _say("note", model, "If you serve with Triton, now run `convert-fleet triton`.")
 
 
 def _say(kind: str, subject: str | Variant, text: str) -> None:

@@ -76,7 +76,7 @@ class _PlanCollector:
             self._problems[str(row.variant)] = f"{row.status}: {row.error}"
 
     def model_retired(self, model: str, variants: int) -> None:
-        self._stages.append((PlannedStage(model, None, None, "fetch", "skip", "it is retired"), model, None))
+        self._stages.append((PlannedStage(model, None, None, "fetch", "skip", "retired"), model, None))
 
     def plan(self) -> Plan:
         """Shared work is put down to the first stage in the list that needs it, whichever asked first."""

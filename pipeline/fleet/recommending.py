@@ -21,7 +21,10 @@ def recommend(rows: Sequence[VariantRow], found: InService, run: ThisRun, zoo: s
     """Marks the rows, which are one model's. Returns whether it wrote anything."""
     has_written = False
     for target in dict.fromkeys(row.target for row in rows):
-        own, last = {row.precision: row for row in rows if row.target == target}, found.recommendations.get(target)
+        own, last = (
+            {row.precision: row for row in rows if row.target == target},
+            found.recommendations.get(target),
+        )
         fit = _fit_releases(own, found, target, zoo)
         if not (chosen := _recommendation(own, fit, last, zoo)):
             continue
@@ -37,7 +40,7 @@ def recommend(rows: Sequence[VariantRow], found: InService, run: ThisRun, zoo: s
 def _fit_releases(
     rows: Mapping[Precision, VariantRow], found: InService, target: str, zoo: str
 ) -> dict[Precision, Standing]:
-    """A variant that has left this zoo is not fit. One that another zoo recommended is that zoo's to judge."""
+    """One that has left this zoo is unfit. One that another zoo recommended is for that zoo to judge."""
     last = found.recommendations.get(target)
     listed = {name for name, row in rows.items() if not row.deployed_error}
     if last and last.zoo != zoo and last.precision not in rows:
@@ -65,7 +68,9 @@ def _recommendation(
     candidates = []
     for name in _contenders(rows, fit, last):
         recorded = release_row(fit[name].current.release, fit[name].manifest)
-        candidates.append(Candidate(name, recorded.artifact_bytes or 1, recorded.latency_ms, speedups.get(name)))
+        candidates.append(
+            Candidate(name, recorded.artifact_bytes or 1, recorded.latency_ms, speedups.get(name))
+        )
     precision, reason = choose(candidates, last)
     if last is None:
         return Recommendation(precision, reason, zoo=zoo, speedups=speedups)
@@ -82,8 +87,13 @@ def _contenders(
     if last is None or last.precision in passed or last.precision not in fit:
         return contenders
     # A lost worker or a GPU that is away says nothing against the variant that is being served.
-    held, status = fit[last.precision].manifest, rows[last.precision].status if last.precision in rows else None
+    held, status = (
+        fit[last.precision].manifest,
+        rows[last.precision].status if last.precision in rows else None,
+    )
     is_same_model = same_checkpoint(held, newest) and held.source.graph == newest.source.graph
-    alone_has_run = status == "unschedulable" and all(fit[name].current.status == "built" for name in contenders)
+    alone_has_run = status == "unschedulable" and all(
+        fit[name].current.status == "built" for name in contenders
+    )
     stays = status != "rejected" and (is_same_model or alone_has_run)
     return [*contenders, last.precision] if stays else contenders

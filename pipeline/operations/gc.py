@@ -14,7 +14,7 @@ from pipeline.operations import own_files
 from pipeline.operations.own_files import Files
 from pipeline.reports.past_runs import PastRuns
 from pipeline.reports.running import started_at, under_way
-from pipeline.runtime.current import RELEASE_ID, Current, read_current, validation_path
+from pipeline.runtime.current import RELEASE_ID, Current, read_current, read_pointers, validation_path
 from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.run_ids import run_ids
 from pipeline.runtime.sealed import DamagedError
@@ -51,7 +51,10 @@ class _Collection:
         self.cache, self.store, self.keep, self.dry_run = cache, cache.store, keep, dry_run
         self.garbage = Garbage()
         self.needs_every_run = False
-        if not run_ids(self.store):
+        # One that `promote` filled has releases and no runs.
+        if not run_ids(self.store) and not any(
+            read_pointers(self.store, m) for m in self.store.folders("models")
+        ):
             raise UsageError(
                 f"{self.store.uri()} has no runs", "Give the `output:` of a zoo that has been run."
             )
@@ -59,6 +62,7 @@ class _Collection:
         self.listed = [entry for top in ("models", "cache", "runs") for entry in self._unlinked(top)]
         self.past = PastRuns(self.store)
         self.live = under_way(self.store, self.past.ids)
+        self.live_since = min((started_at(self.store, run_id) for run_id in self.live), default=math.inf)
 
     def carry_out(self) -> Garbage:
         garbage, in_use_since = self.garbage, self._in_use_since()
@@ -113,7 +117,7 @@ class _Collection:
         if not releases:
             return
         try:
-            current = read_current(store, variant)
+            current = read_current(store, variant, even_retired=True)
             is_evidence = current and self._tells_of_a_rollback(variant, current)
         except DamagedError as error:
             self.garbage.notes.append(f"{error.cause}, so every release of {variant} is kept")
@@ -138,8 +142,8 @@ class _Collection:
                 continue
             else:
                 own = [] if self.live else own_files.of_half_written_release(store, held, manifests.values())
-            if read_current(store, variant) != current:  # a rollback may have chosen this very release
-                return
+            if read_current(store, variant, even_retired=True) != current:
+                return  # a rollback may have chosen this very release
             self._remove(folder, held, own, self.garbage.releases)
 
     def _tells_of_a_rollback(self, variant: Variant, current: Current) -> bool:
@@ -158,7 +162,11 @@ class _Collection:
         whole = [name for name in manifests if manifests[name].files.keys() <= releases[name].keys()]
         whole.sort(key=lambda name: manifests[name].run_id, reverse=True)
         whole.sort(key=lambda name: served.index(name) if name in served else len(served))
-        may_be_promoted = [name for name, manifest in manifests.items() if manifest.run_id in self.live]
+        may_be_promoted = [  # one that is being copied from another output has that output's run id
+            name
+            for name, manifest in manifests.items()
+            if manifest.run_id in self.live or releases[name][MANIFEST_FILE].modified >= self.live_since
+        ]
         return {*served[:1], *whole[: self.keep], *may_be_promoted}
 
     def _remove(self, folder: str, files: Files, own: list[Entry], removed: dict[str, list[Entry]]) -> None:

@@ -24,6 +24,7 @@ Files = dict[str, Entry]  # by path within a folder
 VARIANT_FOLDER = re.compile(rf"models/[^/]+/[^/]+/(?:{'|'.join(get_args(Precision))})")
 _WRITTEN_IN = re.compile(
     rf"{VARIANT_FOLDER.pattern}(/{VALIDATIONS_FOLDER}|/{RELEASE_ID.pattern}(/.+)?)?"
+    r"|models/[^/]+(/[^/]+)?"
     rf"|runs(/{RUN_ID.pattern}(/logs/.+)?)?"
     rf"|({BLOBS}|{RESULTS})/[0-9a-f]{{2}}|{HISTORIES}|cache/shared(/.+)?"
 )

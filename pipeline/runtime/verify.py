@@ -12,9 +12,18 @@ from pipeline.core.tasks import ENCODER, folder_of
 from pipeline.core.variants import Variant
 from pipeline.core.wording import plural
 from pipeline.runtime.checkout import Checkout, check_out
-from pipeline.runtime.current import CURRENT_FILE, RELEASE_ID, VALIDATIONS_FOLDER, WITHDRAWALS_FILE, Current
+from pipeline.runtime.current import (
+    CURRENT_FILE,
+    RELEASE_ID,
+    VALIDATIONS_FOLDER,
+    WITHDRAWALS_FILE,
+    Current,
+    RetiredError,
+)
 from pipeline.runtime.judging.replay import proves_nothing, replay, signal_misses
 from pipeline.runtime.manifest import NEWEST_FORMAT
+from pipeline.runtime.recommendation import RECOMMENDED_FILE, Recommendation
+from pipeline.runtime.retirement import RETIRED_FILE
 from pipeline.runtime.sealed import DamagedError, unseal
 from pipeline.store import Store
 
@@ -45,20 +54,49 @@ def verify(store: Store) -> Iterator[Finding]:
     if any(store.stat(name) for name in (MANIFEST_FILE, GRAPH_FILE, release_path(ENCODER, GRAPH_FILE))):
         yield from _release(store, "", store.uri(), with_cases=True)
         return
-    found = False
     folders = list(_variant_folders(store, "models" if "models" in store.folders() else ""))
+    found, retired = False, False
     for folder in folders:
-        for finding in _variant(store, folder):
-            found = found or finding.kind != "note"
-            yield finding
+        try:
+            for finding in _variant(store, folder):
+                found = found or finding.kind != "note"
+                yield finding
+        except RetiredError:
+            retired = True
+            yield Finding("note", _subject(store, folder), "Not checked: its model is retired.")
+    for target in sorted({posixpath.dirname(folder) for folder in folders if folder}):
+        if store.stat(posixpath.join(target, RECOMMENDED_FILE)):
+            yield from _recommended(store, target)
     for model in sorted({folder.rsplit("/", 2)[0] if folder.count("/") > 1 else "" for folder in folders}):
-        if store.stat(path := posixpath.join(model, WITHDRAWALS_FILE)):
-            yield from _sealed(store, path, model.removeprefix("models/") or store.uri())
+        for name in (WITHDRAWALS_FILE, RETIRED_FILE):
+            if store.stat(path := posixpath.join(model, name)):
+                yield from _sealed(store, path, _subject(store, model))
+    if not found and retired:
+        raise RetiredError(f"{store.uri()} holds only what is retired, so nothing was verified")
     if not found:
         raise UsageError(
             f"{store.uri()} holds no release, so nothing was verified",
             f"Give an output, a folder that has {CURRENT_FILE}, or one that has {MANIFEST_FILE}.",
         )
+
+
+def _subject(store: Store, folder: str) -> str:
+    return folder.removeprefix("models/") or store.uri()
+
+
+def _recommended(store: Store, target: str) -> Iterator[Finding]:
+    """Its variant has been verified with the others. It is named only where one target was asked for."""
+    path = posixpath.join(target, RECOMMENDED_FILE)
+    try:
+        chosen = Recommendation.from_bytes(store.read(path), store.uri(path))
+        if not store.stat(posixpath.join(target, chosen.precision, CURRENT_FILE)):
+            cause = f"{store.uri(path)} names {chosen.precision}, which has no current release"
+            raise DamagedError(cause, "Run the zoo again.")
+    except FleetError as error:
+        yield Finding("failed", _subject(store, target), str(error))
+    else:
+        if not target:
+            yield Finding("note", chosen.precision, f"It is the recommended variant. {chosen.reason}")
 
 
 def _variant_folders(store: Store, folder: str, levels: int = len(Variant._fields)) -> Iterator[str]:
@@ -72,7 +110,7 @@ def _variant_folders(store: Store, folder: str, levels: int = len(Variant._field
 
 def _variant(store: Store, folder: str) -> Iterator[Finding]:
     """Only the current release is replayed. The others have their digests checked, for a rollback."""
-    subject = folder.removeprefix("models/") or store.uri()
+    subject = _subject(store, folder)
     releases = [name for name in store.folders(folder) if RELEASE_ID.fullmatch(name)]
     whole = [name for name in releases if store.stat(posixpath.join(folder, name, MANIFEST_FILE))]
     pointer = posixpath.join(folder, CURRENT_FILE)
@@ -80,6 +118,8 @@ def _variant(store: Store, folder: str) -> Iterator[Finding]:
     try:
         if whole or store.stat(pointer):
             current = Current.from_bytes(store.read(pointer), store.uri(pointer)).release
+    except RetiredError:
+        raise
     except FleetError as error:
         yield Finding("failed", subject, str(error))
     for entry in store.list(posixpath.join(folder, VALIDATIONS_FOLDER)):

@@ -11,7 +11,7 @@ import pipeline
 from pipeline.convert.checkpoint import loading
 from pipeline.convert.release.withdrawals import Withdrawal
 from pipeline.core.variants import Variant
-from pipeline.operations.rollback import roll_back
+from pipeline.operations.rollback.variant import roll_back
 from pipeline.reports.diff import compare
 from pipeline.reports.thresholds import Thresholds
 from pipeline.runtime.manifest import read_manifest

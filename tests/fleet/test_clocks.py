@@ -9,7 +9,7 @@ import pytest
 import pipeline
 from pipeline.core.variants import Variant
 from pipeline.operations.gc import collect
-from pipeline.operations.rollback import roll_back
+from pipeline.operations.rollback.variant import roll_back
 from pipeline.runtime.current import current_path, read_current
 from pipeline.runtime.run_ids import new_rollback_id, new_run_id, time_in
 from pipeline.store import open_store

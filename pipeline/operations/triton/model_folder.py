@@ -92,9 +92,27 @@ class TritonModel:
 
     def wrote(self, name: str) -> bool:
         """Whether another folder of the repository was last written from this variant of this output."""
-        versions = reversed(_versions_of(self.repository, name))
-        record = next(filter(None, (_read_record(self.repository, name, each) for each in versions)), None)
+        record = _last_record(self.repository, name)
         return record is not None and self._is_ours(record)
+
+    def written_files(self, name: str) -> list[str]:
+        """Those that a folder's versions may have from this model of this output, in any variant."""
+        shipment, names = self._shipment, (*_ARTIFACTS, f"{GRAPH_FILE}.data", RECORD_FILE)
+        paths = []
+        for version in _versions_of(self.repository, name):
+            if record := _read_record(self.repository, name, version):
+                is_here = record.output == self._origin.output or own_manifest(
+                    shipment.output, record.release
+                )
+                if self._is_ours(record) or (
+                    is_here and record.release.split("/")[1] == shipment.variant.model
+                ):
+                    paths += [f"{name}/{version}/{file}" for file in names]
+        return paths
+
+    def has_an_edited_config(self, name: str) -> bool:
+        record = _last_record(self.repository, name)
+        return record is None or record.config != self.repository.sha256(f"{name}/{CONFIG_FILE}")
 
     def update(self, *, is_ours: bool) -> tuple[bool, list[str]]:
         """Whether anything was written, and what to say."""
@@ -222,7 +240,7 @@ class TritonModel:
         """A release's id is of one run's manifest, so it also identifies an output that has been moved."""
         folder, _, release = record.release.rpartition("/")
         shipment = self._shipment
-        return folder == shipment.variant.folder and (
+        return folder in shipment.lineage and (
             record.output == self._origin.output
             or release in (shipment.current.release, *shipment.current.previous)
             or release in shipment.output.folders(folder)
@@ -230,9 +248,10 @@ class TritonModel:
 
     def _holds_only_our_files(self, version: int) -> bool:
         """For a version with no record: its writing was cut off, or somebody else made it."""
-        output, folder = self._shipment.output, self._shipment.variant.folder
+        output = self._shipment.output
         published = {
             (name, file.sha256)
+            for folder in self._shipment.lineage
             for release in filter(RELEASE_ID.fullmatch, output.folders(folder))
             if (manifest := own_manifest(output, f"{folder}/{release}"))
             for name, file in manifest.files_of(self.graph).items()
@@ -264,6 +283,11 @@ def plans_in(repository: Store) -> dict[str, Needs]:
 
 def _versions_of(repository: Store, name: str) -> list[int]:
     return sorted(map(int, filter(_VERSION.fullmatch, repository.folders(name))))
+
+
+def _last_record(repository: Store, name: str) -> _Origin | None:
+    versions = reversed(_versions_of(repository, name))
+    return next(filter(None, (_read_record(repository, name, each) for each in versions)), None)
 
 
 def _read_record(repository: Store, name: str, version: int) -> _Origin | None:

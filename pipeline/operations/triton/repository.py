@@ -3,6 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,10 +14,13 @@ from pipeline.core.tasks import Generating, folder_of
 from pipeline.core.variants import Precision, Variant
 from pipeline.operations.triton.model_folder import TritonModel, plans_in
 from pipeline.operations.triton.needs import conflicts, newer_onnx_runtime, one_server
+from pipeline.operations.triton.removal import remove
 from pipeline.operations.triton.shipment import Shipment
 from pipeline.reports.past_runs import PastRuns
 from pipeline.runtime.current import read_current
 from pipeline.runtime.manifest import read_manifest
+from pipeline.runtime.recommendation import read_recommendation
+from pipeline.runtime.retirement import read_retirement
 from pipeline.runtime.runners.protocol import PLUGINS_FOLDER
 from pipeline.runtime.sealed import DamagedError
 from pipeline.store import Store
@@ -25,7 +29,7 @@ from pipeline.store import Store
 @dataclass(frozen=True)
 class Shipped:
     model: str  # its name in the repository
-    outcome: Literal["written", "unchanged", "skipped", "failed"]
+    outcome: Literal["written", "unchanged", "removed", "skipped", "failed"]
     text: str
     warnings: tuple[str, ...] = ()
 
@@ -54,19 +58,27 @@ def advise(repository: Store) -> Iterator[Advice]:
 
 
 def write_repository(
-    output: Store, target: str, precision: Precision, repository: Store, take_over: Collection[str] = ()
+    output: Store,
+    target: str,
+    precision: Precision | Literal["recommended"],
+    repository: Store,
+    take_over: Collection[str] = (),
 ) -> Iterator[Shipped]:
     """A model that fails keeps what it had, and the others go on."""
-    shipments, failures = [], []
+    shipments, unshipped = [], []
     for model in output.folders("models"):
-        variant = Variant(model, target, precision)
         try:
-            if current := read_current(output, variant):
-                manifest = read_manifest(output, f"{variant.folder}/{current.release}")
-                shipments.append(Shipment(output, variant, current, manifest))
+            if shipment := _shipment(output, model, target, precision):
+                shipments.append(shipment)
+            elif precision == "recommended" and output.folders(f"models/{model}/{target}"):
+                unshipped.append(Shipped(model, "skipped", "no run has recommended a variant of it"))
         except (DamagedError, NotFoundError) as error:
-            failures.append(Shipped(model, "failed", str(error)))
-    if not shipments and not failures:
+            unshipped.append(Shipped(model, "failed", str(error)))
+    if not shipments and not any(each.outcome == "failed" for each in unshipped):
+        if unshipped:
+            raise UsageError(
+                f"{output.uri()} recommends no variant for target {target}", "Run the zoo again."
+            )
         raise UsageError(
             f"{output.uri()} has no release for target {target} in {precision}", _choices(output)
         )
@@ -76,7 +88,7 @@ def write_repository(
             "Give the model's name in the zoo.",
         )
     shipper = _Shipper(repository, PastRuns(output), shipments, take_over)
-    yield from failures
+    yield from unshipped
     for shipment in shipments:
         try:
             with shipment.downloads:
@@ -86,16 +98,42 @@ def write_repository(
         yield from results
 
 
+def _shipment(
+    output: Store, model: str, target: str, precision: Precision | Literal["recommended"]
+) -> Shipment | None:
+    if precision != "recommended":
+        variant = Variant(model, target, precision)
+    elif recommendation := read_recommendation(output, model, target):
+        variant = Variant(model, target, recommendation.precision)
+    else:
+        return None
+    if not (current := read_current(output, variant, even_retired=True)):
+        return None
+    manifest = read_manifest(output, f"{variant.folder}/{current.release}")
+    return Shipment(output, variant, current, manifest, is_recommended=precision == "recommended")
+
+
+def _has_left(shipment: Shipment, past: PastRuns) -> bool:
+    """No run lists what is promoted or retired, so that proves nothing of either."""
+    if shipment.current.promoted_from or not past.has_left(shipment.variant, shipment.manifest.run_id):
+        return False
+    with suppress(DamagedError):
+        if undone := read_retirement(shipment.output, shipment.variant.model):
+            return any(run.is_full and run.id > undone.run_id for run in past.reported)
+    return True
+
+
 class _Shipper:
     def __init__(
         self, repository: Store, past: PastRuns, shipments: Sequence[Shipment], take_over: Collection[str]
     ) -> None:
         self._repository, self._past, self._take_over = repository, past, take_over
-        self._left = {each.variant for each in shipments if past.has_left(each.variant, each.manifest.run_id)}
+        self._left = {each.variant for each in shipments if _has_left(each, past)}
         self._claims: dict[str, set[str]] = defaultdict(set)  # the models that want each folder
         for shipment in shipments:
             # What has left may be of a backend that the target no longer has.
-            if shipment.variant not in self._left and not isinstance(shipment.manifest.task, Generating):
+            is_gone = shipment.variant in self._left or shipment.current.retired
+            if not is_gone and not isinstance(shipment.manifest.task, Generating):
                 _require_a_platform(shipment)
                 for name in shipment.names.values():
                     self._claims[name.casefold()].add(shipment.variant.model)
@@ -104,6 +142,8 @@ class _Shipper:
     def ship(self, shipment: Shipment) -> list[Shipped]:
         """Graphs work only with those of their own release, so all are checked before one is written."""
         variant, repository = shipment.variant, self._repository
+        if shipment.current.retired:
+            return self._retire(shipment)
         if isinstance(shipment.manifest.task, Generating):
             return [self._refusal_to_generate(shipment)]
         models = [TritonModel(repository, shipment, graph) for graph in shipment.names]
@@ -141,6 +181,17 @@ class _Shipper:
                 results.append(Shipped(model.name, outcome, "; ".join(notes), warnings))
         return results
 
+    def _retire(self, shipment: Shipment) -> list[Shipped]:
+        """Every folder that it wrote goes, even one of a graph that it no longer has."""
+        model, repository, results = shipment.variant.model, self._repository, []
+        any_graph = TritonModel(repository, shipment, next(iter(shipment.names)))
+        with repository.exclusively():
+            for name in repository.folders():
+                if f"{name}-".startswith(f"{model}-") and any_graph.wrote(name):
+                    notes = remove(repository, any_graph, name)
+                    results.append(Shipped(name, "removed", "; ".join(["it is retired", *notes])))
+        return results or [Shipped(model, "skipped", "it is retired")]
+
     def _refusal_to_generate(self, shipment: Shipment) -> Shipped:
         """It fails if the repository goes on serving the model as it was before it generated."""
         model, uri = shipment.variant.model, self._repository.uri
@@ -166,6 +217,8 @@ class _Shipper:
 
     def _notes(self, shipment: Shipment, model: TritonModel) -> Iterator[str]:
         uri, plugins = self._repository.uri, folder_of(model.graph) + PLUGINS_FOLDER
+        if shipment.is_recommended:
+            yield f"{shipment.variant.precision} is recommended"
         if model.needs:
             yield f"needs {model.needs}"
             if model.needs.plugins:

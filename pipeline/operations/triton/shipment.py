@@ -3,9 +3,10 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import get_args
 
 from pipeline.core.tasks import ONLY_GRAPH
-from pipeline.core.variants import Variant
+from pipeline.core.variants import Precision, Variant
 from pipeline.runtime.checkout import Checkout, check_out
 from pipeline.runtime.current import Current
 from pipeline.runtime.manifest import Manifest
@@ -18,11 +19,18 @@ class Shipment:
     variant: Variant
     current: Current
     manifest: Manifest
+    is_recommended: bool = False  # and asked for as that, so that it may follow another precision
     downloads: ExitStack = field(default_factory=ExitStack)  # close it to remove them
 
     @property
     def folder(self) -> str:
         return f"{self.variant.folder}/{self.current.release}"
+
+    @property
+    def lineage(self) -> list[str]:
+        """The folders of the variants whose versions it may follow."""
+        precisions = get_args(Precision) if self.is_recommended else [self.variant.precision]
+        return [self.variant._replace(precision=each).folder for each in precisions]
 
     @property
     def names(self) -> dict[str, str]:
