@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections import Counter
+from collections.abc import Callable
 
 from pipeline.core.errors import StoreError
 from pipeline.reports.rows import LayerRow, RunReport, StageRow, VariantRow
@@ -12,11 +13,19 @@ from pipeline.store import Store
 
 
 class Recorder:
-    def __init__(self, report: RunReport, store: Store, progress: Progress, retired: set[str]) -> None:
+    def __init__(
+        self,
+        report: RunReport,
+        store: Store,
+        progress: Progress,
+        retired: set[str],
+        reword: Callable[[str], str],
+    ) -> None:
         self._report = report
         self._store = store
         self._progress = progress
         self._retired = retired
+        self._reword = reword
         self._log_names: Counter[str] = Counter()
 
     def stage_started(self, label: str) -> None:
@@ -39,6 +48,8 @@ class Recorder:
             self._progress.note(f"warning: the log of {label} was not saved: {error}")
 
     def variant_ended(self, row: VariantRow, layers: list[LayerRow]) -> None:
+        row.error = row.error and self._reword(row.error)
+        row.warnings = list(map(self._reword, row.warnings))
         self._report.variants.append(row)
         self._report.layers += layers
         self._progress.variant_ended(row)

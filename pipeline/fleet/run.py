@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -41,10 +42,16 @@ _UNFINISHED = "The run was interrupted before this variant finished. Run again: 
 
 
 def run_zoo(
-    zoo: Zoo, address: str | None, only: tuple[str, ...], force: bool, accept_breaking: bool
+    zoo: Zoo,
+    address: str | None,
+    only: tuple[str, ...],
+    force: bool,
+    accept_breaking: bool,
+    reword: Callable[[str], str] = str,
 ) -> RunReport:
+    """`reword` puts each error and warning in the terms of a user who wrote no zoo."""
     with Interruption() as interruption:
-        return _run(zoo, address, only, force, accept_breaking, interruption)
+        return _run(zoo, address, only, force, accept_breaking, reword, interruption)
 
 
 def _run(
@@ -53,6 +60,7 @@ def _run(
     only: tuple[str, ...],
     force: bool,
     accept_breaking: bool,
+    reword: Callable[[str], str],
     interruption: Interruption,
 ) -> RunReport:
     cache = Cache(zoo.output, zoo.buckets)
@@ -78,7 +86,7 @@ def _run(
             for warning in (*zoo.warnings, *report.warnings):
                 progress.note(f"warning: {warning}")
             this_run = ThisRun(run_id, store, force, accept_breaking, overlaps)
-            recorder = Recorder(report, store, progress, retired)
+            recorder = Recorder(report, store, progress, retired, reword)
             work = convert_all(zoo, models, resolver, recorder, this_run, window)
             await while_reachable(store, work, report, variants)
 

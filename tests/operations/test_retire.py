@@ -76,7 +76,11 @@ def test_an_unknown_model_is_refused_and_a_damaged_record_holds_runs_off(service
 
 @pytest.mark.parametrize("place", ["folder", "bucket"])
 def test_triton_follows_the_recommendation_and_a_retirement(service, tmp_path, place, request):
-    uri = str(tmp_path / "served") if place == "folder" else request.getfixturevalue("minio").new_bucket()
+    uri = (
+        str(tmp_path / "served")
+        if place == "folder"
+        else f"s3://{request.getfixturevalue('minio').new_bucket()}"
+    )
     repository, out = open_store(uri), service.out
 
     def follows(row):
