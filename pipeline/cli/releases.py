@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 import typer
 
 from pipeline.cli.parameters import BucketsFrom, Output, argument, buckets_of, no_file, option
+from pipeline.cli.saying import finish, say
 from pipeline.core.errors import UsageError
 from pipeline.core.variants import Precision, Variant
-from pipeline.core.wording import tally
 from pipeline.store import open_store
 
 ModelName = Annotated[str, argument("MODEL", "The model's name in the zoo.")]
@@ -37,11 +37,11 @@ def verify(
     counts: Counter[str] = Counter()
     for finding in verifying.verify(open_store(path, buckets_of(zoo))):
         counts[finding.kind] += finding.kind != "note"
-        _say(finding.kind, finding.subject, finding.text)
+        say(finding.kind, finding.subject, finding.text)
     unproven = counts["graph only"] + counts["inconclusive"]
     if strict and unproven:
-        _say("note", path, "Not every artifact was proven on this machine. --no-strict accepts that.")
-    _finish(counts, failed=bool(counts["failed"] or (strict and unproven)))
+        say("note", path, "Not every artifact was proven on this machine. --no-strict accepts that.")
+    finish(counts, failed=bool(counts["failed"] or (strict and unproven)))
 
 
 def triton(
@@ -72,12 +72,12 @@ def triton(
     store, repository = open_store(output, buckets), open_store(to, buckets)
     for export in write_repository(store, target, precision, repository, take_over or ()):
         counts[export.outcome] += 1
-        _say(export.outcome, export.model, export.text)
+        say(export.outcome, export.model, export.text)
         for warning in export.warnings:
-            _say("warning", export.model, warning)
+            say("warning", export.model, warning)
     for advice in advise(repository):
-        _say(advice.kind, repository.uri(), advice.text)
-    _finish(counts, failed=bool(counts["failed"]))
+        say(advice.kind, repository.uri(), advice.text)
+    finish(counts, failed=bool(counts["failed"]))
 
 
 def rollback(
@@ -118,15 +118,15 @@ def rollback(
     recommended = leave_what_is_withdrawn(store, model)
     for variant, (before, after) in moves.items():
         if after == before:
-            _say("unchanged", variant, f"Release {after.release[:12]} is current already.")
+            say("unchanged", variant, f"Release {after.release[:12]} is current already.")
             continue
-        _say(
+        say(
             "rolled back",
             variant,
             f"Release {after.release[:12]} ({after.status}) replaces {before.release[:12]}.",
         )
         if kept_its_checkpoint(store, model, before.release):
-            _say(
+            say(
                 "note",
                 variant,
                 "Both are of one checkpoint. If the checkpoint is at fault, roll back further.",
@@ -134,11 +134,11 @@ def rollback(
     if any(after.rolled_back and after != before for before, after in moves.values()):
         notes.append("No run publishes that checkpoint again until `convert-fleet reinstate` allows it.")
     for note in notes:
-        _say("note", model, note)
+        say("note", model, note)
     for variant in recommended:
-        _say("note", variant, "It is now the recommended variant of its target.")
+        say("note", variant, "It is now the recommended variant of its target.")
     for other in still_serving(store, model):
-        _say("note", other, "Its current release is of a withdrawn checkpoint. Roll it back too.")
+        say("note", other, "Its current release is of a withdrawn checkpoint. Roll it back too.")
 
 
 def reinstate(
@@ -159,9 +159,9 @@ def reinstate(
 
     lifted = rolling_back.reinstate(open_store(output, buckets_of(zoo)), model, release)
     for variant, name in dict.fromkeys((Variant(model, e.target, e.precision), e.release) for e in lifted):
-        _say("reinstated", variant, f"Runs may publish the checkpoint of {name[:12]} again.")
+        say("reinstated", variant, f"Runs may publish the checkpoint of {name[:12]} again.")
     if not lifted:
-        _say("unchanged", model, "Nothing is withdrawn.")
+        say("unchanged", model, "Nothing is withdrawn.")
 
 
 def retire(
@@ -181,30 +181,14 @@ def retire(
     from pipeline.operations import retire as retiring
 
     if not retiring.retire(open_store(output, buckets_of(zoo)), model, reason, undo=undo):
-        _say("unchanged", model, "It is not retired." if undo else "It is retired already.")
+        say("unchanged", model, "It is not retired." if undo else "It is retired already.")
         return
     if undo:
-        _say("reinstated", model, "It is back in service.")
+        say("reinstated", model, "It is back in service.")
     else:
-        _say(
+        say(
             "retired",
             model,
             "A server that has loaded it goes on until it loads again. --undo brings it back.",
         )
-    _say("note", model, "If you serve with Triton, now run `convert-fleet triton`.")
-
-
-def _say(kind: str, subject: str | Variant, text: str) -> None:
-    from pipeline.reports.views.terminal import STYLES, line, show
-
-    first, *rest = f"{subject}: {text}".split("\n")
-    show(
-        [line(f"{kind:13}", STYLES.get(kind, "dim")) + line(first), *(line(" " * 13 + each) for each in rest)]
-    )
-
-
-def _finish(counts: Counter[str], *, failed: bool) -> None:
-    from pipeline.reports.views.terminal import line, show
-
-    show([line(f"{tally(counts)}.", "bold red" if failed else "bold")])
-    raise typer.Exit(int(failed))
+    say("note", model, "If you serve with Triton, now run `convert-fleet triton`.")

@@ -21,9 +21,9 @@ _WINDOW = 16
 # Stages are asked for in parallel, so a plan sorts them. One that is not named here comes last.
 _FLOW = (
     *("fetch", "unpack", "list-parts", "read-adapter", "adapt"),
-    *("describe", "samples", "reference", "export", "bind", "rewrite"),
+    *("describe", "samples", "labels", "reference", "export", "bind", "rewrite"),
     *("calibrate", "merge", "ranges", "rehearse", "quantize", "lower", "check", "probe", "build"),
-    *("validate", "outline", "golden", "configure", "time"),
+    *("validate", "outline", "golden", "configure", "predict", "score", "time"),
 )
 
 

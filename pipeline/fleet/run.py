@@ -22,7 +22,7 @@ from pipeline.reports.record import record_run
 from pipeline.reports.rows import RunReport, VariantRow
 from pipeline.reports.running import (
     first_use_of_the_output,
-    marked_as_running,
+    kept_marked,
     marker_path,
     overlaps_an_earlier_run,
 )
@@ -91,14 +91,14 @@ def _run(
             await while_reachable(store, work, report, variants)
 
     async def convert_and_record() -> None:
-        async with marked_as_running(store, run_id):
-            with closing(executor):  # after the report is saved: there may be only 3 s
-                report.interrupted = await interruption.cuts_short(asyncio.create_task(convert()))
-                report.gpu_seconds_held = executor.gpu_seconds_held
-                _complete(report, variants, retired)
-                if report.interrupted:
-                    summary.send_soon()
-                _record(store, report)
+        # The executor closes after the report is saved: there may be only 3 s.
+        with kept_marked(store, run_id), closing(executor):
+            report.interrupted = await interruption.cuts_short(asyncio.create_task(convert()))
+            report.gpu_seconds_held = executor.gpu_seconds_held
+            _complete(report, variants, retired)
+            if report.interrupted:
+                summary.send_soon()
+            _record(store, report)
 
     drive(convert_and_record())
     summary.send()

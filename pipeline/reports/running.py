@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from pipeline.core.errors import NotFoundError, StoreError, UsageError
 from pipeline.reports.run_files import read_run, run_folder
@@ -46,12 +46,6 @@ def kept_marked(store: Store, run_id: str) -> Iterator[None]:
         is_over.set()
         with suppress(StoreError):
             store.delete([marker_path(run_id)])
-
-
-@asynccontextmanager
-async def marked_as_running(store: Store, run_id: str) -> AsyncIterator[None]:
-    with kept_marked(store, run_id):
-        yield
 
 
 def under_way(store: Store, among: Iterable[str]) -> set[str]:

@@ -79,7 +79,7 @@ def test_only_and_another_zoo_leave_it_alone(service):
     before = service.recommendation()
     fleet.onnx_model("net", precisions=["fp32"])
     fleet.run(only=["other"])
-    assert not marked(pipeline.run(fleet.save("another.yaml")))
+    assert not marked(pipeline.run(fleet.save("another.yaml"), only=["net"]))
     assert service.recommendation() == before
 
 
