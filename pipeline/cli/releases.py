@@ -132,7 +132,7 @@ def rollback(
                 "Both are of one checkpoint. If the checkpoint is at fault, roll back further.",
             )
     if any(after.rolled_back and after != before for before, after in moves.values()):
-        notes.append("No run publishes that checkpoint again until `convert-fleet reinstate` allows it.")
+        notes.append("No run publishes what was withdrawn until `convert-fleet reinstate` allows it.")
     for note in notes:
         say("note", model, note)
     for variant in recommended:
