@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pipeline.convert.release.withdrawals import same_checkpoint
 from pipeline.core.errors import UsageError
 from pipeline.core.variants import Variant
 from pipeline.operations.outputs import objections
@@ -69,8 +70,8 @@ class _Pair:
         change.regressions += (
             f"breaks callers: {text}" for text in objections.breaks(old.manifest, new.manifest)
         )
-        was, now = (each.manifest.source.digest for each in (old, new))
-        change.notes.append("of the same checkpoint" if was == now else "of another checkpoint")
+        is_alike = same_checkpoint(old.manifest, new.manifest)
+        change.notes.append("of the same checkpoint" if is_alike else "of another checkpoint")
         if new.manifest.run_id < old.manifest.run_id and not is_rollback:
             change.notes.append(f"the release in {self.second} is the older one")
         if _scores_differ_in_basis(old, new):
