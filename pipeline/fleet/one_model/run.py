@@ -41,7 +41,7 @@ def convert_one(
     zoo = _read(text)  # only now does it not warn that those files are missing
     zoo = zoo.model_copy(update={"warnings": tuple(map(reword, zoo.warnings))})
     # With `only`, the run says nothing of the output's other models. A full one would say they have left.
-    report = run_zoo(zoo, address, (name,), force, accept_breaking)
+    report = run_zoo(zoo, address, (name,), force, accept_breaking, reword)
     if report.ok:
         own_folder.remove_replaced(store, name, files)
     heading = "# This zoo does the same. Save it in this folder, and `convert-fleet run` it."

@@ -37,6 +37,15 @@ def test_the_zoo_that_it_prints_has_no_work_left(fleet):
     assert converted["validation_data"] == "held-out calibration"
 
 
+def test_what_goes_wrong_in_a_stage_is_told_in_flags(fleet):
+    fleet.onnx_model("graph")
+    done = command("convert", "graph.onnx", "--precision", "fp32,int8")
+    assert done.exit_code == 1 and fleet.current("graph/cpu/fp32")
+    assert "Add `--data ...`" in done.stderr and "under `--data ...`" in done.stdout
+    assert "calibration:" not in done.output
+    assert "`--data ...`" in pipeline.read_report("out")["error"].drop_null()[0].as_py()
+
+
 def test_a_zoos_models_are_left_alone(fleet):
     fleet.onnx_model("other", seed=1)
     fleet.onnx_model("nightly")
