@@ -1,15 +1,16 @@
-"""`convert-fleet convert`, and what it does to an output that others use too."""
+"""`convert` of a file, and what it does to an output that others use too."""
 
 import shutil
 
 import pytest
 
 import pipeline
+from pipeline.api import convert
 from pipeline.core.errors import UsageError
 from pipeline.operations.gc import collect
 from pipeline.reports.past_runs import PastRuns
 from pipeline.store import open_store
-from tests.support.fleet import ran
+from tests.support.fleet import ran, weights
 from tests.support.reports import command
 from tests.support.zoos import printed_zoo
 
@@ -90,3 +91,26 @@ def test_a_model_is_a_zoos_once_that_has_run(fleet):
     fleet.run()
     with pytest.raises(UsageError, match="run its zoo"):
         command("convert", "net.onnx")
+
+
+def test_a_retired_model_stays_retired(fleet):
+    fleet.onnx_model("net")
+    command("convert", "net.onnx")
+    command("retire", "out", "net")
+    with pytest.raises(UsageError, match="net is retired"):
+        command("convert", "net.onnx")
+
+
+def test_labels_in_memory_score_the_model(fleet):
+    fleet.onnx_model("net")
+    x = weights(5, 100, 32)
+    labels = (x @ weights(0, 32, 16)).argmax(1)
+    labels[:25] = (labels[:25] + 1) % 16
+    (row,) = convert("net.onnx", validation_data=x, labels=labels, max_drop=0.01).variants
+    assert (row.task_metric, row.task_score, row.task_samples, row.recommended) == (
+        "accuracy",
+        0.75,
+        100,
+        True,
+    )
+    assert row.limits["task_drop"] == 0.01
