@@ -118,8 +118,10 @@ def publish(stages, out):
 @pytest.fixture
 def service(fleet, in_process, monkeypatch):
     from pipeline.convert.speed import time_stage
+    from pipeline.convert.validate import validate_stage
     from tests.support.service import Service
 
     service = Service(fleet)
     monkeypatch.setattr(time_stage, "latencies_ms", lambda *_: (1.0, service.speedup))
+    monkeypatch.setattr(validate_stage, "latencies_ms", lambda *_, **__: [1.0])
     return service
