@@ -122,7 +122,7 @@ def _sealed(record: Manifest | _Proof, task: Task) -> bytes:
     content = msgspec.to_builtins(record)
     content.pop("shows_args", None)
     if record.quality is None:
-        del content["quality"]
+        content.pop("quality", None)
     if not isinstance(task, OnePass):
         return seal(content, NEWEST_FORMAT)
     of_format_2 = ("task", "graphs", "task_metrics", "tokens_per_second")
