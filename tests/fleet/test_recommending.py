@@ -1,11 +1,20 @@
+from dataclasses import replace
+
 import pytest
 
 import pipeline
+from pipeline.convert.release.standing import Published, Standing
+from pipeline.convert.release.steps import ThisRun
 from pipeline.core.errors import ModelError, UsageError
+from pipeline.fleet.published import InService
+from pipeline.fleet.recommending import recommend
+from pipeline.runtime.current import Current
+from pipeline.runtime.manifest import Provenance, read_manifest
+from pipeline.runtime.recommendation import Recommendation, read_recommendation
 from pipeline.runtime.sealed import DamagedError
 from pipeline.store.folder import FolderStore
 from tests.support.fleet import rtx, statuses
-from tests.support.reports import command
+from tests.support.reports import command, variant
 from tests.support.service import STRICT, marked
 
 
@@ -101,3 +110,22 @@ def test_where_nothing_ran_it_is_the_smallest(service):
     (chosen,) = (row for row in report.variants if row.recommended)
     assert chosen.artifact_bytes < 1.1 * min(row.artifact_bytes for row in report.variants)
     assert "has run" in chosen.recommended_reason
+
+
+@pytest.mark.parametrize("other", ["built", "unschedulable"])
+def test_a_gpu_that_is_away_does_not_cost_the_engine_that_has_run(publish, other):
+    standings = {}
+    for precision, is_new in (("fp32", other == "built"), ("fp16", False)):
+        manifest = read_manifest(publish.store, folder := publish(precision=precision))
+        manifest = replace(
+            manifest,
+            source=Provenance("new" if is_new else "old", {}),
+            graphs={"model": replace(manifest.graphs["model"], latency_ms=None if is_new else 1.0)},
+        )
+        current = Current(folder[-64:], "built" if is_new else "validated", "")
+        standings[manifest.variant] = Standing(current, manifest)
+    found = InService(Published(standings, []), {"t": Recommendation("fp16", "", zoo="zoo.yaml")}, set())
+    rows = [variant("net", "t", "fp32", other), variant("net", "t", "fp16", "unschedulable")]
+    recommend(rows, found, ThisRun("1", publish.store, overlaps=True), "zoo.yaml")
+    assert read_recommendation(publish.store, "net", "t").precision == "fp16"
+    assert not any(row.recommended for row in rows)
