@@ -72,7 +72,9 @@ def test_the_job_as_typed_and_with_a_working_dir(ray_cluster, minio, fleet, buck
     assert {(row["model"], row["status"]) for row in latest("variants") if row["target"] == "ampere"} == {
         ("net-ads", "built")
     }
-    assert {row["target"] for row in latest("stages") if row["outcome"] == "ran"} == {"ampere"}
+    ran = {(row["target"], row["stage"]) for row in latest("stages") if row["outcome"] == "ran"}
+    # On a cluster, every run asks the workers which builder they have.
+    assert {target for target, _ in ran - {("ada", "probe")}} == {"ampere"}
 
 
 def test_a_relative_output_under_a_working_dir_is_refused(ray_cluster, fleet):
