@@ -113,3 +113,13 @@ def test_a_new_run_keeps_its_rollback_and_gc_then_removes_only_what_is_old(old, 
     shutil.copy(old / "first.onnx", old / "net.onnx")
     assert pipeline.run(old / "zoo.yaml").ok
     assert_serves(old, "fp32", "first.onnx")
+
+
+def test_it_is_promoted_without_the_checkpoint_that_it_rolled_back(old):
+    before = tree(old / "out")
+    variants = json.loads(command("status", old / "out", "--json").stdout)["variants"]
+    assert [(each["withdrawn"], each["rolled_back"]) for each in variants] == [(True, False), (False, True)]
+    assert "1 held back, 1 promoted" in command("promote", old / "out", old / "production").stdout
+    assert tree(old / "out") == before
+    assert [file.parent.name for file in old.glob("production/models/**/current.json")] == ["int8"]
+    assert command("verify", old / "production").exit_code == 0
