@@ -40,8 +40,10 @@ def to_json(table: pa.Table) -> bytes:
 def to_markdown(table: pa.Table) -> bytes:
     """For people, so without the digests, the user's texts and the columns that no row fills."""
     records = to_records(table)
+    for record in records:
+        record["recommended"] = record.get("recommended") or None
     names = [name for name in table.column_names if name not in ("inputs", "continuations")]
-    names = [name for name in names if any(record[name] not in (None, []) for record in records)] or names
+    names = [name for name in names if any(record[name] not in (None, [], {}) for record in records)] or names
     rows = [
         names,
         ["---"] * len(names),
@@ -67,6 +69,8 @@ def _csv_cell(value: Any) -> Any:
 def _markdown_cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
+    if isinstance(value, dict):
+        value = ", ".join(f"{name} {limit:g}" for name, limit in value.items())
     text = "" if value is None else " ".join(value) if isinstance(value, list) else str(value)
     text = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(" ".join(text.split())))
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

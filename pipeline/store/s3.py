@@ -25,6 +25,11 @@ T = TypeVar("T")
 _SINGLE_PUT_BYTES = 64 << 20
 # Only of an object sent in one request does S3 keep the SHA-256, without which it cannot be copied unread.
 _DIGESTED_PUT_BYTES = 1 << 30
+_SHOWN_BY_BROWSERS = {
+    "html": "text/html; charset=utf-8",
+    "log": "text/plain; charset=utf-8",
+    "json": "application/json",
+}
 _PAGE = 1000
 _ATTEMPTS = 8  # at what fails after S3 has answered 200, which botocore does not retry
 # Metadata by which a writer knows its own object, when the answer to its write was lost.
@@ -126,7 +131,8 @@ class S3Store(Store):
         return self._call(path, get)
 
     def write(self, path: str, data: bytes) -> None:
-        self._request("put_object", path, Body=data)
+        kind = _SHOWN_BY_BROWSERS.get(path.rpartition(".")[2], "application/octet-stream")
+        self._request("put_object", path, Body=data, ContentType=kind)
 
     def upload(self, file: Path, path: str, sha256: str | None = None) -> None:
         def put(client: Any) -> None:

@@ -93,6 +93,12 @@ def test_in_markdown_text_breaks_no_row_and_makes_no_link(tmp_path):
     )
 
 
+def test_markdown_shows_limits_and_marks_only_the_recommended_variant(tmp_path):
+    best = variant(recommended=True, limits={"cosine": 0.99, "kl": 0.5})
+    _, _, first, second = exported(tmp_path, "markdown", best, variant("other")).splitlines()
+    assert first.endswith("| True | cosine 0.99, kl 0.5 |") and second.endswith("|  |  |")
+
+
 def test_the_query_in_the_docs_gives_a_models_history(output, monkeypatch):
     pages = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").rglob("*.md"))
     monkeypatch.chdir(output.parent)

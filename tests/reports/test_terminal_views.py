@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pipeline.core.wording import printable
 from pipeline.reports.views.progress import Progress
 from pipeline.reports.views.summary import print_summary
-from tests.support.reports import HOSTILE, fleet, run, stage, variant
+from tests.support.reports import HOSTILE, fleet, run, scored, stage, variant
 
 
 class Terminal(io.StringIO):
@@ -27,7 +27,7 @@ def test_a_small_run_shows_each_variant_whole_and_each_cause_once(capsys):
     name = "long-" * 30
     errors = {model: f"No such key. Set `key`.\nLog: runs/1/logs/{model}.log" for model in ("bert", "vit")}
     failed = [variant(model, status="failed", failed_stage="export", error=errors[model]) for model in errors]
-    print_summary(run(variant(name, latency_ms=1.25), *failed), "out")
+    print_summary(run(variant(name, latency_ms=1.25), *failed, run_id="1"), "out")
     out, err = capsys.readouterr()
     assert re.search(rf"{name} +cpu +fp32 +validated +0\.99990 +0\.01 +1\.0 MB +1\.25 ms\n", out)
     assert (
@@ -45,6 +45,25 @@ def test_the_summary_shows_the_speedup_of_what_is_not_fp32(capsys):
     assert "speedup" not in capsys.readouterr().out
     print_summary(run(exact, variant(precision="int8", speedup=2.957)), "out")
     assert re.search(r"speedup\n.* fp32 .* -\n.* int8 .* 2\.96x\n", capsys.readouterr().out)
+
+
+def test_the_summary_shows_scores_and_what_to_deploy_where_there_is_a_choice(capsys):
+    best = scored(recommended=True, recommended_reason="the fastest", task_conclusive=False)
+    print_summary(run(variant(), best, variant("alone", recommended=True)), "out")
+    out = capsys.readouterr().out
+    figures = r"accuracy +0\.9500 +0\.9600 +0\.01 \(0\.006 to 0\.014\) +2,000 of 50,000, too few to tell"
+    assert re.search(rf"samples\nresnet +cpu +int8 +{figures}\n\n", out)
+    assert "Recommended:\n  resnet/cpu/int8: the fastest\n\n" in out
+    print_summary(run(*(scored(str(n), recommended=n < 7) for n in range(61))), "out")
+    assert re.search(r"validated +recommended\ncpu +int8 +61 +7\n", capsys.readouterr().out)
+
+
+def test_a_rejection_names_its_log_and_gets_no_advice_but_its_own(capsys):
+    row = variant(status="rejected", error="Too much stayed in float.", log="logs/resnet/quantize.log")
+    print_summary(run(row, run_id="1"), "out")
+    assert (
+        "  Too much stayed in float.\n  log: out/runs/1/logs/resnet/quantize.log\n" in capsys.readouterr().out
+    )
 
 
 def test_the_summary_says_what_was_not_checked(capsys):

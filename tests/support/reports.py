@@ -44,3 +44,14 @@ def fleet(models=1000):
 def command(*arguments):
     """Runs convert-fleet in this process. The FleetError that would be its exit 2 is raised."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def scored(model="resnet", target="cpu", precision="int8", status="validated", score=0.95, **fields):
+    """A variant with every figure of a classifier that has labels. PyTorch scores 0.96."""
+    drop = 0.96 - score
+    figures = {
+        **{"task_metric": "accuracy", "task_score": score, "reference_score": 0.96, "task_drop": drop},
+        **{"task_drop_low": drop - 0.004, "task_drop_high": drop + 0.004, "task_conclusive": True},
+        **{"task_samples": 2000, "task_samples_available": 50_000, "latency_ms": 12.5, "speedup": 2.5},
+    }
+    return variant(model, target, precision, status, **figures | fields)

@@ -3,7 +3,6 @@
 const CHART = { height: 250, left: 60, right: 24, top: 8, bottom: 24 };
 const LEAST_ERROR = 1e-8; // an exact result has no place on a logarithmic axis, so it is drawn here
 
-const short = (value) => String(Number(value.toPrecision(3)));
 const errorLabel = (value) => (value < 1e-3 ? value.toExponential(0) : short(value));
 const latencyLabel = (value) => (value < 1000 ? `${short(value)} ms` : `${short(value / 1000)} s`);
 
@@ -12,7 +11,7 @@ function sizeLabel(value) {
   return `${short(value / 1000 ** power)} ${["B", "kB", "MB", "GB"][power]}`;
 }
 
-function logAxis(values, from, to) {
+function logAxis(values, from, to, spacing) {
   const [least, most] = [smallest(values) / 1.1, largest(values) * 1.1];
   const decades = Math.log10(most / least);
   const all = [];
@@ -22,7 +21,7 @@ function logAxis(values, from, to) {
   const spanning = all.slice(all.findLastIndex((tick) => tick <= least), all.findIndex((tick) => tick >= most) + 1);
   const [low, high] = [Math.log(spanning[0]), Math.log(spanning.at(-1))];
   return {
-    ticks: spanning.filter((_, index) => index % Math.ceil(spanning.length / 9) === 0),
+    ticks: spanning.filter((_, index) => index % Math.ceil(spanning.length / Math.min(9, Math.abs(to - from) / spacing)) === 0),
     place: (value) => from + ((Math.log(value) - low) / (high - low)) * (to - from),
   };
 }
@@ -34,15 +33,38 @@ const LETTER = { width: 6.5, height: 13 };
 function pointLabels(spots, right) {
   const overlap = (a, b) => a.x < b.x + b.width && b.x < a.x + a.width && Math.abs(a.y - b.y) < LETTER.height;
   const taken = spots.map(({ x, y }) => ({ x: x - 5, y, width: 10 }));
-  return spots.map(({ x, y, text }) => {
+  return spots.map(({ x, y, text, variant }) => {
     const width = text.length * LETTER.width;
     const offsets = [[9, 0], [-9 - width, 0], [-width / 2, -14], [-width / 2, 14]];
     const free = offsets
       .map(([dx, dy]) => ({ x: x + dx, y: y + dy, width }))
       .find((box) => box.x > CHART.left && box.x + width < right && !taken.some((other) => overlap(box, other)));
     if (free) taken.push(free);
-    return free && svg("text", { x: free.x + width / 2, y: free.y + 4, "text-anchor": "middle" }, text);
+    const label = free && svg("text", { x: free.x + width / 2, y: free.y + 4, "text-anchor": "middle" }, text);
+    return label && svg("a", { href: addressOf({ variant: nameOf(variant) }), tabindex: -1 }, label);
   });
+}
+
+const FINGER_RADIUS = 14;
+const MAX_CHOICES = 12;
+
+// The points under the pointer, or else those near it. The nearest comes first.
+function spotsAt(spots, x, y, radius) {
+  const distance = (spot) => Math.hypot(spot.x - x, spot.y - y);
+  const near = spots.filter((spot) => distance(spot) <= FINGER_RADIUS).sort((a, b) => distance(a) - distance(b));
+  const under = near.filter((spot) => distance(spot) <= radius + 1);
+  return under.length ? under : near;
+}
+
+// Where points overlap, the one on top need not be the one that was meant, so the reader chooses.
+function choose(found, choices) {
+  choices.replaceChildren();
+  if (found.length === 1) openInDialog({ variant: nameOf(found[0].variant) });
+  if (found.length < 2) return;
+  const links = found.slice(0, MAX_CHOICES).map(({ variant }) => variantLink(variant));
+  const rest = found.length > MAX_CHOICES && `and ${found.length - MAX_CHOICES} more, which a filter tells apart`;
+  fill(choices, {}, [html("b", {}, `${plural(found.length, "variant")} here:`), links, rest]);
+  choices.scrollIntoView({ block: "nearest" });
 }
 
 function drawScatter(box, shown, figure, label) {
@@ -53,8 +75,8 @@ function drawScatter(box, shown, figure, label) {
   }
   const errorOf = (variant) => Math.max(variant.error, LEAST_ERROR);
   const [right, bottom] = [box.clientWidth - CHART.right, CHART.height - CHART.bottom];
-  const x = logAxis(points.map((variant) => variant[figure]), CHART.left, right);
-  const y = logAxis(points.map(errorOf), bottom, CHART.top);
+  const x = logAxis(points.map((variant) => variant[figure]), CHART.left, right, 56);
+  const y = logAxis(points.map(errorOf), bottom, CHART.top, 24);
   const axes = [
     ...x.ticks.flatMap((tick) => [
       svg("line", { x1: x.place(tick), x2: x.place(tick), y1: CHART.top, y2: bottom }),
@@ -72,27 +94,27 @@ function drawScatter(box, shown, figure, label) {
     text: `${variant.model}/${variant.target}`,
   }));
   const labels = spots.length <= MAX_LABELLED ? pointLabels(spots, box.clientWidth) : [];
+  const radius = points.length > 200 ? 2.5 : 5;
   const dots = spots.map(({ variant, x: cx, y: cy }) =>
     svg(
       "circle",
-      {
-        cx,
-        cy,
-        r: points.length > 200 ? 2.5 : 5,
-        class: variant.status,
-        series: PRECISIONS.indexOf(variant.precision),
-        "data-variant": nameOf(variant),
-      },
+      { cx, cy, r: radius, class: variant.status, series: PRECISIONS.indexOf(variant.precision) },
       svg("title", {}, `${nameOf(variant)}\nerror ${variant.facts["Relative error"]}, ${label(variant[figure])}`),
     ),
   );
   const present = new Set(points.map((variant) => variant.precision));
+  const choices = html("p", { class: "choices", role: "status" });
+  const onclick = ({ target, currentTarget, clientX, clientY }) => {
+    const { left, top } = currentTarget.getBoundingClientRect();
+    if (!target.closest("a")) choose(spotsAt(spots, clientX - left, clientY - top, radius), choices);
+  };
   box.replaceChildren(
     legend(
       PRECISIONS.map((name, series) => [name, series]).filter(([name]) => present.has(name)),
       points.some((variant) => variant.status === "rejected") && "○ rejected",
     ),
-    svg("svg", { viewBox: `0 0 ${box.clientWidth} ${CHART.height}`, role: "img" }, axes, labels, dots),
+    svg("svg", { viewBox: `0 0 ${box.clientWidth} ${CHART.height}`, role: "img", onclick }, axes, labels, dots),
+    choices,
   );
 }
 

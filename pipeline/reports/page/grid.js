@@ -1,27 +1,36 @@
 // Models by target and precision. Only a page of rows is in the document, so filtering 1,000 models is instant.
 
 const PAGE_ROWS = 100;
+const LEAST_WIDTH = { name: 170, cell: 158 };
 const SEVERITY = ["validated", "built", "unschedulable", "rejected", "failed"];
-const columnOf = (variant) => `${variant.target} ${variant.precision}`;
-const searchText = new Map(variants.map((each) => [each, `${nameOf(each)} ${each.cause ?? ""}`.toLowerCase()]));
+const columnWords = new Set([...PRECISIONS, ...variants.map((each) => each.target.toLowerCase())]);
+const grid = byId("grid");
 let rowLimit = PAGE_ROWS;
-let sortColumn = null; // the order looks at this column alone; without one, at each model's worst cell
+
+// A word that is a target or a precision means just that, and not a model with it in its name.
+function hasWord(variant, word) {
+  const name = nameOf(variant).toLowerCase();
+  return columnWords.has(word) ? name.split("/").includes(word) : name.includes(word);
+}
 
 function matchingVariants() {
-  const words = byId("filter").value.toLowerCase().split(/\s+/);
-  const status = byId("status").value;
+  const [, names, phrase] = view.filter.toLowerCase().match(/^(.*?)(?:\berror:\s*(.*?)\s*)?$/s);
+  const words = names.split(/\s+/);
   return variants.filter(
-    (each) => (!status || each.status === status) && words.every((word) => searchText.get(each).includes(word)),
+    (each) =>
+      (view.status === "recommended" ? each.recommended : ["", each.status].includes(view.status)) &&
+      words.every((word) => hasWord(each, word)) &&
+      (phrase === undefined || (each.cause && each.cause.toLowerCase().includes(phrase))),
   );
 }
 
-function sortedModels(shown) {
+function sortedModels(shown, column) {
   const order = byId("sort").value;
   // A built variant is no problem, so it ties with a validated one.
-  const rank = (each) => (order === "status" ? Math.max(1, SEVERITY.indexOf(each.status)) : (each[order] ?? -1));
+  const rank = (each) => (order === "status" ? Math.max(1, SEVERITY.indexOf(each.status)) : (each[order] ?? -Infinity));
   const models = [...groupBy(shown, (each) => each.model)].map(([name, row]) => {
-    const counted = row.filter((each) => !sortColumn || columnOf(each) === sortColumn);
-    return { name, row, rank: order === "name" ? 0 : largest([-1, ...counted.map(rank)]) };
+    const counted = row.filter((each) => !column || columnOf(each) === column);
+    return { name, row, rank: largest(counted.map(rank)) };
   });
   return models.sort((a, b) => b.rank - a.rank || byName(a.name, b.name));
 }
@@ -29,58 +38,81 @@ function sortedModels(shown) {
 function cell(variant) {
   if (!variant) return html("td", {});
   const { "Relative error": error, Size: size, Latency: latency, "Speedup over fp32": speedup } = variant.facts;
-  const { "Mean KL divergence": kl, "Tokens a second": rate } = variant.facts;
+  const { "Mean KL divergence": kl, "Tokens a second": rate, Metric: metric, Score: score } = variant.facts;
+  const reference = variant.facts["PyTorch's score"]; // all that a refused checkpoint has
   const speed = rate ? `${rate} tokens/s` : latency;
   const figures = [error && `error ${error}`, kl && `KL ${kl}`, size, speed, speedup].filter(Boolean);
-  const summary = figures.join(" · ") || (variant.stage ? `in ${variant.stage}` : "not published");
-  const attributes = { class: `cell ${variant.status}`, "data-variant": nameOf(variant) };
-  const status = html("span", { class: "status" }, variant.status);
-  return html("td", {}, html("button", attributes, status, html("small", {}, summary)));
+  if (!figures.length) figures.push(variant.stage ? `in ${variant.stage}` : "not published");
+  const link = linkTo(
+    { variant: nameOf(variant) },
+    { class: `cell ${variant.status}` },
+    html("b", { class: "column" }, columnOf(variant)),
+    statusLabel(variant.status),
+    variant.recommended && html("small", { class: "recommended" }, RECOMMENDED),
+    metric && html("small", { class: "score" }, `${metric} ${score ?? `${reference ?? "-"} in PyTorch`}`),
+    html("small", {}, figures.map((text) => text.replaceAll(" ", "\u00a0")).join("\u00a0· ")),
+  );
+  return html("td", {}, link);
 }
 
 function columnHeading(column) {
   const onclick = () => {
-    sortColumn = sortColumn === column ? null : column;
-    if (["name", "status"].includes(byId("sort").value)) byId("sort").value = "error";
-    refresh();
+    const sort = ["name", "status"].includes(view.sort) ? "error" : view.sort;
+    go(view.column === column ? { column: "" } : { column, sort });
+    [...grid.tHead.querySelectorAll("button")].find((button) => button.textContent === column).focus();
   };
-  const sorted = column === sortColumn ? { "aria-sort": "descending" } : {};
+  const sorted = column === view.column ? { "aria-sort": "descending" } : {};
   return html("th", { scope: "col", ...sorted }, html("button", { onclick, title: "Sort by this column" }, column));
+}
+
+// Where the columns do not fit side by side, each model's cells wrap, and name their column.
+function fitGrid() {
+  const columns = grid.tHead.rows[0].cells.length - 1;
+  grid.classList.toggle("wrapped", LEAST_WIDTH.name + columns * LEAST_WIDTH.cell > grid.parentElement.clientWidth);
 }
 
 function drawGrid(shown) {
   const columns = [...new Set(shown.map(columnOf))].sort(byName);
-  if (!columns.includes(sortColumn)) sortColumn = null;
-  const models = sortedModels(shown);
+  const models = sortedModels(shown, columns.includes(view.column) && view.column);
   const rows = models.slice(0, rowLimit).map(({ name, row }) => {
     const cells = new Map(row.map((each) => [columnOf(each), each]));
-    return html("tr", {}, html("th", { scope: "row" }, name), columns.map((column) => cell(cells.get(column))));
+    const heading = html("th", { scope: "row" }, linkTo({ model: name }, { title: "Its history" }, name));
+    return html("tr", {}, heading, columns.map((column) => cell(cells.get(column))));
   });
-  byId("grid").tHead.replaceChildren(html("tr", {}, html("th", {}, "Model"), columns.map(columnHeading)));
-  byId("grid").tBodies[0].replaceChildren(...rows);
+  grid.tHead.replaceChildren(html("tr", {}, html("th", {}, "Model"), columns.map(columnHeading)));
+  grid.tBodies[0].replaceChildren(...rows);
   byId("more").hidden = rows.length === models.length;
-  const count = `${models.length.toLocaleString("en")} model${models.length === 1 ? "" : "s"}`;
+  byId("clear").hidden = !view.filter && !view.status;
+  const count = `${plural(models.length, "model")}, ${plural(shown.length, "variant")}`;
   byId("shown").textContent = rows.length < models.length ? `The first ${rows.length} of ${count}` : count;
+  fitGrid();
 }
 
-function refresh() {
+watch(["filter", "status", "sort", "column"], () => {
+  for (const name of ["filter", "status", "sort"]) if (byId(name).value !== view[name]) byId(name).value = view[name];
   const shown = matchingVariants();
   rowLimit = PAGE_ROWS;
   drawGrid(shown);
   drawCharts(shown);
-}
+});
 
-for (const id of ["filter", "status", "sort"]) byId(id).addEventListener("input", refresh);
+let isTyping = false; // a word is one step for Back, and not one for each letter
+byId("filter").oninput = ({ target }) => {
+  go({ filter: target.value }, { replace: isTyping });
+  isTyping = true;
+};
+byId("filter").onblur = () => (isTyping = false);
+addEventListener("popstate", () => (isTyping = false));
+byId("status").oninput = ({ target }) => go({ status: target.value });
+byId("sort").oninput = ({ target }) => go({ sort: target.value, column: "" });
+byId("clear").onclick = () => go({ filter: "", status: "" });
 byId("more").onclick = () => {
   rowLimit *= 4;
   drawGrid(matchingVariants());
 };
 for (const tile of document.querySelectorAll("[data-status]")) {
   tile.onclick = () => {
-    byId("status").value = tile.dataset.status;
-    refresh();
+    go({ status: tile.dataset.status, filter: "" });
     byId("models").scrollIntoView();
   };
 }
-addEventListener("resize", () => drawCharts(matchingVariants()));
-refresh();

@@ -68,5 +68,3 @@ function drawTimeline() {
     svg("svg", { viewBox: `0 0 ${box.clientWidth} ${top}`, role: "img" }, axis, marks),
   );
 }
-
-drawTimeline();

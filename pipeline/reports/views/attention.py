@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from pipeline.core.variants import Variant
 from pipeline.reports.rows import RunReport
+from pipeline.reports.views.logs import cause_of, log_of
 
-# What to try besides the error's own remedy.
+# What to try besides the error's own remedy. A rejection has none: what mends one cause worsens another.
 _NEXT_STEPS = {
     "failed": "Fix the cause and run again: finished stages are cached.",
-    "rejected": "See its worst layers. Add calibration data, use keep_float, or choose a wider precision.",
     "deployed": "Roll back to a release that passes, or fix the cause so that a new one replaces it.",
 }
 
@@ -18,24 +18,20 @@ class Concern:
     kind: str  # a status, "deployed" or "warning"
     stage: str | None
     text: str
-    log: str | None = None  # the first variant's, relative to the output
+    log: str | None = None  # of the first variant that has one, relative to the run's folder
     variants: list[Variant] = field(default_factory=list)
 
     @property
     def title(self) -> str:
         if self.kind == "deployed":
             return "DEPLOYED AND NO LONGER PASSES"
-        if self._is_held_back:
+        if (self.kind, self.stage) == ("rejected", "publish"):
             return "held back"
         return f"{self.kind} in {self.stage}" if self.stage and self.kind == "failed" else self.kind
 
     @property
     def next_step(self) -> str | None:
-        return None if self._is_held_back else _NEXT_STEPS.get(self.kind)
-
-    @property
-    def _is_held_back(self) -> bool:
-        return (self.kind, self.stage) == ("rejected", "publish")
+        return _NEXT_STEPS.get(self.kind)
 
 
 def alarms(report: RunReport) -> list[Concern]:
@@ -50,9 +46,9 @@ def problems(report: RunReport) -> list[Concern]:
     found: dict[tuple, Concern] = {}
     for row in sorted((row for row in report.variants if not row.ok), key=lambda row: row.variant):
         # Each model has a log of its own, which must not make one cause look like many.
-        text, _, log = (row.error or "No cause was recorded.").partition("\nLog: runs/")
-        cause = (row.status, row.failed_stage, text)
-        concern = found.setdefault(cause, Concern(*cause, log=f"runs/{log}" if log else None))
+        cause = (row.status, row.failed_stage, cause_of(row) or "No cause was recorded.")
+        concern = found.setdefault(cause, Concern(*cause))
+        concern.log = concern.log or log_of(row)
         concern.variants.append(row.variant)
     order = ["failed", "rejected", "unschedulable"]
     return sorted(found.values(), key=lambda concern: (order.index(concern.kind), -len(concern.variants)))

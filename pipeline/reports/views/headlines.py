@@ -32,6 +32,28 @@ def speedup(row: VariantRow) -> str:
     return ABSENT if row.speedup is None or row.precision == EXACT.name else f"{row.speedup:.2f}x"
 
 
+def score(value: float | None) -> str:
+    """With the digits that tell 0.9812 from 0.9807, or one error in dollars from another."""
+    if value is None:
+        return ABSENT
+    return format(value, ",.0f" if abs(value) >= 1000 else "#.4g")
+
+
+def drop(row: VariantRow) -> str:
+    if row.task_drop is None:
+        return ABSENT
+    if row.task_drop_low is None or row.task_drop_high is None:
+        return f"{row.task_drop:.3g}"
+    return f"{row.task_drop:.3g} ({row.task_drop_low:.2g} to {row.task_drop_high:.2g})"
+
+
+def samples_scored(row: VariantRow) -> str:
+    if row.task_samples is None:
+        return ABSENT
+    available = "" if row.task_samples_available is None else f" of {row.task_samples_available:,}"
+    return f"{row.task_samples:,}{available}{', too few to tell' if row.task_conclusive is False else ''}"
+
+
 def work_done(report: RunReport) -> str:
     shared = sum(row.outcome == "cached" and SHARED_WITH in (row.reason or "") for row in report.stages)
     counts: dict[str, int] = {str(outcome): count for outcome, count in report.outcome_counts.items()}

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import heapq
 import json
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,14 +10,12 @@ from importlib.resources import files
 from jinja2 import StrictUndefined, Template
 
 from pipeline.core import wording
-from pipeline.reports.arrow_form import finite
-from pipeline.reports.diff import Diff
-from pipeline.reports.rows import LayerRow, RunReport, StageRow, VariantRow
-from pipeline.reports.views import attention, headlines
+from pipeline.reports.rows import RunReport, StageRow
+from pipeline.reports.run_files import run_folder
+from pipeline.reports.views import attention, figures, headlines
+from pipeline.reports.views.page_data import MAX_ERROR_LENGTH, Surroundings, page_data
 
-WORST_LAYERS = 8
-MAX_ERROR_LENGTH = 4000
-_SCRIPTS = ("common.js", "detail.js", "charts.js", "grid.js", "timeline.js")
+_SCRIPTS = ("common", "address", "files", "history", "detail", "charts", "grid", "timeline", "start")
 
 
 @dataclass
@@ -29,22 +26,27 @@ class StageTotals:
     saved_s: float = 0.0
 
 
-def render_page(report: RunReport, diff: Diff | None = None) -> bytes:
+def render_page(report: RunReport, around: Surroundings) -> bytes:
     style = _asset("page.css")
-    script = "\n".join(map(_asset, _SCRIPTS))
+    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     template = Template(
         _asset("page.html"), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    data = json.dumps(page_data(report, around), separators=(",", ":"), allow_nan=False)
     page = template.render(
         report=report,
-        diff=diff,
+        output=around.output.rstrip("/"),
+        folder=run_folder(report.run_id),
+        diff=around.diff,
         concerns=[*attention.alarms(report), *attention.problems(report), *attention.warnings(report)],
+        recommended=sum(bool(row.recommended) for row in report.variants),
         totals=_stage_totals(report.stages),
         wording=wording,
         headlines=headlines,
+        figures=figures,
         max_error_length=MAX_ERROR_LENGTH,
         # With no `<` in it, no text can end the element that holds the data.
-        data=json.dumps(_data(report), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        data=data.replace("<", "\\u003c"),
         style=style,
         script=script,
         policy=f"default-src 'none'; img-src data:; style-src {_allow(style)}; script-src {_allow(script)}",
@@ -69,73 +71,3 @@ def _stage_totals(stages: list[StageRow]) -> list[tuple[str, StageTotals]]:
         total.spent_s += row.wall_s
         total.saved_s += row.saved_s
     return sorted(totals.items(), key=lambda item: -(item[1].spent_s + item[1].saved_s))
-
-
-def _data(report: RunReport) -> dict[str, object]:
-    layers: dict[tuple, list[LayerRow]] = defaultdict(list)
-    for layer in report.layers:
-        layers[layer.model, layer.target, layer.precision].append(layer)
-    worked = (row for row in report.stages if row.outcome in ("ran", "failed") and row.started_at is not None)
-    return {
-        "variants": [_variant(row, layers[row.variant]) for row in report.variants],
-        "stages": [_stage(row, report.started_at) for row in worked],
-    }
-
-
-def _variant(row: VariantRow, layers: list[LayerRow]) -> dict[str, object]:
-    facts = {
-        "Relative error": wording.number(row.relative_error, ".2g"),
-        "Signal error": wording.number(row.signal_error, ".2g"),
-        "Cosine": wording.number(row.cosine, ".5f"),
-        "Mean KL divergence": wording.number(row.kl, ".2g"),
-        "Perplexity (PyTorch's)": headlines.perplexities(row),
-        "Tokens compared": wording.number(row.tokens_compared, ","),
-        "Top-1 agreement": wording.number(row.top1_agreement, ".1%"),
-        "Matched detections": wording.number(row.matched_share, ".1%"),
-        "Quantized share": wording.number(row.quantized_share or None, ".0%"),
-        "Size": wording.size(row.artifact_bytes),
-        "Latency": wording.latency(row.latency_ms),
-        "Tokens a second": wording.number(row.tokens_per_second, ",.1f"),
-        "Speedup over fp32": headlines.speedup(row),
-        "Calibration samples": wording.number(row.calibration_samples or None, ","),
-        "Checked with": row.validation_data and f"{row.validation_data} data",
-        "Ran on": row.validated_on,
-        "Release": row.release,
-        "Still deployed": row.deployed_error,
-    }
-    # A layer with no measured error, as in fp16, is of note only if it stayed in float for a reason.
-    notable = (layer for layer in layers if layer.error is not None or layer.reason)
-    worst = heapq.nlargest(WORST_LAYERS, notable, key=lambda each: -1 if each.error is None else each.error)
-    return {
-        "model": row.model,
-        "target": row.target,
-        "precision": row.precision,
-        "status": row.status,
-        "stage": row.failed_stage,
-        "cause": row.error and wording.shorten(row.error, MAX_ERROR_LENGTH),
-        "warnings": row.warnings,
-        "error": finite(row.relative_error),
-        "size": row.artifact_bytes,
-        "latency": finite(row.latency_ms),
-        "facts": {name: text for name, text in facts.items() if text and text != wording.ABSENT},
-        "continuations": [row.continuations[at : at + 3] for at in range(0, len(row.continuations or ()), 3)],
-        "layerCount": len(layers),
-        "layers": list(map(_layer_cells, worst)),
-    }
-
-
-def _layer_cells(row: LayerRow) -> list[str | None]:
-    name = f"{row.graph}: {row.layer}" if row.graph else row.layer
-    figures = wording.number(row.range, ".3g"), wording.number(row.error, ".2g")
-    return [name, row.op, row.dtype, *figures, row.reason]
-
-
-def _stage(row: StageRow, run_started_at: float) -> dict[str, object]:
-    return {
-        "node": row.node or "unknown node",
-        "stage": row.stage,
-        "subject": row.subject,
-        "start": round((row.started_at or 0) - run_started_at, 3),
-        "seconds": round(row.wall_s, 3),
-        "failed": row.outcome == "failed",
-    }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from rich.text import Text
 
 from pipeline.core import wording
-from pipeline.reports.rows import RunReport, VariantRow
+from pipeline.reports.rows import STATUSES, RunReport, VariantRow
 from pipeline.reports.run_files import run_folder
 from pipeline.reports.views import attention, headlines
 from pipeline.reports.views.terminal import STYLES, line, show, table
@@ -38,7 +38,15 @@ _COLUMNS: dict[str, Callable[[VariantRow], str]] = {
     "speedup": headlines.speedup,
     "checked with": lambda row: "random inputs" if row.validation_data == "random" else wording.ABSENT,
 }
-TEXT_COLUMNS = ("model", "target", "precision", "status", "checked with")
+_SCORE_COLUMNS: dict[str, Callable[[VariantRow], str]] = {
+    **{name: _COLUMNS[name] for name in ("model", "target", "precision")},
+    "metric": lambda row: row.task_metric or wording.ABSENT,
+    "score": lambda row: headlines.score(row.task_score),
+    "PyTorch's": lambda row: headlines.score(row.reference_score),
+    "drop (95% interval)": headlines.drop,
+    "samples": headlines.samples_scored,
+}
+TEXT_COLUMNS = ("model", "target", "precision", "status", "checked with", "metric", "samples")
 
 
 def print_summary(report: RunReport, output: str, *, everything: bool = False) -> None:
@@ -47,17 +55,22 @@ def print_summary(report: RunReport, output: str, *, everything: bool = False) -
 
 
 def _summary(report: RunReport, output: str, everything: bool) -> Iterator[Text]:
-    for block in _blocks(attention.alarms(report), output, everything):
+    for block in _blocks(attention.alarms(report), report, output, everything):
         yield from (*block, line())
     if len(report.variants) > MAX_ROWS and not everything:
         yield from _counts_by_target(report)
         yield line(f"`convert-fleet report {shlex.quote(output)} --all` lists every variant.", "dim")
     elif report.variants:
-        yield from _variants(report)
+        yield from _variants(report.variants, _COLUMNS)
     if report.status_counts["built"]:
         yield line(f"built: {headlines.BUILT_MEANS}", "dim")
+    if len(report.variants) <= MAX_ROWS or everything:
+        if scored := [row for row in report.variants if row.task_metric]:
+            yield from (line(), *_variants(scored, _SCORE_COLUMNS))
+        if recommended := _recommended(report):
+            yield from (line(), line("Recommended:", "bold"), *recommended)
     for concerns in (attention.warnings(report), attention.problems(report)):
-        for block in _blocks(concerns, output, everything):
+        for block in _blocks(concerns, report, output, everything):
             yield from (line(), *block)
     yield line()
     yield line(headlines.headline(report), "bold green" if report.ok else "bold red")
@@ -80,31 +93,44 @@ def _whereabouts(report: RunReport, output: str) -> Iterator[Text]:
         yield line(f"Next:      {first}. Finished stages are cached.")
 
 
-def _blocks(concerns: list[attention.Concern], output: str, everything: bool) -> Iterator[list[Text]]:
+def _blocks(
+    concerns: list[attention.Concern], report: RunReport, output: str, everything: bool
+) -> Iterator[list[Text]]:
     shown = concerns if everything else concerns[:MAX_CONCERNS]
-    yield from (list(_concern(concern, output, everything)) for concern in shown)
+    folder = f"{output}/{run_folder(report.run_id)}"
+    yield from (list(_concern(concern, folder, everything)) for concern in shown)
     if hidden := len(concerns) - len(shown):
         yield [line(f"... and {hidden:,} more: see `convert-fleet report {shlex.quote(output)} --all`.")]
 
 
-def _variants(report: RunReport) -> list[Text]:
+def _variants(rows: list[VariantRow], wanted: dict[str, Callable[[VariantRow], str]]) -> list[Text]:
     """Without the columns that no variant fills."""
-    ordered = sorted(report.variants, key=lambda row: row.variant)
-    columns = {name: [cell(row) for row in ordered] for name, cell in _COLUMNS.items()}
+    ordered = sorted(rows, key=lambda row: row.variant)
+    columns = {name: [cell(row) for row in ordered] for name, cell in wanted.items()}
     filled = {name: cells for name, cells in columns.items() if set(cells) != {wording.ABSENT}}
     return table(list(filled), zip(*filled.values(), strict=True), left=TEXT_COLUMNS)
+
+
+def _recommended(report: RunReport) -> list[Text]:
+    """Only where there was a choice."""
+    choices = Counter((row.model, row.target) for row in report.variants)
+    chosen = (row for row in report.variants if row.recommended and choices[row.model, row.target] > 1)
+    return [
+        line(f"  {row.variant}: {row.recommended_reason}" if row.recommended_reason else f"  {row.variant}")
+        for row in sorted(chosen, key=lambda row: row.variant)
+    ]
 
 
 def _counts_by_target(report: RunReport) -> list[Text]:
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for row in report.variants:
-        counts[row.target, row.precision][row.status] += 1
-    statuses = [status for status, count in report.status_counts.items() if count]
+        counts[row.target, row.precision].update([row.status, *(["recommended"] if row.recommended else [])])
+    statuses = [name for name in (*STATUSES, "recommended") if any(each[name] for each in counts.values())]
     rows = [(*group, *(f"{counts[group][status]:,}" for status in statuses)) for group in sorted(counts)]
     return table(["target", "precision", *statuses], rows, left=TEXT_COLUMNS)
 
 
-def _concern(concern: attention.Concern, output: str, everything: bool) -> Iterator[Text]:
+def _concern(concern: attention.Concern, folder: str, everything: bool) -> Iterator[Text]:
     names = wording.some_of(concern.variants, None if everything else MAX_NAMES) or "this run"
     yield Text.assemble(line(concern.title, STYLES[concern.kind]), line(f": {names}"))
     lines = concern.text.strip().split("\n")
@@ -116,4 +142,4 @@ def _concern(concern: attention.Concern, output: str, everything: bool) -> Itera
             lines = [*lines[:half], f"... {left_out:,} more lines ...", *lines[-half:]]
     yield from (line(f"  {text.expandtabs(4)}") for text in lines)
     if concern.log:
-        yield line(f"  log: {output}/{concern.log}", "dim")
+        yield line(f"  log: {folder}/{concern.log}", "dim")

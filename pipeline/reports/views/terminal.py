@@ -15,10 +15,11 @@ from pipeline.core.wording import printable
 
 STYLES = {
     **dict.fromkeys(("validated", "passed", "written", "rolled back", "reinstated"), "green"),
+    **dict.fromkeys(("promoted", "updated", "recommended"), "green"),
     **dict.fromkeys(("unschedulable", "warning", "graph only", "inconclusive", "note"), "yellow"),
     **dict.fromkeys(("failed", "deployed"), "bold red"),
     "built": "cyan",
-    "rejected": "red",
+    **dict.fromkeys(("rejected", "held back"), "red"),
 }
 
 

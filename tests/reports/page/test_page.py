@@ -1,52 +1,12 @@
 import math
-import os
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from pipeline.reports.diff import compare
 from pipeline.reports.rows import LayerRow
 from pipeline.reports.thresholds import Thresholds
-from pipeline.reports.views.html import render_page
 from tests.support.reports import HOSTILE, STARTED_AT, fleet, run, stage, variant
-from tests.support.system import require
-
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    require(path, "Chromium is not on PATH: install it, or name it in $CHROMIUM")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report's page. The test fails if the page logs an error or asks for any other file."""
-    page, file, trouble = browser.new_page(offline=True), tmp_path / "report.html", []
-    page.on("pageerror", trouble.append)
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("request", lambda request: request.url == file.as_uri() or trouble.append(request.url))
-
-    def open_page(report, diff=None):
-        file.write_bytes(render_page(report, diff))
-        page.goto(file.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert trouble == []
 
 
 def test_1000_models_can_be_filtered_and_sorted(show):
@@ -97,7 +57,7 @@ def test_worst_layers_timeline_and_cache(show):
     expect(page.locator("#timeline")).to_contain_text("node-b")
     expect(page.locator("#cache tr").nth(1)).to_contain_text("1m 30s")
     page.click(".cell")
-    expect(page.locator("dialog td:first-child")).to_have_text([f"l{n}" for n in range(19, 11, -1)])
+    expect(page.locator(".layers td:first-child")).to_have_text([f"l{n}" for n in range(19, 11, -1)])
 
 
 def test_a_stage_and_a_layer_name_their_graph(show):
@@ -105,12 +65,13 @@ def test_a_stage_and_a_layer_name_their_graph(show):
     page = show(run(variant(), layers=[layer], stages=[stage(started_at=STARTED_AT, graph="image")]))
     expect(page.locator("#timeline rect")).to_contain_text("export resnet (image graph)")
     page.click(".cell")
-    expect(page.locator("dialog td:first-child")).to_have_text("text: fc")
+    expect(page.locator(".layers td:first-child")).to_have_text("text: fc")
 
 
 def test_names_and_errors_stay_text(show):
     row = variant(HOSTILE, HOSTILE, status="rejected", error=f"<!--<script>{HOSTILE}", warnings=[HOSTILE])
-    row.relative_error, row.artifact_bytes = 0.5, 10
+    row.relative_error, row.artifact_bytes, row.log = 0.5, 10, "logs/a/b.log"
+    row.task_metric, row.task_score, row.recommended_reason = HOSTILE, 0.5, HOSTILE
     report = run(
         row,
         variant("__proto__", relative_error=math.nan),
@@ -118,11 +79,15 @@ def test_names_and_errors_stay_text(show):
         stages=[stage(HOSTILE, node=HOSTILE, started_at=STARTED_AT)],
         only=(HOSTILE,),
     )
-    page = show(report, compare([run(variant(HOSTILE, HOSTILE))], report, Thresholds()))
+    diff = compare([run(variant(HOSTILE, HOSTILE))], report, Thresholds())
+    page = show(report, diff, output=f"javascript:{HOSTILE}", tails={row.log: HOSTILE})
     page.click(".cell.rejected")
-    for part in ("header", "#attention pre", "#changes", "#grid", "#timeline", "#cache", "dialog td"):
+    page.reload()  # the name comes back out of the address
+    parts = ("header", "footer", "#attention pre", "#changes", "#grid", "#timeline", "#cache")
+    for part in (*parts, "dialog h2", "dialog dl", "dialog .tail", ".layers td"):
         expect(page.locator(part).first).to_contain_text('<img src=x onerror="window.pwned=1"></script>')
     assert page.evaluate("[window.pwned, document.images.length]") == [None, 0]
+    assert not page.locator("a:not([href^='#'])").count()
 
 
 def test_a_run_that_was_interrupted_at_once(show):
@@ -136,4 +101,4 @@ def test_continuations_stand_side_by_side_as_text(show):
     page = show(run(variant("chat", kl=0.05, tokens_per_second=40.0, continuations=texts)))
     expect(page.locator(".cell")).to_contain_text("KL 0.05")
     page.click(".cell")
-    expect(page.locator("#detail td.prose")).to_have_text(texts)
+    expect(page.locator(".prose td")).to_have_text(texts)
