@@ -24,7 +24,7 @@ class Comparison(NamedTuple):
 
 def compare_outputs(first: Store, second: Store, thresholds: Thresholds) -> Comparison:
     models, past = sorted({*models_in(first), *models_in(second)}), PastRuns(second)
-    compared = []
+    compared: list[Change] = []
     for before, after in zip(read_holdings(first, models), read_holdings(second, models), strict=True):
         if errors := [*before.errors.values(), *after.errors.values()]:
             raise UsageError(f"{before.model} cannot be compared. {errors[0]}")
