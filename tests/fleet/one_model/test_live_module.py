@@ -91,9 +91,9 @@ def test_a_scripts_own_classes_reach_a_cluster_and_a_second_process_does_no_work
     (tmp_path / "layers.py").write_text(LAYERS)
 
     def run_script(text, seed):
-        (tmp_path / f"train{seed}.py").write_text(text)
+        (tmp_path / "train.py").write_text(text)
         done = subprocess.run(
-            [sys.executable, f"train{seed}.py", output, ray_cluster.address],
+            [sys.executable, "train.py", output, ray_cluster.address],
             env={**os.environ, "PYTHONPATH": str(REPOSITORY), "PYTHONHASHSEED": seed},
             capture_output=True,
             text=True,
