@@ -10,7 +10,7 @@ from pipeline.runtime.judging.figures import Metrics
 
 def rejection_log(order: Order, attempt: Attempt, stop: Stop) -> str:
     generates = bool(attempt.prepared and attempt.prepared.recorded)
-    lines = [f"Tolerance: {_listed(order.limits(generates=generates))}"]
+    lines = [f"Tolerance: {_listed(order.limits(generates=generates))}"] if attempt.graphs else []
     for name, made in attempt.graphs.items():
         if made.measured:
             where = made.measured.validated_on or "a CPU, emulated"
