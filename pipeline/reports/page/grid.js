@@ -42,7 +42,7 @@ function cell(variant) {
   const reference = variant.facts["PyTorch's score"]; // all that a refused checkpoint has
   const speed = rate ? `${rate} tokens/s` : latency;
   const figures = [error && `error ${error}`, kl && `KL ${kl}`, size, speed, speedup].filter(Boolean);
-  if (!figures.length) figures.push(variant.stage ? `in ${variant.stage}` : "not published");
+  if (!figures.length) figures.push(variant.stage ? `stopped in ${variant.stage}` : "not published");
   const link = linkTo(
     { variant: nameOf(variant) },
     { class: `cell ${variant.status}` },

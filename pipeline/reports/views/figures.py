@@ -66,7 +66,7 @@ _SCORES = ("task_score", "reference_score")  # these run as their metric does
 
 
 def facts(row: VariantRow) -> dict[str, str]:
-    """Those that it has, by name. One that misses its limit has the digits to show that."""
+    """Those that it has, by name. One that rounding would bring within its limit has more digits."""
     texts = {figure.name: _text(figure, row) for figure in _FIGURES}
     return {name: text for name, text in texts.items() if text != ABSENT}
 
@@ -95,13 +95,16 @@ def release_id(release: str | None) -> str:
 
 
 def _text(figure: Figure, row: VariantRow) -> str:
+    text = figure.text(row)
     if figure.column != "task_drop" and _is_missed(figure, row):
-        return _exact(figure, getattr(row, figure.column))
-    return figure.text(row)
+        rounded = float(text.replace(",", "").replace("%", "e-2"))
+        if _is_within(figure, row, rounded):
+            return _exact(figure, getattr(row, figure.column))
+    return text
 
 
 def _exact(figure: Figure, value: float) -> str:
-    return f"{100 * value:.4g}%" if figure.column in _SHARES else f"{value:.6g}"
+    return f"{100 * value:.6g}%" if figure.column in _SHARES else f"{value:.6g}"
 
 
 def _is_held_up(figure: Figure, row: VariantRow) -> bool:
@@ -110,7 +113,10 @@ def _is_held_up(figure: Figure, row: VariantRow) -> bool:
 
 def _is_missed(figure: Figure, row: VariantRow) -> bool:
     """The gate has the last word: nothing of a variant that passed is marked."""
-    value, limit = getattr(row, figure.column), row.limits.get(figure.column)
-    if row.ok or value is None or limit is None:
-        return False
-    return not (value >= limit if _is_held_up(figure, row) else value <= limit)
+    value = getattr(row, figure.column)
+    return not (row.ok or value is None or figure.column not in row.limits or _is_within(figure, row, value))
+
+
+def _is_within(figure: Figure, row: VariantRow, value: float) -> bool:
+    limit = row.limits[figure.column]
+    return value >= limit if _is_held_up(figure, row) else value <= limit

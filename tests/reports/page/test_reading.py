@@ -38,9 +38,9 @@ def test_the_score_the_speedup_and_the_recommendation(show):
 def test_a_refused_checkpoint_shows_pytorchs_score(show):
     figures = {"task_metric": "accuracy", "reference_score": 0.1, "limits": {"reference_score": 0.9}}
     page = show(run(variant(status="rejected", failed_stage="score", **figures)))
-    expect(page.locator(".cell")).to_contain_text("accuracy 0.1 in PyTorch")
+    expect(page.locator(".cell")).to_contain_text("accuracy 0.1000 in PyTorch")
     page.click(".cell")
-    expect(page.locator(".missed dd")).to_have_text("0.1missed: at least 0.9")
+    expect(page.locator(".missed dd")).to_have_text("0.1000missed: at least 0.9")
 
 
 def test_limits_stand_beside_figures_and_a_near_miss_can_be_seen(show):
