@@ -40,7 +40,7 @@ class Supervisor:
         self._libraries: list[str] = []
 
     def run(self, request: Request, timeout: float, memory_limit: int) -> Execution:
-        self._log.truncate(0)
+        self._log.truncate(self._log.seek(0))  # the child shares the offset
         outcome = Execution(Failure("lost", "it was not run"), started_at=time.time())
         # The server will need these for the next child in any case, so this one does not import them too.
         if self._want(name for code in codes_in(request.stage) for name in code.packages):

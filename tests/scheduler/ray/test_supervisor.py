@@ -78,3 +78,11 @@ def test_a_native_library_among_a_stages_files_counts_as_code(stages, tmp_path, 
     workspace.open(stages.add(tmp_path / "files"))
     workspace.close()
     assert traces.code_has_run == is_code
+
+
+def test_a_stages_log_starts_with_its_own_output(server, fleet):
+    for name in "ab":
+        with_data(fleet, "print(place, 'speaks')\nreturn 2", name, place=name)
+    assert fleet.run().ok
+    logs = [path.read_text() for path in fleet.out.glob("runs/*/logs/**/*.log")]
+    assert sorted(log.strip() for log in logs if "speaks" in log) == ["a speaks", "b speaks"]
