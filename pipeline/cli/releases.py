@@ -110,9 +110,10 @@ def rollback(
     store = open_store(output, buckets_of(zoo))
     if precision and not target:
         raise UsageError("--precision names a variant only together with --target", "Give both, or neither.")
+    notes: list[str] = []
     if precision and target:
         variant = Variant(model, target, precision)
-        moves, notes = {variant: roll_back(store, variant, release)}, []
+        moves = {variant: roll_back(store, variant, release)}
     else:
         moves, notes = roll_back_model(store, model, target, release, partial=partial)
     recommended = leave_what_is_withdrawn(store, model)

@@ -87,7 +87,7 @@ async def _round_weights(
             metric=metric,
             is_alone=prepared.name == ONLY_GRAPH,
             aim=(aim := _aim(model, prepared, precision)),
-            labels=aim and _calibration_labels(prepared),
+            labels=_calibration_labels(prepared) if aim else None,
         )
     return await steps.run(stage, precision=precision)
 
@@ -135,7 +135,7 @@ async def _audition(
     folders = (tried_on, "calibration-shapes") if has_data else ("validation", "shapes")
     samples, corners = map(prepared.samples.artifact.subfolder, folders)
     aim = _aim(model, prepared, precision)
-    labels = aim and _calibration_labels(prepared)
+    labels = _calibration_labels(prepared) if aim else None
     stage = Rehearse(prepared.rewritten.artifact, prepared.signature, ranges, samples, corners, labels)
     tolerance = model.tolerance[precision]
     if not tolerance.search and model.calibration.method != "auto":

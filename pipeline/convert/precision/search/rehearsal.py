@@ -42,7 +42,7 @@ def with_labels(
     def digests(batch: Batch) -> list[Any]:
         return [digest_of_arrays(sample.arrays.values()) for sample in rebatcher.samples(batch)]
 
-    known = {}
+    known: dict[Any, Any] = {}
     for own, batch in zip(labels, origin, strict=False):
         known |= dict(zip(digests(batch), own, strict=False))
     return [Question.of(batch, [known.get(digest) for digest in digests(batch)]) for batch in batches]

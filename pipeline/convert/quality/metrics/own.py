@@ -37,7 +37,7 @@ class OwnMetric(Scorer):
 
         def gathered(name: str, kept: np.ndarray) -> Any:
             """Always copies, which the function may change."""
-            arrays = [rows[index][name] for index in np.flatnonzero(kept)]
+            arrays = [rows[index][name] for index in np.flatnonzero(kept).tolist()]
             if arrays[0].dtype.kind == "U":
                 return [array.tolist() for array in arrays]
             return np.stack(arrays) if is_even[name] else [array.copy() for array in arrays]

@@ -31,7 +31,7 @@ def save_rows(folder: Path, rows: Rows) -> None:
         arrays[f"values{position}"] = np.concatenate([row[name].ravel() for row in rows])
         arrays[f"shapes{position}"] = np.array([row[name].shape for row in rows], np.int64)
     folder.mkdir(parents=True, exist_ok=True)
-    np.savez(folder / _FILE, **arrays)
+    np.savez(folder / _FILE, allow_pickle=False, **arrays)
 
 
 def load_rows(folder: Path) -> list[Row]:

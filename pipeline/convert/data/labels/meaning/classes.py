@@ -114,9 +114,9 @@ class Classes:
         if self.names and not (are_synsets and not known.stated):
             return self._use(self.names)
         if not known.folders and 2 * sum(number_in(key) is not None for key in found) > len(found):
-            names = some(sorted(key for key in found if number_in(key) is None))
+            words = some(sorted(key for key in found if number_in(key) is None))
             raise SampleError(
-                f"its labels mix numbers and names, such as {names}",
+                f"its labels mix numbers and names, such as {words}",
                 "Correct them, or list all in `data.labels.classes`.",
             )
         others = {_key(name) for name in known.in_calibration}

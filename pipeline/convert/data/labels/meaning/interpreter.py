@@ -37,7 +37,7 @@ class Interpreter:
         self.kind = kind
         self._labels, self._preprocess = labels, preprocess
         self._aligner = Aligner(preprocess, encoder.layout) if preprocess else None
-        self._framing = cache(partial(framing, encoder.preprocessor))
+        self._framing = cache(partial(framing, encoder.preprocessor)) if encoder.preprocessor else None
         self._are_flags = kind == "multi_label" and self._all_are_flags()
         values = self._class_values() if not self._are_flags else ()
         self.classes = Classes(set(values), known if self._has_classes else Known())
@@ -121,7 +121,9 @@ class Interpreter:
 
     def _frame(self, raw: Any) -> Frame | None:
         """None for arrays that are the model's inputs already."""
-        return None if raw is None else self._framing(*reversed(read_image(raw, "L").size))
+        if raw is None or self._framing is None:
+            return None
+        return self._framing(*reversed(read_image(raw, "L").size))
 
     def _mask(self, mask: np.ndarray, raw: Any) -> np.ndarray:
         if self._are_black_and_white:
