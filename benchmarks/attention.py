@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 from onnxscript import optimizer
 
-from pipeline.convert.engine.dialects import get_dialect
-from pipeline.convert.graph.passes.cleanup import clean_up
+from pipeline.conversion.engine.dialects import get_dialect
+from pipeline.conversion.graph.passes.cleanup import clean_up
 from pipeline.core.batches import Arrays
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import Signature

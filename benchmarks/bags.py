@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from pipeline.convert.checkpoint.module.network import Network
-from pipeline.convert.graph.export.tracing import trace
-from pipeline.convert.graph.passes.cleanup import clean_up
+from pipeline.conversion.checkpoint.module.network import Network
+from pipeline.conversion.graph.export.tracing import trace
+from pipeline.conversion.graph.passes.cleanup import clean_up
 from tests.support.models import session_of, signature_of
 
 ROWS, WIDTH, IDS_IN_A_BAG = 100_000, 64, 20

@@ -24,7 +24,7 @@ import torch
 from families import from_timm, from_torchvision, from_transformers
 from families.trying import PEER, TARGETS, Outcome, convert, export_and_build
 
-import pipeline.convert
+import pipeline.conversion
 
 LIBRARIES = {"transformers": from_transformers, "timm": from_timm, "torchvision": from_torchvision}
 MODELS = [f"{library}/{name}" for library, module in LIBRARIES.items() for name in module.FAMILIES]
@@ -93,7 +93,7 @@ def try_in_a_child(model: str, columns: list[str], results: Results, timeout: fl
 def warm_up() -> None:
     """Pays for the imports and the exporter's tables once, and not in each child."""
     torch.set_num_threads(1)
-    for module in pkgutil.walk_packages(pipeline.convert.__path__, "pipeline.convert."):
+    for module in pkgutil.walk_packages(pipeline.conversion.__path__, "pipeline.conversion."):
         if "vulkan" not in module.name:
             importlib.import_module(module.name)
     for name in ("tensorrt_rtx", "transformers.modeling_utils", "transformers.models.auto.processing_auto"):

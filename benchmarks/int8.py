@@ -1,7 +1,7 @@
 """Our int8 beside ModelOpt's and ONNX Runtime's, on the same ONNX files and samples: make bench-int8.
 
 Each job (a model and a tool) leaves a result in --work, and only missing results are measured, so the
-benchmark can be run in parts. Ours are measured again when pipeline/convert has changed. `--again`
+benchmark can be run in parts. Ours are measured again when pipeline/conversion has changed. `--again`
 measures the selected jobs anew.
 """
 
@@ -77,7 +77,7 @@ def run_tool(job: str, folder: Path, out: Path) -> dict[str, Any]:
 
 def accuracy(name: str, folder: Path, out: Path, threads: int) -> dict[str, Any]:
     """Against PyTorch on the held-out samples, with every tool's graph run as it is written."""
-    from pipeline.convert.validate.measure import measure
+    from pipeline.conversion.validate.measure import measure
     from pipeline.runtime.judging.verdict import headline, judge
     from pipeline.runtime.runners.emulation import faithful_session
 
@@ -87,8 +87,8 @@ def accuracy(name: str, folder: Path, out: Path, threads: int) -> dict[str, Any]
 
 
 def engine_bytes(folder: Path, out: Path) -> int:
-    from pipeline.convert.engine import builders
-    from pipeline.convert.engine.request import BuildRequest
+    from pipeline.conversion.engine import builders
+    from pipeline.conversion.engine.request import BuildRequest
     from pipeline.core.signature import Signature
 
     request = BuildRequest(
@@ -117,7 +117,7 @@ def run_job(name: str, job: str, folder: Path, threads: int, steps: list[str]) -
 
 
 def code_digest() -> str:
-    return digest_of([file.read_text() for file in sorted((ROOT / "pipeline" / "convert").rglob("*.py"))])
+    return digest_of([file.read_text() for file in sorted((ROOT / "pipeline" / "conversion").rglob("*.py"))])
 
 
 def in_child(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -43,7 +43,7 @@ def zoo_model(name: str, samples: int) -> Model:
 
 def prepare_model(name: str, folder: Path, threads: int) -> None:
     """Writes a folder for each part, and then `logits.json` to show that it is done."""
-    from pipeline.convert.data.steps import sample
+    from pipeline.conversion.data.steps import sample
     from pipeline.core.tasks import ONLY_GRAPH
     from tests.support.stages import LocalStages
 

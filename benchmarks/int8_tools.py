@@ -28,7 +28,7 @@ def ours(
     precision: str = "int8",
 ) -> dict[str, Any]:
     """The recipe's own step: the calibrate, rehearse, quantize and lower stages."""
-    from pipeline.convert.precision.steps import lower
+    from pipeline.conversion.precision.steps import lower
     from tests.support.stages import LocalStages
 
     model, prepared = pickle.loads((samples.parent / "prepared.pickle").read_bytes())
@@ -45,8 +45,8 @@ def ours(
 
 def calibration_pass(folder: Path, samples: Path, out: Path, threads: int) -> dict[str, Any]:
     """The pass and plain inference, each with its loading, taking turns. The better of two rounds counts."""
-    from pipeline.convert.precision.calibrate.calibration import calibrate
-    from pipeline.convert.precision.rebatch import Rebatcher
+    from pipeline.conversion.precision.calibrate.calibration import calibrate
+    from pipeline.conversion.precision.rebatch import Rebatcher
     from pipeline.core.batches import read_batches
     from pipeline.core.signature import Signature
     from pipeline.runtime.graph.storage import load_graph

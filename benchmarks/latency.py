@@ -24,7 +24,7 @@ from benchmarks.int8 import code_digest, in_child  # noqa: E402
 from benchmarks.int8_models import MODELS, prepare_model, zoo_model  # noqa: E402
 from benchmarks.int8_tools import ours  # noqa: E402
 from benchmarks.latency_peers import optimize, quantize  # noqa: E402
-from pipeline.convert.validate.measure import measure  # noqa: E402
+from pipeline.conversion.validate.measure import measure  # noqa: E402
 from pipeline.core.batches import Arrays, read_batches  # noqa: E402
 from pipeline.runtime.judging.verdict import headline, judge  # noqa: E402
 from pipeline.runtime.runners.onnxruntime import Session  # noqa: E402

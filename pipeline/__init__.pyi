@@ -1,3 +1,4 @@
+from pipeline.api import convert as convert
 from pipeline.api import load_zoo as load_zoo
 from pipeline.api import plan as plan
 from pipeline.api import run as run

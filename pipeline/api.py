@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.convert.engine.dialects import pass_names
+from pipeline.conversion.engine.dialects import pass_names
 from pipeline.core.errors import StoreError, UsageError
 from pipeline.fleet.one_model.from_memory import FromMemory
 from pipeline.fleet.one_model.run import convert_one, reworded

@@ -117,8 +117,8 @@ def publish(stages, out):
 
 @pytest.fixture
 def service(fleet, in_process, monkeypatch):
-    from pipeline.convert.speed import time_stage
-    from pipeline.convert.validate import validate_stage
+    from pipeline.conversion.speed import time_stage
+    from pipeline.conversion.validate import validate_stage
     from tests.support.service import Service
 
     service = Service(fleet)

@@ -13,11 +13,11 @@ from typing import Any
 import wrapt
 
 _ESSENTIAL = (
-    ("pipeline.convert.graph.export.tracing", "_export"),
-    ("pipeline.convert.checkpoint.module.network", "Network.run"),
+    ("pipeline.conversion.graph.export.tracing", "_export"),
+    ("pipeline.conversion.checkpoint.module.network", "Network.run"),
     ("onnxruntime", "InferenceSession.__init__"),
     ("onnxruntime", "InferenceSession.run"),
-    ("pipeline.convert.engine.tensorrt.build", "_build_plan"),
+    ("pipeline.conversion.engine.tensorrt.build", "_build_plan"),
 )
 _stages: list[str] = []
 

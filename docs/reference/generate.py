@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pipeline.convert.engine.dialects import pass_names
+from pipeline.conversion.engine.dialects import pass_names
 from pipeline.zoo.json_schema import zoo_json_schema
 
 NOTICE = "<!-- `make docs` writes this page from {}. Make your changes there. -->\n\n"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from pipeline.cli.parameters import ZooFile, argument
-from pipeline.convert.engine.dialects import pass_names
+from pipeline.conversion.engine.dialects import pass_names
 
 
 def init(folder: Annotated[Path, argument("DIR", "The folder to write it to.")] = Path()) -> None:

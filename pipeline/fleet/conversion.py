@@ -5,12 +5,12 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
 
-from pipeline.convert import recipe
-from pipeline.convert.attempt import Attempt, Order, PreparedModel, Stop
-from pipeline.convert.context import StartOverError, Steps
-from pipeline.convert.release.inputs import describe_inputs
-from pipeline.convert.release.standing import Published, Standing
-from pipeline.convert.release.steps import Settled, ThisRun
+from pipeline.conversion import recipe
+from pipeline.conversion.attempt import Attempt, Order, PreparedModel, Stop
+from pipeline.conversion.context import StartOverError, Steps
+from pipeline.conversion.release.inputs import describe_inputs
+from pipeline.conversion.release.standing import Published, Standing
+from pipeline.conversion.release.steps import Settled, ThisRun
 from pipeline.core.errors import FleetError
 from pipeline.core.variants import Variant
 from pipeline.fleet.expansion import Listed

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pipeline.convert.release.recommend import LEAST_GAIN
+from pipeline.conversion.release.recommend import LEAST_GAIN
 from pipeline.core.precisions import EXACT, PRECISIONS
 from pipeline.core.variants import Precision
 from pipeline.reports.rows import VariantRow

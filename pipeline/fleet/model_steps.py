@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from pipeline.convert.context import StageFailedError, StartOverError, Taken
+from pipeline.conversion.context import StageFailedError, StartOverError, Taken
 from pipeline.core.errors import FleetError
 from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.core.variants import Precision

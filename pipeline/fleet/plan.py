@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pipeline.convert.release.steps import ThisRun
+from pipeline.conversion.release.steps import ThisRun
 from pipeline.fleet.conversion import convert_all
 from pipeline.fleet.expansion import list_models
 from pipeline.reports.rows import SHARED_WITH, LayerRow, StageRow, VariantRow

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.convert.release.inputs import inputs_digest
-from pipeline.convert.release.standing import Published, Standing
-from pipeline.convert.release.withdrawals import (
+from pipeline.conversion.release.inputs import inputs_digest
+from pipeline.conversion.release.standing import Published, Standing
+from pipeline.conversion.release.withdrawals import (
     Withdrawal,
     is_withdrawn,
     merged,

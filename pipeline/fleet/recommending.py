@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from pipeline.convert.release.recommend import Candidate, choose
-from pipeline.convert.release.standing import Standing
-from pipeline.convert.release.steps import ThisRun
-from pipeline.convert.release.withdrawals import same_checkpoint
+from pipeline.conversion.release.recommend import Candidate, choose
+from pipeline.conversion.release.standing import Standing
+from pipeline.conversion.release.steps import ThisRun
+from pipeline.conversion.release.withdrawals import same_checkpoint
 from pipeline.core.variants import Precision
 from pipeline.fleet.published import InService
 from pipeline.reports.release_row import release_row

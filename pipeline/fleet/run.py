@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from pipeline.convert.release.steps import ThisRun
+from pipeline.conversion.release.steps import ThisRun
 from pipeline.core.errors import StoreError
 from pipeline.core.variants import Variant
 from pipeline.core.wording import some_of

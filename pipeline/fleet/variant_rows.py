@@ -2,11 +2,11 @@
 
 from dataclasses import astuple
 
-from pipeline.convert.attempt import Attempt, Made, Order
-from pipeline.convert.precision.lower_stage import Lower
-from pipeline.convert.quality.steps import too_few_to_tell
-from pipeline.convert.release.golden.steps import UNPROVABLE
-from pipeline.convert.release.steps import Settled
+from pipeline.conversion.attempt import Attempt, Made, Order
+from pipeline.conversion.precision.lower_stage import Lower
+from pipeline.conversion.quality.steps import too_few_to_tell
+from pipeline.conversion.release.golden.steps import UNPROVABLE
+from pipeline.conversion.release.steps import Settled
 from pipeline.core.tasks import ONLY_GRAPH
 from pipeline.fleet.discretion import hiding_args
 from pipeline.reports.release_row import (

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Literal
 
-from pipeline.convert.engine.probe_stage import Probe
-from pipeline.convert.engine.steps import pin_of
-from pipeline.convert.release.inputs import library_versions
+from pipeline.conversion.engine.probe_stage import Probe
+from pipeline.conversion.engine.steps import pin_of
+from pipeline.conversion.release.inputs import library_versions
 from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError
 from pipeline.core.installed import installed_version

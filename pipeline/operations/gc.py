@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from pipeline.convert.release.withdrawals import read_withdrawals, unrecorded
+from pipeline.conversion.release.withdrawals import read_withdrawals, unrecorded
 from pipeline.core.errors import UsageError
 from pipeline.core.filenames import MANIFEST_FILE
 from pipeline.core.variants import Variant

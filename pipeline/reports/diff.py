@@ -7,7 +7,7 @@ from itertools import islice
 
 from rich.text import Text
 
-from pipeline.convert.release.withdrawals import read_withdrawals
+from pipeline.conversion.release.withdrawals import read_withdrawals
 from pipeline.core import wording
 from pipeline.core.errors import FleetError
 from pipeline.core.variants import Variant

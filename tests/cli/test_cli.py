@@ -1,5 +1,6 @@
 import json
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -191,3 +192,7 @@ def test_the_job_script_finds_its_zoo(fleet, arguments, variable, zoo):
     done = subprocess.run(script, cwd=fleet.folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 2 and f"/{zoo}. " in done.stderr.splitlines()[-1]
     assert ("warning: no zoo is named" in done.stderr) == (variable is None)
+
+
+def test_no_submodule_has_a_public_name_since_importing_it_would_take_that_name():
+    assert {module.name for module in pkgutil.iter_modules(pipeline.__path__)}.isdisjoint(pipeline.__all__)

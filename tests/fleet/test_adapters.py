@@ -8,8 +8,8 @@ import torch
 from peft import LoraConfig
 
 import pipeline
-from pipeline.convert.checkpoint import loading
-from pipeline.convert.release.withdrawals import Withdrawal
+from pipeline.conversion.checkpoint import loading
+from pipeline.conversion.release.withdrawals import Withdrawal
 from pipeline.core.variants import Variant
 from pipeline.operations.rollback.variant import roll_back
 from pipeline.reports.diff import compare

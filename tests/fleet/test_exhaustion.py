@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from pipeline.convert.data.samples_stage import Samples
+from pipeline.conversion.data.samples_stage import Samples
 from pipeline.core.errors import StoreError
 from pipeline.store.folder import explained
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 import pipeline
-from pipeline.convert.release.standing import Published, Standing
-from pipeline.convert.release.steps import ThisRun
+from pipeline.conversion.release.standing import Published, Standing
+from pipeline.conversion.release.steps import ThisRun
 from pipeline.core.errors import ModelError, UsageError
 from pipeline.fleet.published import InService
 from pipeline.fleet.recommending import recommend

@@ -149,7 +149,7 @@ def test_a_scalar_is_served_with_one_axis(publish, out, repository, text, scalar
 
 def test_an_earlier_plan_with_a_true_scalar_is_refused(publish, out, repository, monkeypatch):
     for module in ("build", "parsing"):
-        monkeypatch.setattr(f"pipeline.convert.engine.tensorrt.{module}.scalars_of", lambda graph: [])
+        monkeypatch.setattr(f"pipeline.conversion.engine.tensorrt.{module}.scalars_of", lambda graph: [])
     scaled = graph("g (float[batch, 3] x, float s) => (float[batch, 3] y) { y = Mul(x, s) }")
     publish({"text": graph(TOKENS.replace("tokens", "3")), "image": scaled}, backend="tensorrt")
     result = ship(out, repository)

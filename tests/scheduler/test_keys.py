@@ -38,10 +38,10 @@ def test_each_part_is_the_digest_of_its_json_even_where_python_takes_values_for_
 def test_an_edit_to_our_code_changes_the_keys_of_the_stages_that_use_it_and_no_others(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "pipeline", ignore=shutil.ignore_patterns("__pycache__"))
     script = """
-from pipeline.convert.engine import build_stage
-from pipeline.convert.graph.export import export_stage
+from pipeline.conversion.engine import build_stage
+from pipeline.conversion.graph.export import export_stage
 from pipeline.scheduler import implementation
-from pipeline.convert.precision.search import quantize_stage
+from pipeline.conversion.precision.search import quantize_stage
 for stage in (build_stage.Build, export_stage.Export, quantize_stage.Quantize):
     print(stage.name, implementation.implementation_digest(stage))
 """
@@ -53,8 +53,8 @@ for stage in (build_stage.Build, export_stage.Export, quantize_stage.Quantize):
     before = digests()
     for files, stages in [
         (["reports/views/html.py", "store/s3.py", "cli/convert.py"], set()),
-        (["convert/precision/quantize/smoothing.py"], {"quantize"}),
-        (["convert/engine/tensorrt/build.py"], {"build"}),
+        (["conversion/precision/quantize/smoothing.py"], {"quantize"}),
+        (["conversion/engine/tensorrt/build.py"], {"build"}),
     ]:
         for file in files:
             with (tmp_path / "pipeline" / file).open("a") as source:

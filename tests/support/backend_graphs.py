@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from pipeline.convert.engine.request import BuildRequest
+from pipeline.conversion.engine.request import BuildRequest
 from pipeline.core.signature import DimRange, Signature, TensorSpec
 
 ONE_PROFILE = ({"batch": DimRange(1, 4, 8)},)

@@ -1,10 +1,10 @@
 """One model taken through the stages in this process, as a run would take it."""
 
 from pipeline.api import load_zoo
-from pipeline.convert.attempt import Order
-from pipeline.convert.engine.steps import TargetNodes, build
-from pipeline.convert.precision.steps import lower
-from pipeline.convert.validate.steps import check
+from pipeline.conversion.attempt import Order
+from pipeline.conversion.engine.steps import TargetNodes, build
+from pipeline.conversion.precision.steps import lower
+from pipeline.conversion.validate.steps import check
 from pipeline.core.tolerance import Limits
 from pipeline.core.variants import Variant
 from pipeline.runtime.judging.verdict import judge

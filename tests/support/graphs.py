@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from pipeline.convert.engine.dialects import get_dialect
-from pipeline.convert.graph.passes.attention.empty_rows import zero_fully_masked_rows
-from pipeline.convert.graph.passes.convolutions import drop_stand_in_biases
+from pipeline.conversion.engine.dialects import get_dialect
+from pipeline.conversion.graph.passes.attention.empty_rows import zero_fully_masked_rows
+from pipeline.conversion.graph.passes.convolutions import drop_stand_in_biases
 from pipeline.runtime.runners.onnxruntime import Session
 
 

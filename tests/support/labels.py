@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.convert.data.labels.steps import labelled
-from pipeline.convert.data.steps import sample
+from pipeline.conversion.data.labels.steps import labelled
+from pipeline.conversion.data.steps import sample
 from pipeline.core.batches import read_batches
 from pipeline.core.labels import read_labels
 from pipeline.core.tasks import ONLY_GRAPH

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from pipeline.convert.checkpoint.loading import load_network
-from pipeline.convert.checkpoint.source import Loading, Source
-from pipeline.convert.graph.export.tracing import trace
+from pipeline.conversion.checkpoint.loading import load_network
+from pipeline.conversion.checkpoint.source import Loading, Source
+from pipeline.conversion.graph.export.tracing import trace
 from pipeline.core.batches import read_batches
 from pipeline.core.made_up import made_up_inputs
 from pipeline.core.signature import DimRange, Signature, TensorSpec, dims_in

@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from pipeline.convert.attempt import Order
-from pipeline.convert.engine import builders
-from pipeline.convert.engine.request import BuildRequest
-from pipeline.convert.graph.names import MODULE_KEY
-from pipeline.convert.precision.steps import lower
-from pipeline.convert.validate.check_stage import Check
-from pipeline.convert.validate.steps import diagnose, gather_evidence
+from pipeline.conversion.attempt import Order
+from pipeline.conversion.engine import builders
+from pipeline.conversion.engine.request import BuildRequest
+from pipeline.conversion.graph.names import MODULE_KEY
+from pipeline.conversion.precision.steps import lower
+from pipeline.conversion.validate.check_stage import Check
+from pipeline.conversion.validate.steps import diagnose, gather_evidence
 from pipeline.core.signature import Signature
 from pipeline.core.variants import Variant
 from pipeline.runtime.graph.storage import GRAPH_FILE, load_graph

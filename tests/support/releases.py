@@ -7,10 +7,10 @@ import shutil
 
 import onnx
 
-from pipeline.convert.engine.build_stage import Build
-from pipeline.convert.engine.probe_stage import Probe
-from pipeline.convert.release.golden.golden_stage import SampledGolden
-from pipeline.convert.validate.measure import measure
+from pipeline.conversion.engine.build_stage import Build
+from pipeline.conversion.engine.probe_stage import Probe
+from pipeline.conversion.release.golden.golden_stage import SampledGolden
+from pipeline.conversion.validate.measure import measure
 from pipeline.core.backends import TRAITS
 from pipeline.core.batches import Batch, write_batches
 from pipeline.core.made_up import made_up_inputs

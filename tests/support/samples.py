@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.convert.data.samples_stage import DataEntry
-from pipeline.convert.data.steps import sample
+from pipeline.conversion.data.samples_stage import DataEntry
+from pipeline.conversion.data.steps import sample
 from pipeline.core.batches import read_batches
 from pipeline.core.signature import DimRange, Signature, TensorSpec
 from pipeline.core.tasks import ONLY_GRAPH

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.convert.quality.metrics.scoring import scorer_for
+from pipeline.conversion.quality.metrics.scoring import scorer_for
 from pipeline.core.batches import Batch
 
 

@@ -3,7 +3,7 @@ from contextlib import closing
 from pathlib import Path
 from unittest.mock import AsyncMock
 
-from pipeline.convert.recipe import prepare
+from pipeline.conversion.recipe import prepare
 from pipeline.fleet.model_steps import ModelSteps
 from pipeline.scheduler.cache import Cache
 from pipeline.scheduler.execution import Execution, run_stage

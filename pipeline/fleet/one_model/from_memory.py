@@ -30,7 +30,7 @@ class FromMemory:
             if example is not None:
                 raise UsageError("`example_inputs` is for a live module", "For a file, give `inputs`.")
             return os.fspath(self._source), keys
-        from pipeline.convert.checkpoint.live import examples, pickling
+        from pipeline.conversion.checkpoint.live import examples, pickling
 
         module = pickling.plain_module(self._source)
         if example is not None:
@@ -43,7 +43,7 @@ class FromMemory:
     def samples(self, data: Any, option: str) -> Any:
         if data is None or _is_path(data):
             return data
-        from pipeline.convert.checkpoint.live import examples
+        from pipeline.conversion.checkpoint.live import examples
 
         arrays: dict[str, Any] = examples.samples(data, option)
         return self._saved(option, ".npz", lambda file: np.savez(file, **arrays))
@@ -55,7 +55,7 @@ class FromMemory:
             )
         if not hasattr(labels, "__array__"):
             return labels
-        from pipeline.convert.checkpoint.live import examples
+        from pipeline.conversion.checkpoint.live import examples
 
         return self._saved("labels", ".npy", lambda file: np.save(file, examples.labels(labels)))
 
@@ -79,6 +79,6 @@ def _is_path(value: Any) -> bool:
 def _usual_name(source: Any) -> str:
     if _is_path(source):
         return name_of(os.fspath(source))
-    from pipeline.convert.checkpoint.live import pickling
+    from pipeline.conversion.checkpoint.live import pickling
 
     return type(pickling.plain_module(source)).__name__.lower()

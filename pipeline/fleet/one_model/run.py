@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 
-from pipeline.convert.engine.dialects import pass_names
+from pipeline.conversion.engine.dialects import pass_names
 from pipeline.core.errors import UsageError, ZooError
 from pipeline.fleet.one_model import own_folder
 from pipeline.fleet.run import run_zoo

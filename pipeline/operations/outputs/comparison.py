@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pipeline.convert.release.withdrawals import same_checkpoint
+from pipeline.conversion.release.withdrawals import same_checkpoint
 from pipeline.core.errors import UsageError
 from pipeline.core.variants import Variant
 from pipeline.operations.outputs import objections

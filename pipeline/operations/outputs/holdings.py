@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from pipeline.convert.release.withdrawals import Withdrawal, merged, read_withdrawals, unrecorded
+from pipeline.conversion.release.withdrawals import Withdrawal, merged, read_withdrawals, unrecorded
 from pipeline.core.errors import FleetError, NotFoundError, UsageError
 from pipeline.core.variants import Variant
 from pipeline.core.wording import some_of

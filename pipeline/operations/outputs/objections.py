@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pipeline.convert.quality.gates import past_the_current
-from pipeline.convert.release.compatibility import input_breaks, output_breaks
-from pipeline.convert.release.servers import gpu_changes, software_changes
-from pipeline.convert.release.withdrawals import Withdrawal, checkpoint_in
+from pipeline.conversion.quality.gates import past_the_current
+from pipeline.conversion.release.compatibility import input_breaks, output_breaks
+from pipeline.conversion.release.servers import gpu_changes, software_changes
+from pipeline.conversion.release.withdrawals import Withdrawal, checkpoint_in
 from pipeline.core.backends import TRAITS
 from pipeline.core.scores import TaskScore
 from pipeline.core.signature import OutputSpec, Signature

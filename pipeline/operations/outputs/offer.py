@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pipeline.convert.release.withdrawals import Withdrawal, withdraw
+from pipeline.conversion.release.withdrawals import Withdrawal, withdraw
 from pipeline.core import wording
 from pipeline.core.errors import FleetError
 from pipeline.operations.outputs import objections

@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pipeline.convert.release.withdrawals import Withdrawal, is_withdrawn, merged, record
+from pipeline.conversion.release.withdrawals import Withdrawal, is_withdrawn, merged, record
 from pipeline.core.errors import FleetError, UsageError
 from pipeline.core.variants import Variant
 from pipeline.operations.outputs.copying import copy_file

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from pipeline.convert.release.withdrawals import checkpoint_of, is_withdrawn
+from pipeline.conversion.release.withdrawals import checkpoint_of, is_withdrawn
 from pipeline.core.variants import Precision, Status
 from pipeline.operations.outputs.holdings import Holding, Served, models_in, read_holdings
 from pipeline.reports.past_runs import PastRuns

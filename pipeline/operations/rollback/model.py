@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pipeline.convert.release.withdrawals import is_withdrawn, read_withdrawals, same_checkpoint
+from pipeline.conversion.release.withdrawals import is_withdrawn, read_withdrawals, same_checkpoint
 from pipeline.core.errors import FleetError, UsageError
 from pipeline.core.variants import Variant
 from pipeline.operations.rollback.variant import Rollback, named

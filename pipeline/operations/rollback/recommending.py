@@ -3,8 +3,8 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from pipeline.convert.release.recommend import Candidate, choose
-from pipeline.convert.release.withdrawals import same_checkpoint
+from pipeline.conversion.release.recommend import Candidate, choose
+from pipeline.conversion.release.withdrawals import same_checkpoint
 from pipeline.core.errors import NotFoundError
 from pipeline.core.variants import Variant
 from pipeline.operations.rollback.variant import still_serving

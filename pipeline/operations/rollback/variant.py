@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from pipeline.convert.release.withdrawals import (
+from pipeline.conversion.release.withdrawals import (
     Withdrawal,
     checkpoint_in,
     is_withdrawn,

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.convert.release.withdrawals import is_withdrawn, read_withdrawals
+from pipeline.conversion.release.withdrawals import is_withdrawn, read_withdrawals
 from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError, NotFoundError, UsageError
 from pipeline.core.tasks import Generating, folder_of

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import pipeline
-from pipeline.api import convert
+from pipeline import convert
 from pipeline.core.errors import UsageError
 from pipeline.operations.gc import collect
 from pipeline.reports.past_runs import PastRuns

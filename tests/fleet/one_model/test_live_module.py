@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import pipeline
-from pipeline.api import convert
-from pipeline.convert.checkpoint.live import examples, pickling
+from pipeline import convert
+from pipeline.conversion.checkpoint.live import examples, pickling
 from pipeline.core.errors import UsageError
 from tests.support.fleet import ran, weights
 from tests.support.ray_cluster import REPOSITORY
@@ -61,7 +61,7 @@ def test_a_module_is_converted_once_for_each_set_of_weights(in_process, tmp_path
 SCRIPT = """
 import json, sys, torch
 from layers import Gate
-from pipeline.api import convert
+from pipeline import convert
 
 class Net(torch.nn.Module):
     def __init__(self):

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.convert.precision.search.goal import Deviation, Goal
-from pipeline.convert.precision.search.rehearsal import Rehearsal
-from pipeline.convert.validate.measure import summarize
+from pipeline.conversion.precision.search.goal import Deviation, Goal
+from pipeline.conversion.precision.search.rehearsal import Rehearsal
+from pipeline.conversion.validate.measure import summarize
 from pipeline.core.batches import Batch
 from pipeline.core.tolerance import Limits
 from pipeline.runtime.golden_cases import GoldenCase

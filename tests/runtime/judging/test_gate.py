@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.convert.validate.measure import measure
+from pipeline.conversion.validate.measure import measure
 from pipeline.core.batches import Batch, write_batches
 from pipeline.core.errors import ModelError
 from pipeline.core.tolerance import Limits, MetricBounds

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.convert.validate.measure import summarize
+from pipeline.conversion.validate.measure import summarize
 from pipeline.core.batches import Batch
 from pipeline.core.tolerance import Limits
 from pipeline.runtime.judging.figures import OutputPart

@@ -7,7 +7,7 @@ import transformers as tf
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from pipeline.convert.checkpoint.formats.transformers_inputs import save_tokenizer
+from pipeline.conversion.checkpoint.formats.transformers_inputs import save_tokenizer
 from pipeline.runtime.preprocess.tokenizer import read_tokenizer
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c", "[", "]", "sep"]

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pipeline.convert.engine import builders
-from pipeline.convert.engine.request import BuilderOptions
-from pipeline.convert.speed.latency import clock_for, latencies_ms
+from pipeline.conversion.engine import builders
+from pipeline.conversion.engine.request import BuilderOptions
+from pipeline.conversion.speed.latency import clock_for, latencies_ms
 from pipeline.core import hardware
 from pipeline.core.errors import FleetError, ModelError, UnschedulableError
 from pipeline.runtime.runners.registry import get_backend, load_refusal

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from pipeline.convert.engine.vulkan.compiling import convert
+from pipeline.conversion.engine.vulkan.compiling import convert
 from pipeline.core.errors import ModelError
 from pipeline.runtime.runners.vulkan.program import Program
 from pipeline.runtime.runners.vulkan.runner import VulkanRunner
