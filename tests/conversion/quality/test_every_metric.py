@@ -190,7 +190,10 @@ def test_the_current_release_is_scored_with_its_own_preprocessing(fleet):
 @pytest.mark.slow
 def test_of_what_an_encoder_decoder_writes(fleet):
     jiwer = pytest.importorskip("jiwer")
-    model, tokenizer = save_text_model(fleet.folder / "net", "bart"), byte_tokenizer()
+    model, tokenizer = (
+        save_text_model(fleet.folder / "net", "bart", forced_eos_token_id=None),
+        byte_tokenizer(),
+    )
     texts = ["The fleet sails", "at dawn", "and nobody", "knows why at all"]
     plain = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation()])
     written = [
