@@ -23,8 +23,10 @@ def pillow(module: str = "Image") -> ModuleType:
 
 def read_image(value: Any, mode: str) -> Any:
     """An upright PIL image in `mode`, from a file, its bytes, an array of pixels or an image."""
+    if hasattr(value, "getbands"):
+        return _converted(pillow("ImageOps").exif_transpose(value), mode)
     if not isinstance(value, Path | bytes):
-        return _converted(value if hasattr(value, "getbands") else from_pixels(value), mode)
+        return _converted(from_pixels(value), mode)
     try:
         with pillow().open(io.BytesIO(value) if isinstance(value, bytes) else value) as image:
             return _converted(pillow("ImageOps").exif_transpose(image), mode)

@@ -17,6 +17,7 @@ def add_tagger(fleet):
     tokenizer = tf.BertTokenizer({word: number for number, word in enumerate(WORDS)}, model_max_length=16)
     for part in (model, tokenizer):
         part.save_pretrained(fleet.folder / "tagger")
+    (fleet.folder / "tagger/config_sentence_transformers.json").write_text('{"prompts": {"pet": "the dog "}}')
     dims = {"batch": {"min": 2, "opt": 2, "max": 3}, "sequence": {"min": 4, "opt": 4, "max": 8}}
     fleet.models["tagger"] = {"name": "tagger", "source": "tagger", "dims": dims, "precisions": ["fp32"]}
     return model.eval()

@@ -22,7 +22,9 @@ def is_one_prompt(given: Any) -> bool:
     """A list is several prompts, unless it holds the messages or the tokens of one."""
     if isinstance(given, list | tuple):
         return bool(given) and isinstance(given[0], Mapping | int | np.integer)
-    return isinstance(given, str | bytes | np.ndarray | Mapping) or not isinstance(given, Iterable)
+    if isinstance(given, np.ndarray):
+        return given.dtype.kind not in "UOT" or not given.ndim
+    return isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable)
 
 
 def listed(given: Any) -> list[Any]:

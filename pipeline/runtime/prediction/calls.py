@@ -1,7 +1,7 @@
 """Running any number of samples as calls that lie within a graph's profiles."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from pipeline.runtime.preprocess.stacking import stack
 Answers = dict[str, np.ndarray | list[np.ndarray]]
 
 _WAITING_BYTES = 2**27  # of samples that wait for others of their shape
+# How far other rows may move a row's answer. A quantized graph may take its scales from the whole batch.
+_SWAY, _QUANTIZED_SWAY = 0.001, 0.1
 
 
 class Row(NamedTuple):
@@ -22,10 +24,12 @@ class Row(NamedTuple):
     own_sizes: Mapping[str, int]  # before it was padded
 
 
-@dataclass(frozen=True)
+@dataclass
 class Calls:
     layout: Layout
     run: Run
+    is_quantized: bool = False
+    _has_kept_rows_apart: bool = field(default=False, init=False)
 
     def of_arrays(self, arrays: Arrays) -> Arrays:
         """Arrays that hold a batch of any size. The graph itself refuses whatever else is wrong with them."""
@@ -37,16 +41,43 @@ class Calls:
             return self.run(arrays)
         counts = {arrays[name].shape[axis] for name, axis in axes.items()}
         ranges = self._batch_ranges(arrays)
-        if len(counts) > 1 or not ranges or not (count := counts.pop()) or _filled(count, ranges) == count:
+        if counts == {0}:
+            return {name: np.asarray(each) for name, each in self.of_rows([]).items()}
+        if len(counts) > 1 or not ranges or _filled(count := counts.pop(), ranges) == count:
             return self.run(arrays)
+
+        def answers(rows: np.ndarray) -> Arrays:
+            outputs = self.run(arrays | {name: arrays[name].take(rows, axis) for name, axis in axes.items()})
+            return {n: np.moveaxis(a, self._batch_axis(n, a, len(rows)), 0) for n, a in outputs.items()}
+
         parts, most = [], max(allowed.max for allowed in ranges)
         for start in range(0, count, most):
             real = min(most, count - start)
-            rows = start + np.arange(_filled(real, ranges)) % real
-            outputs = self.run(arrays | {name: arrays[name].take(rows, axis) for name, axis in axes.items()})
-            kept = {name: self._batch_axis(name, array, len(rows)) for name, array in outputs.items()}
-            parts.append({name: outputs[name].take(np.arange(real), axis) for name, axis in kept.items()})
-        return {name: np.concatenate([part[name] for part in parts], axis) for name, axis in kept.items()}
+            outputs = answers(rows := start + np.arange(_filled(real, ranges)) % real)
+            if not self._has_kept_rows_apart and real > 1:
+                kept = real // 2  # every other row becomes a copy of the first
+                self._require_rows_apart(outputs, answers(np.where(rows == start + kept, rows, start)), kept)
+            parts.append({name: array[:real] for name, array in outputs.items()})
+        return {
+            name: np.moveaxis(np.concatenate([part[name] for part in parts]), 0, self._declared_axis(name))
+            for name in parts[0]
+        }
+
+    @np.errstate(all="ignore")  # masked scores are infinite
+    def _require_rows_apart(self, among_others: Arrays, among_copies: Arrays, row: int) -> None:
+        """An axis may be called batch and hold the steps of one series, as PyTorch's LSTM takes them."""
+        sway = _QUANTIZED_SWAY if self.is_quantized else _SWAY
+        floats = {n: a for n, a in among_others.items() if a.dtype.kind not in "biu" and a.size}
+        for name, array in floats.items():
+            array, other = array.astype(np.float32), among_copies[name].astype(np.float32)
+            if other.shape != array.shape:
+                continue  # as many results as the fullest row has
+            if np.abs(array[row] - other[row]).mean() > sway * np.abs(array).mean():
+                raise ModelError(
+                    f"A row's {name} depends on the other rows, so they cannot be split or filled up",
+                    "Give as many as one call takes, or widen `dims` and run again.",
+                )
+        self._has_kept_rows_apart = any((a != a[row]).any() for a in floats.values()) or not floats
 
     def of_rows(self, rows: Iterable[Row]) -> Answers:
         """Each output with the rows on its first axis, or as a list if its shape depends on the row."""
@@ -106,9 +137,12 @@ class Calls:
             "Call the model with one batch of arrays.",
         )
 
+    def _declared_axis(self, name: str) -> int:
+        declared = self._declared(name) or ()
+        return declared.index(self.layout.batch_dim) if self.layout.batch_dim in declared else 0
+
     def _axes_of_one(self, name: str) -> list[Axis | None]:
-        declared = list(self._declared(name) or ())
-        at = declared.index(self.layout.batch_dim) if self.layout.batch_dim in declared else 0
+        declared, at = list(self._declared(name) or ()), self._declared_axis(name)
         return declared[:at] + declared[at + 1 :]
 
     def _unpadded(self, name: str, answer: np.ndarray, row: Row) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What a caller may give as raw data, and whether that is one sample or several."""
 
+import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,11 +27,17 @@ def samples_of(given: Any, kind: RawKind, is_grey: bool) -> Iterable[Any] | None
         raise ModelError("`predict` was given a table", "Give one of its columns, or a list of pairs.")
     if isinstance(given, str | os.PathLike) or is_media(given) or not isinstance(given, Iterable):
         return None
+    if kind != "text" and isinstance(given, io.IOBase):
+        return None
     if not _is_numbers(given):
         return given
     shape = tuple(given.shape)  # type: ignore[attr-defined]
     is_stack_of_greys = len(shape) == 3 and shape[2] not in CHANNEL_COUNTS and (is_grey or shape[0] > 4)
     return given if kind == "images" and (len(shape) == 4 or is_stack_of_greys) else None
+
+
+def is_two_texts(given: Any) -> bool:
+    return isinstance(given, tuple) and len(given) == 2 and all(isinstance(text, str) for text in given)
 
 
 def checked(value: Any, kind: RawKind) -> Any:
@@ -45,6 +52,8 @@ def checked(value: Any, kind: RawKind) -> Any:
         return Path(value)
     elif isinstance(value, bytes) or (kind == "images" and is_media(value)):
         return value
+    elif isinstance(value, io.IOBase) and isinstance(content := value.read(), bytes):
+        return content
     if not _is_numbers(value):
         raise SampleError(f"it is of type {type(value).__name__}", f"Give {_FORMS[kind]}.")
     array = as_array(value)
@@ -56,4 +65,5 @@ def checked(value: Any, kind: RawKind) -> Any:
 
 def _is_numbers(value: Any) -> bool:
     """An array or a tensor, and not one of texts or objects."""
-    return hasattr(value, "detach") or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+    is_tensor = hasattr(value, "detach") and hasattr(value, "shape")
+    return is_tensor or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")

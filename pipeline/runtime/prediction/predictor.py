@@ -12,10 +12,11 @@ import numpy as np
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import ModelError, SampleError
 from pipeline.core.nesting import dotted
+from pipeline.core.precisions import PRECISIONS
 from pipeline.core.tasks import ONLY_GRAPH, Graph, TwoTowers, folder_of
 from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.prediction.calls import Answers, Calls, Row
-from pipeline.runtime.prediction.given import checked, samples_of
+from pipeline.runtime.prediction.given import checked, is_two_texts, samples_of
 from pipeline.runtime.preprocess.conforming import as_array
 from pipeline.runtime.preprocess.layout import Layout, Sample, shown_inputs
 from pipeline.runtime.preprocess.preprocessing import Preprocessor, load_preprocessor
@@ -79,7 +80,7 @@ class _GraphPredictor:
         self._manifest, self._release = manifest, release
         self._prefix = f"{folder_of(name)}assets/preprocess/"
         self._layout = Layout(manifest.graphs[name].signature)
-        self._calls = Calls(self._layout, graph.run)
+        self._calls = Calls(self._layout, graph.run, PRECISIONS[manifest.precision].is_quantized)
         self.names = set(graph.inputs)
 
     @property
@@ -90,6 +91,11 @@ class _GraphPredictor:
         """Also says whether it was given one sample and not a list of them."""
         if isinstance(given, Mapping) or self._preprocessor is None:
             return self._of_arrays(given)
+        if self.takes == "text" and is_two_texts(given):
+            raise ModelError(
+                "A tuple of two texts may be one pair or two samples",
+                "Give [(first, second)] for a pair, or [first, second] for two.",
+            )
         first = self._layout.signature.inputs[0]
         several = samples_of(given, self._preprocessor.takes, is_grey=1 in first.shape[1::2])
         rows = self._rows(self._preprocessor, several, given, asked)
@@ -135,12 +141,17 @@ class _GraphPredictor:
 
     def _of_arrays(self, given: Any) -> tuple[Answers, bool]:
         specs = self._layout.signature.inputs
+        given = list(given) if isinstance(given, Iterator) else given
+        if isinstance(given, list | tuple) and not given:
+            return self._calls.of_rows([]), False
+        named = dotted(given, list(self.names)) if isinstance(given, Mapping) else {}
+        if not isinstance(given, Mapping) and len(specs) == 1:
+            named = {specs[0].name: given}
         try:
-            named = dotted(given, list(self.names)) if isinstance(given, Mapping) else {specs[0].name: given}
             arrays = {name: as_array(value) for name, value in named.items() if name in self.names}
         except SampleError as error:
             raise error.at("The samples") from None
-        if not isinstance(given, Mapping) and (len(specs) > 1 or arrays[specs[0].name].dtype.kind in "USO"):
+        if not isinstance(given, Mapping) and (not arrays or arrays[specs[0].name].dtype.kind in "USO"):
             inputs = shown_inputs(self._layout.signature)
             raise ModelError(
                 f"{self._manifest.variant} has no preprocessing, and takes {inputs}",

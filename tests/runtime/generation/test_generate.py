@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import onnx
 import pytest
 
@@ -66,6 +67,14 @@ def model(folder):
 
 def alone(tokens, count=8):
     return generate_tokens(on_the_cpu(toy_decoder()), RULES, [tokens], count)[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*context:RuntimeWarning")
+def test_predict_generates(model):
+    expected = model.generate(TEXTS[:2])
+    for given in (TEXTS[:2], iter(TEXTS[:2]), np.array(TEXTS[:2]), np.array(TEXTS[:2], object)):
+        assert model.predict(given) == expected
+    assert model.predict(TEXTS[0]) == expected[0] and model.predict([]) == []
 
 
 def test_more_prompts_than_a_batch_takes_are_each_answered_in_their_place(model):

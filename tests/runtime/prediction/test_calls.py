@@ -81,6 +81,7 @@ def test_an_answer_loses_the_padding_of_its_row():
 def test_no_rows_give_empty_outputs():
     answers = calls((1, 1, 4))[0].of_rows([])
     assert answers["total"].shape == (0, 1) and answers["each"] == []
+    assert calls((1, 1, 4))[0].of_arrays({"x": np.ones((0, 2))})["total"].shape == (0, 1)
 
 
 def test_a_release_that_declares_no_outputs_is_read_by_their_shapes():
@@ -97,3 +98,35 @@ def test_an_output_of_the_whole_batch_is_not_shared_out():
     graph, _ = calls((1, 2, 4), outputs=(OutputSpec("total", shape=(2, 1)),))
     with pytest.raises(ModelError, match=r"total is \[2, 1\] for a batch of 2, so it has no part for each"):
         graph.of_arrays({"x": np.ones((4, 2))})
+
+
+def mixing(function, first="batch", **options):
+    signature = Signature((TensorSpec("x", "float64", (first, 2)),), ({"batch": DimRange(1, 1, 8)},))
+    return Calls(Layout(signature), lambda arrays: {"y": function(arrays["x"])}, **options)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+@pytest.mark.parametrize(("first", "count"), [("batch", 9), (8, 5)])
+@pytest.mark.parametrize("function", [lambda x: x.cumsum(0), lambda x: x - x.mean(0)])
+def test_rows_that_depend_on_each_other_are_neither_split_nor_filled_up(function, first, count, is_quantized):
+    graph = mixing(function, first, is_quantized=is_quantized)
+    x = np.random.default_rng(0).normal(size=(9, 2))
+    np.testing.assert_array_equal(graph.of_arrays({"x": x[:8]})["y"], function(x[:8]))
+    graph.of_arrays({"x": np.zeros((count, 2))})  # which shows nothing
+    with pytest.raises(ModelError, match="depends on the other rows"):
+        graph.of_arrays({"x": x[:count]})
+
+
+def test_rows_that_share_only_a_scale_are_split():
+    def rounded(x):
+        return (x / (step := np.abs(x).max() / 127)).round() * step
+
+    x = np.random.default_rng(0).normal(size=(20, 2))
+    np.testing.assert_allclose(mixing(rounded, is_quantized=True).of_arrays({"x": x})["y"], x, atol=0.02)
+
+
+def test_that_rows_are_apart_is_tried_once():
+    graph, sizes = calls((1, 2, 4))
+    for _ in range(2):
+        graph.of_arrays({"x": np.arange(6.0).reshape(3, 2)})
+    assert sizes == [2, 2, 1, 2, 1]

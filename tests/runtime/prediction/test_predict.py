@@ -1,5 +1,6 @@
 """`predict` gives what PyTorch gives for the same raw input, from releases that a run made."""
 
+import io
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import soundfile
 import torch
 import transformers as tf
 from numpy.testing import assert_allclose
+from PIL import ExifTags, Image
 
 import pipeline
 from pipeline.core.errors import FleetError, ModelError
@@ -78,6 +80,8 @@ def test_texts_and_pairs_of_any_number_and_length(zoo):
             for text, answer in zip(TEXTS, pool.map(model.predict, TEXTS), strict=True):
                 assert_close(answer["logits"], tags(zoo, text), strict=True)
         assert_close(model.predict(np.array(TEXTS))["logits"][1], tags(zoo, TEXTS[1]))
+        assert_close(model.predict(io.StringIO("a cat\na dog"))["logits"][1], tags(zoo, "a dog"))
+        assert_close(model.predict("sat", prompt_name="pet")["logits"], tags(zoo, "the dog sat"))
         assert model.predict([]) == {"logits": []}
 
 
@@ -94,6 +98,7 @@ def test_a_text_that_the_model_would_read_whole_is_cut_only_when_asked(zoo):
     [
         ("tagger", ["a", None], {}, r"samples\[1\]: it is of type NoneType"),
         ("tagger", [("a", "b", "c")], {}, "or two of them as a pair"),
+        ("tagger", ("a", "cat"), {}, "one pair or two samples"),
         ("tagger", np.ones((2, 4), int), {}, "already go in a dict"),
         ("tagger", "\ud83d", {}, "half of a character"),
         ("tagger", "a", {"prompt_name": "query"}, "no prompt called query"),
@@ -125,7 +130,7 @@ def test_recordings(zoo, tmp_path):
     soundfile.write(file := tmp_path / "first.wav", waves[0], 8000, subtype="FLOAT")
     soundfile.write(finer := tmp_path / "finer.wav", waves[1], 16000, subtype="FLOAT")
     with loaded(zoo, "listener") as model:
-        for first in (waves[0], file, str(file), file.read_bytes()):
+        for first in (waves[0], file, str(file), file.read_bytes(), io.BytesIO(file.read_bytes())):
             for answer, truth in zip(model.predict([first, *waves[1:]])["logits"], expected, strict=True):
                 assert_close(answer, truth)
         assert_close(model.predict(np.r_[waves[1], waves[0]], truncate=True)["logits"], expected[1])
@@ -145,11 +150,20 @@ def test_texts_with_images(zoo, tmp_path):
         answers = model.predict(texts=texts, images=[str(file), *images[1:]])
         for name in ("text_embeds", "image_embeds", "logits_per_image"):
             assert_close(answers[name], truth[name].numpy(), strict=True)
-        one = model.predict(texts=texts, images=file.read_bytes())
+        one = model.predict(texts=texts, images=io.BytesIO(file.read_bytes()))
         assert_close(one["logits_per_image"], truth.logits_per_image[0].numpy(), strict=True)
         assert_close(model.predict(texts[0])["text_embeds"], truth.text_embeds[0].numpy(), strict=True)
         assert_close(model.predict(np.stack(images))["image_embeds"], truth.image_embeds)
         assert_close(model.predict({"input_ids": ids})["text_embeds"], truth.text_embeds)
+
+
+def test_a_photo_is_turned_upright_whether_or_not_the_caller_opened_it(zoo, tmp_path):
+    (upright,), exif = pictures(1), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(file := tmp_path / "turned.png", exif=exif)
+    with loaded(zoo, "siglip") as model, Image.open(file) as opened:
+        expected, *others = model.predict([upright, file, opened, opened.convert("RGBA")])["image_embeds"]
+    assert_close(others, [expected] * 3)
 
 
 def test_a_file_that_was_put_beside_the_tokenizer_is_not_read(zoo, tmp_path):
@@ -166,9 +180,10 @@ def test_rows_of_numbers(publish, out):
     x = weights(0, 100, 32)
     with pipeline.load(out / publish(linear())) as model:
         expected = np.concatenate([model({"x": row[None]})["y"] for row in x])
-        for given in (x, {"x": x}, x.tolist(), list(x), torch.tensor(x, requires_grad=True)):
+        for given in (x, {"x": x}, x.tolist(), list(x), iter(x), torch.tensor(x, requires_grad=True)):
             assert_close(model.predict(given)["y"], expected, strict=True)
         assert_close(model.predict(x[0])["y"], expected[0], strict=True)
+        assert not any(len(y) for none in ([], x[:0], {"x": x[:0]}) for y in model.predict(none).values())
         with pytest.raises(ModelError, match=r"has no preprocessing, and takes x \(float32 \[batch, 32\]\)"):
             model.predict(["a text"])
 
