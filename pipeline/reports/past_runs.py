@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
@@ -10,7 +11,11 @@ from pathlib import PurePath
 from pipeline.core.errors import UsageError
 from pipeline.core.variants import Variant
 from pipeline.reports.run_files import read_run, read_table
+from pipeline.runtime.current import Current
+from pipeline.runtime.manifest import Manifest
+from pipeline.runtime.retirement import read_retirement
 from pipeline.runtime.run_ids import run_ids
+from pipeline.runtime.sealed import DamagedError
 from pipeline.store import Store
 from pipeline.zoo.names import MATCH
 
@@ -45,7 +50,7 @@ class PastRun:
 
 class PastRuns:
     def __init__(self, store: Store) -> None:
-        self.ids = run_ids(store)
+        self._store, self.ids = store, run_ids(store)
         with ThreadPoolExecutor(8) as pool:
             self.reported = [run for run in pool.map(partial(read_past_run, store), self.ids) if run]
 
@@ -67,7 +72,17 @@ class PastRuns:
             accounts += [other for other in full if other.id < run.id and run.has_the_zoo_of(other)][-1:]
         return any(later.has_the_zoo_of(each) for later in full if later.id > run.id for each in accounts)
 
-    def has_left(self, variant: Variant, published_by: str) -> bool:
+    def has_left(self, pointer: Current, manifest: Manifest) -> bool:
+        """No run lists what is promoted or retired, so that proves nothing of either."""
+        if pointer.promoted_from or pointer.retired or not self._is_unlisted(manifest):
+            return False
+        with suppress(DamagedError):
+            if undone := read_retirement(self._store, manifest.variant.model):
+                return any(run.is_full and run.id > undone.run_id for run in self.reported)
+        return True
+
+    def _is_unlisted(self, manifest: Manifest) -> bool:
+        variant, published_by = manifest.variant, manifest.run_id
         if any(run.lists(variant) for run in self.standing):
             return False
         if published_by in self.ids:  # with no report, that run was killed or is under way, in any zoo

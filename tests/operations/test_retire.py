@@ -45,7 +45,7 @@ def test_nothing_serves_it_no_run_brings_it_back_and_undoing_restores_it_after_g
     retire(out, "--undo")
     assert "not retired" in retire(out, "--undo")
     assert pointers == {file: file.read_bytes() for file in out.glob("models/net/*/*/current.json")}
-    assert service.serves() == ("int8", 1)
+    assert service.serves() == ("int8", 1) and "left the zoo" not in command("status", out).stdout
     report = service.night(1)
     assert marked(report) == ["fp32", "int8"] and "quantize" not in ran(report)
     command("rollback", out, "net")

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pipeline.conversion.release.withdrawals import Withdrawal, withdraw
+from pipeline.conversion.release.withdrawals import Withdrawal, same_checkpoint, withdraw
 from pipeline.core import wording
 from pipeline.core.errors import FleetError
+from pipeline.core.variants import Variant
 from pipeline.operations.outputs import objections
 from pipeline.operations.outputs.copying import later_validation, missing_files
 from pipeline.operations.outputs.holdings import Holding, Served
@@ -61,9 +62,8 @@ class Offer:
 
     def has_left_the_zoo(self, new: Served) -> bool:
         """One that the destination serves already is still followed: it may have been rolled back."""
-        variant = new.manifest.variant
-        is_news = variant not in self.held.pointers and not new.pointer.promoted_from
-        return is_news and self.past.has_left(variant, new.manifest.run_id)
+        is_news = new.manifest.variant not in self.held.pointers
+        return is_news and self.past.has_left(new.pointer, new.manifest)
 
     def delivery(self, new: Served) -> Delivery:
         """Raises HeldBackError if the release may not become current."""
@@ -79,7 +79,7 @@ class Offer:
         is_rollback = old is not None and objections.is_rollback(old, new, self.offered)
         self._require_fit(new)
         if old:
-            self.require_compatible(old, new)
+            self._require_compatible(old, new)
             if not is_rollback:
                 self._require_no_downgrade(old, new)
         pointer = Current(new.release, new.pointer.status, new.pointer.inputs, self.run_id)
@@ -106,7 +106,19 @@ class Offer:
         releases = [each for v in self.held.pointers for each in read_manifests(self.destination, v).items()]
         return [entry for entry in entries if any(entry.covers(*each) for each in releases)]
 
-    def require_compatible(self, old: Served, new: Served) -> None:
+    def require_fit_to_recommend(self, chosen: Variant, replaced: Variant | None) -> None:
+        """Those who load the target's folder get one variant's release in place of the other's."""
+        new = self.offered.served[chosen]
+        self._require_fit(new)
+        if not (replaced and (old := self.held.served.get(replaced))):
+            return
+        self._require_compatible(old, new)
+        is_unfit = any(each.withdrawal_of(old) for each in (self.offered, self.held))
+        is_unfit = is_unfit or bool(self.past.fault_of(replaced, old.release))
+        if not (is_unfit or same_checkpoint(old.manifest, new.manifest)):
+            self._require_no_downgrade(old, new)
+
+    def _require_compatible(self, old: Served, new: Served) -> None:
         if not self.options.accept_breaking and (breaks := objections.breaks(old.manifest, new.manifest)):
             raise HeldBackError(
                 f"It would break the callers of release {old.release[:12]}: {'; '.join(breaks)}",

@@ -157,10 +157,9 @@ def _recommend(offer: Offer, arrived: Collection[Variant]) -> Iterator[Outcome]:
         if chosen not in arrived or (standing and replace(standing, run_id=wanted.run_id) == wanted):
             continue
         subject, replaced = f"{model}/{target}", standing and Variant(model, target, standing.precision)
-        # Those who load the target's folder get the new variant in place of the old.
-        if replaced and replaced != chosen and (old := offer.held.served.get(replaced)):
+        if replaced != chosen:
             try:
-                offer.require_compatible(old, offer.offered.served[chosen])
+                offer.require_fit_to_recommend(chosen, replaced)
             except HeldBackError as error:
                 yield Outcome("held back", subject, f"{wanted.precision} is not recommended. {error}")
                 continue

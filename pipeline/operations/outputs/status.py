@@ -92,7 +92,7 @@ def _status_of(served: Served, holding: Holding, past: PastRuns) -> VariantStatu
         rolled_back=pointer.rolled_back,
         withdrawn=is_withdrawn(pointer, manifest, holding.withdrawals),
         retired=holding.is_retired,
-        left_the_zoo=not pointer.promoted_from and past.has_left(variant, manifest.run_id),
+        left_the_zoo=past.has_left(pointer, manifest),
         deployed_error=past.fault_of(variant, served.release),
     )
 

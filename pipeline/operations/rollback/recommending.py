@@ -45,8 +45,8 @@ def _among(store: Store, pointers: dict[Variant, Current], last: Recommendation)
             manifest = read_manifest(store, f"{variant.folder}/{pointer.release}")
             if manifest.status != pointer.status:
                 manifest = as_proven(store, pointer.release, manifest)
-            has_left = not pointer.promoted_from and past.has_left(variant, manifest.run_id)
-            if pointer.rolled_back or not (has_left or past.fault_of(variant, pointer.release)):
+            is_unfit = past.has_left(pointer, manifest) or past.fault_of(variant, pointer.release)
+            if pointer.rolled_back or not is_unfit:
                 fit.append(manifest)
     if not fit:
         return last

@@ -3,7 +3,6 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,7 +19,6 @@ from pipeline.reports.past_runs import PastRuns
 from pipeline.runtime.current import read_current
 from pipeline.runtime.manifest import read_manifest
 from pipeline.runtime.recommendation import read_recommendation
-from pipeline.runtime.retirement import read_retirement
 from pipeline.runtime.runners.protocol import PLUGINS_FOLDER
 from pipeline.runtime.sealed import DamagedError
 from pipeline.store import Store
@@ -113,22 +111,12 @@ def _shipment(
     return Shipment(output, variant, current, manifest, is_recommended=precision == "recommended")
 
 
-def _has_left(shipment: Shipment, past: PastRuns) -> bool:
-    """No run lists what is promoted or retired, so that proves nothing of either."""
-    if shipment.current.promoted_from or not past.has_left(shipment.variant, shipment.manifest.run_id):
-        return False
-    with suppress(DamagedError):
-        if undone := read_retirement(shipment.output, shipment.variant.model):
-            return any(run.is_full and run.id > undone.run_id for run in past.reported)
-    return True
-
-
 class _Shipper:
     def __init__(
         self, repository: Store, past: PastRuns, shipments: Sequence[Shipment], take_over: Collection[str]
     ) -> None:
         self._repository, self._past, self._take_over = repository, past, take_over
-        self._left = {each.variant for each in shipments if _has_left(each, past)}
+        self._left = {each.variant for each in shipments if past.has_left(each.current, each.manifest)}
         self._claims: dict[str, set[str]] = defaultdict(set)  # the models that want each folder
         for shipment in shipments:
             # What has left may be of a backend that the target no longer has.

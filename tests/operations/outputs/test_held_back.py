@@ -135,14 +135,58 @@ def test_an_engine_that_needs_other_servers_waits_too(outputs):
 
 
 def test_a_recommendation_does_not_send_callers_to_a_variant_that_breaks_them(outputs):
-    staging, old = open_store(outputs.staging), signature(outputs.staging)
-    write_recommendation(staging, "net", "cpu", Recommendation("fp32", "", new_run_id(staging)))
+    old = signature(outputs.staging)
+    recommend(outputs.staging, "fp32")
     outputs.promote()
     shutil.rmtree(outputs.production / INT8.folder)
     reissue(outputs.staging, INT8, graph={"signature": replace(old, outputs=(OutputSpec("z"),))})
-    write_recommendation(staging, "net", "cpu", Recommendation("int8", "", new_run_id(staging)))
+    recommend(outputs.staging, "int8")
     assert "int8 is not recommended" in outputs.promote(exit_code=1)
-    assert read_recommendation(open_store(outputs.production), "net", "cpu").precision == "fp32"
+    assert recommended(outputs.production) == "fp32"
+
+
+def recommend(output, precision):
+    store = open_store(output)
+    write_recommendation(store, "net", "cpu", Recommendation(precision, "", new_run_id(store)))
+
+
+def recommended(output):
+    return read_recommendation(open_store(output), "net", "cpu").precision
+
+
+def test_a_recommendation_does_not_bring_back_what_production_rolled_back(outputs):
+    outputs.promote()
+    outputs.night(1)
+    recommend(outputs.staging, "int8")
+    outputs.promote()
+    roll_back(outputs.production, FP32)
+    assert recommended(outputs.production) == "fp32"
+    assert "int8 is not recommended. It was withdrawn" in outputs.promote(exit_code=1)
+    assert recommended(outputs.production) == "fp32"
+
+
+def test_a_recommendation_does_not_lead_to_a_worse_checkpoint_through_a_new_variant(outputs):
+    reissue(outputs.staging, quality=scored(0.9))
+    recommend(outputs.staging, "fp32")
+    outputs.promote()
+    shutil.rmtree(outputs.production / INT8.folder)
+    outputs.night(1)
+    for each in (FP32, INT8):
+        reissue(outputs.staging, each, quality=scored(0.5))
+    recommend(outputs.staging, "int8")
+    assert "int8 is not recommended. It would be a step back" in outputs.promote(exit_code=1)
+    assert recommended(outputs.production) == "fp32"
+    outputs.promote("--accept-downgrade")
+    assert recommended(outputs.production) == "int8"
+
+
+def test_a_recommendation_follows_a_rollback_in_staging_to_an_older_checkpoint(outputs):
+    outputs.night(1)
+    recommend(outputs.staging, "int8")
+    outputs.promote()
+    roll_back(outputs.staging, FP32)
+    outputs.promote()
+    assert recommended(outputs.production) == "fp32" and outputs.serves() == 0
 
 
 def test_swapped_outputs_do_not_take_staging_back(outputs):
