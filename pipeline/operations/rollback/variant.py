@@ -19,7 +19,7 @@ from pipeline.core.variants import Status, Variant
 from pipeline.runtime.checkout import check_out
 from pipeline.runtime.current import Current, current_path, read_pointers
 from pipeline.runtime.manifest import Manifest, as_proven, read_manifest, read_manifests
-from pipeline.runtime.run_ids import new_rollback_id
+from pipeline.runtime.run_ids import new_rollback_id, run_ids
 from pipeline.runtime.sealed import DamagedError
 from pipeline.store import Store
 
@@ -64,7 +64,10 @@ class Rollback:
             return before
         with check_out(self.store, f"{self.variant.folder}/{chosen}") as checkout:
             status = _status(self.store, chosen, checkout.manifest)
-        return Current(chosen, status, before.inputs, rolled_back=bool(self._left_for(chosen))).after(before)
+        pointer = Current(chosen, status, before.inputs, rolled_back=bool(self._left_for(chosen)))
+        if before.promoted_from and self.manifests[chosen].run_id not in run_ids(self.store):
+            pointer = replace(pointer, promoted_from=before.promoted_from)
+        return pointer.after(before)
 
     def carry_out(self, after: Current) -> Current:
         if after is self.before:

@@ -38,6 +38,7 @@ class _Origin:
     config: str = ""  # a digest of the config as it was generated
     output: str | None = None  # older records name none
     needs: Needs | None = None  # of a plan; older records have none
+    promoted_from: str = ""
 
 
 class TritonModel:
@@ -63,6 +64,7 @@ class TritonModel:
             digest_of(msgspec.to_builtins(content)),
             output=os.path.realpath(output) if is_local(output) else output,
             needs=needs_of(manifest, graph),
+            promoted_from=shipment.current.promoted_from,
         )
 
     @property
@@ -237,13 +239,17 @@ class TritonModel:
         return None
 
     def _is_ours(self, record: _Origin) -> bool:
-        """A release's id is of one run's manifest, so it also identifies an output that has been moved."""
+        """A release's id also identifies an output that has been moved, unless a promotion copied it."""
         folder, _, release = record.release.rpartition("/")
         shipment = self._shipment
-        return folder in shipment.lineage and (
-            record.output == self._origin.output
-            or release in (shipment.current.release, *shipment.current.previous)
-            or release in shipment.output.folders(folder)
+        if folder not in shipment.lineage:
+            return False
+        return record.output == self._origin.output or (
+            record.promoted_from == self._origin.promoted_from
+            and (
+                release in (shipment.current.release, *shipment.current.previous)
+                or release in shipment.output.folders(folder)
+            )
         )
 
     def _holds_only_our_files(self, version: int) -> bool:

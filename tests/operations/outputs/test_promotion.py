@@ -19,7 +19,7 @@ from tests.support.fleet import weights
 from tests.support.outputs import FP32, INT8, current, reissue, roll_back, stamps
 from tests.support.releases import flip
 from tests.support.reports import command
-from tests.support.triton import ship
+from tests.support.triton import ship, tree
 
 
 def test_production_serves_what_staging_does_and_a_second_promotion_writes_nothing(outputs):
@@ -225,3 +225,16 @@ def test_the_recommendation_follows_once_its_variant_has(outputs):
     flip(graph)
     outputs.promote()
     assert read_recommendation(production, "net", "cpu").precision == "int8"
+
+
+def test_staging_can_neither_write_nor_remove_what_production_gave_triton(outputs, tmp_path):
+    outputs.promote_nights(0, 1)
+    roll_back(outputs.production)
+    ship(outputs.production, repository := tmp_path / "served", target="cpu")
+    before = tree(repository)
+    assert "--take-over net" in ship(outputs.staging, repository, target="cpu").stdout
+    command("retire", outputs.staging, "net")
+    ship(outputs.staging, repository, target="cpu")
+    assert tree(repository) == before
+    moved = outputs.production.rename(tmp_path / "moved")
+    assert "1 unchanged" in ship(moved, repository, target="cpu").stdout
