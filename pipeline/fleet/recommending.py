@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from pipeline.conversion.release.compatibility import call_breaks
 from pipeline.conversion.release.recommend import Candidate, choose
 from pipeline.conversion.release.standing import Standing
 from pipeline.conversion.release.steps import ThisRun
 from pipeline.conversion.release.withdrawals import same_checkpoint
-from pipeline.core.variants import Precision
+from pipeline.core.variants import Precision, Variant
 from pipeline.fleet.published import InService
 from pipeline.reports.release_row import release_row
 from pipeline.reports.rows import VariantRow
@@ -28,6 +29,13 @@ def recommend(rows: Sequence[VariantRow], found: InService, run: ThisRun, zoo: s
         fit = _fit_releases(own, found, target, zoo)
         if not (chosen := _recommendation(own, fit, last, zoo)):
             continue
+        row = own.get(chosen.precision)
+        if last and row and not run.accept_breaking and (breaks := _breaks(found, last, row.variant)):
+            chosen = last
+            row.warnings.append(
+                f"It is not recommended, as it would break the callers of {last.precision}: "
+                f"{'; '.join(breaks)}. If they are ready for that, run with --accept-breaking."
+            )
         # Signing it anew keeps an earlier run from replacing it.
         if chosen != last or run.overlaps:
             chosen = write_recommendation(run.output, rows[0].model, target, replace(chosen, run_id=run.id))
@@ -35,6 +43,15 @@ def recommend(rows: Sequence[VariantRow], found: InService, run: ThisRun, zoo: s
         if chosen.precision in fit and (row := own.get(chosen.precision)):
             row.recommended, row.recommended_reason = row.ok, chosen.reason if row.ok else _STAYS
     return has_written
+
+
+def _breaks(found: InService, last: Recommendation, wanted: Variant) -> list[str]:
+    """A variant that is new has no callers of its own, but it takes over those of the target's folder."""
+    served = wanted._replace(precision=last.precision)
+    old, new = map(found.published.standings.get, (served, wanted))
+    if served == wanted or not (old and new and old.is_whole) or served in found.withdrawn:
+        return []
+    return call_breaks(old.manifest, new.manifest)
 
 
 def _fit_releases(

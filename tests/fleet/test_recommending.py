@@ -61,6 +61,14 @@ def test_it_follows_the_new_checkpoint_past_a_variant_that_is_rejected_or_has_le
     assert marked(service.night(1, ["fp32"])) == ["fp32"] and service.serves() == ("fp32", 1)
 
 
+def test_a_new_variant_does_not_take_over_callers_whom_it_would_break(service):
+    service.night(0, ["fp32"])
+    report = service.night(1, ["int8"], output="z")
+    assert not marked(report) and service.serves() == ("fp32", 0)
+    assert "would break the callers of fp32: output y is gone" in report.variants[0].warnings[-1]
+    assert marked(service.fleet.run(accept_breaking=True)) == ["int8"]
+
+
 def test_a_failure_moves_it_only_if_the_checkpoint_is_new(service, in_process):
     service.night()
     before = service.recommendation()

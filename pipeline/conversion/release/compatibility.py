@@ -1,10 +1,12 @@
 """What would break, for the callers of one release, if they were given another. Callers go by names."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pipeline.core.signature import (
     Axis,
+    OutputSpec,
     Profile,
     Signature,
     TensorSpec,
@@ -15,8 +17,32 @@ from pipeline.core.signature import (
     sum_of,
     terms_of,
 )
+from pipeline.core.tasks import Generating
+from pipeline.runtime.manifest import GraphRecord, Manifest
 
 Box = Mapping[str, tuple[int, int]]  # the least and the greatest size of each dim
+
+
+def call_breaks(old: Manifest, new: Manifest) -> list[str]:
+    """Empty if `new` answers every call that `old` does."""
+    if old.graphs.keys() != new.graphs.keys():
+        return [f"its graphs were {', '.join(old.graphs)} and are {', '.join(new.graphs)}"]
+    if (generated := isinstance(old.task, Generating)) != isinstance(new.task, Generating):
+        return ["it generated, and is now one pass" if generated else "it was one pass, and now generates"]
+    found = []
+    for name, was in old.graphs.items():
+        now = new.graphs[name]
+        found += input_breaks(was.signature, now.signature)
+        if was.signature.outputs and now.signature.outputs:
+            found += output_breaks(was.signature, now.signature)
+        else:
+            found += output_breaks(_with_measured_outputs(was), _with_measured_outputs(now))
+    return list(dict.fromkeys(found))
+
+
+def _with_measured_outputs(graph: GraphRecord) -> Signature:
+    """An older manifest names its outputs only in their figures."""
+    return replace(graph.signature, outputs=tuple(map(OutputSpec, graph.metrics.outputs)))
 
 
 def input_breaks(old: Signature, new: Signature) -> list[str]:

@@ -1,45 +1,29 @@
 """Why one output's release should not replace another's. Nothing here reads or writes."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from pipeline.conversion.quality.gates import past_the_current
-from pipeline.conversion.release.compatibility import input_breaks, output_breaks
+from pipeline.conversion.release.compatibility import call_breaks
 from pipeline.conversion.release.servers import gpu_changes, software_changes
 from pipeline.conversion.release.withdrawals import Withdrawal, checkpoint_in
 from pipeline.core.backends import TRAITS
 from pipeline.core.scores import TaskScore
-from pipeline.core.signature import OutputSpec, Signature
 from pipeline.core.task_metrics import METRICS
-from pipeline.core.tasks import Generating
 from pipeline.operations.outputs.holdings import Holding, Served
-from pipeline.runtime.manifest import GraphRecord, Manifest
+from pipeline.runtime.manifest import Manifest
 from pipeline.zoo.schema import OwnMetric, Quality
 
 
 def breaks(old: Manifest, new: Manifest) -> list[str]:
     """What could stop working for those who load `old` and call it."""
-    if old.graphs.keys() != new.graphs.keys():
-        return [f"its graphs were {', '.join(old.graphs)} and are {', '.join(new.graphs)}"]
-    if (generated := isinstance(old.task, Generating)) != isinstance(new.task, Generating):
-        return ["it generated, and is now one pass" if generated else "it was one pass, and now generates"]
-    found = [] if old.backend == new.backend else [f"it needed {old.backend} and needs {new.backend}"]
-    for name, was in old.graphs.items():
-        now = new.graphs[name]
-        found += input_breaks(was.signature, now.signature)
-        if was.signature.outputs and now.signature.outputs:
-            found += output_breaks(was.signature, now.signature)
-        else:
-            found += output_breaks(_with_measured_outputs(was), _with_measured_outputs(now))
-        if old.backend == new.backend and TRAITS[old.backend].gpu != "none":
-            found += software_changes(old.backend, was.built_for, now.built_for)
-            found += gpu_changes(was.built_for, now.built_for)
+    found = call_breaks(old, new)
+    if old.backend != new.backend:
+        found.append(f"it needed {old.backend} and needs {new.backend}")
+    elif TRAITS[old.backend].gpu != "none":
+        for name in old.graphs.keys() & new.graphs.keys():
+            was, now = old.graphs[name].built_for, new.graphs[name].built_for
+            found += [*software_changes(old.backend, was, now), *gpu_changes(was, now)]
     return list(dict.fromkeys(found))
-
-
-def _with_measured_outputs(graph: GraphRecord) -> Signature:
-    """An older manifest names its outputs only in their figures."""
-    return replace(graph.signature, outputs=tuple(map(OutputSpec, graph.metrics.outputs)))
 
 
 def is_rollback(old: Served, new: Served, holder: Holding) -> bool:
