@@ -1,13 +1,13 @@
 """An output's status, for people."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from rich.text import Text
 
 from pipeline.core import wording
 from pipeline.operations.outputs.status import OutputStatus, VariantStatus
+from pipeline.reports.release_row import checkpoint_name
 from pipeline.reports.views.terminal import line, table
-from pipeline.store.artifact import digest_of
 
 _COLUMNS = ("variant", "status", "release", "since (UTC)", "checkpoint", "score", "notes")
 
@@ -24,7 +24,8 @@ def status_lines(status: OutputStatus) -> Iterator[Text]:
             yield _remark("failing", _name(each), wording.first_line(each.deployed_error), "bold red")
     for entry in status.withdrawn:
         scope = "every variant" if entry.every_variant else "this variant"
-        text = f"Release {entry.release[:12]}, of {_checkpoint(entry.checkpoint)}, is held back in {scope}."
+        checkpoint = checkpoint_name(entry.checkpoint)
+        text = f"Release {entry.release[:12]}, of {checkpoint}, is held back in {scope}."
         yield _remark("withdrawn", f"{entry.model}/{entry.target}/{entry.precision}", text, "yellow")
     for retired in status.retired:
         yield _remark(
@@ -49,7 +50,7 @@ def _cells(each: VariantStatus) -> list[str]:
         each.status,
         each.release[:12],
         _moment(each.since),
-        f"commit {each.commit[:12]}" if each.commit else _checkpoint(each.checkpoint),
+        checkpoint_name(each.checkpoint, each.commit),
         f"{each.task_metric} {wording.number(each.task_score, '.4g')}" if each.task_metric else "",
         ", ".join(note for note, applies in notes.items() if applies),
     ]
@@ -57,14 +58,6 @@ def _cells(each: VariantStatus) -> list[str]:
 
 def _name(each: VariantStatus) -> str:
     return f"{each.model}/{each.target}/{each.precision}"
-
-
-def _checkpoint(files: Mapping[str, str]) -> str:
-    """One file has the digest that `sha256sum` prints."""
-    if len(files) == 1:
-        ((name, sha256),) = files.items()
-        return f"{name} {sha256[:12]}"
-    return f"{len(files)} files {digest_of(files)[:12]}" if files else "unknown"
 
 
 def _moment(iso_time: str | None) -> str:

@@ -11,6 +11,7 @@ from pipeline.conversion.context import StartOverError, Steps
 from pipeline.conversion.release.inputs import describe_inputs
 from pipeline.conversion.release.standing import Published, Standing
 from pipeline.conversion.release.steps import Settled, ThisRun
+from pipeline.conversion.release.withdrawals import checkpoint_of
 from pipeline.core.errors import FleetError
 from pipeline.core.variants import Variant
 from pipeline.fleet.expansion import Listed
@@ -19,6 +20,7 @@ from pipeline.fleet.model_steps import ModelSteps, Observer
 from pipeline.fleet.published import InService, read_in_service
 from pipeline.fleet.recommending import recommend
 from pipeline.fleet.variant_rows import layer_rows, variant_row
+from pipeline.reports.release_row import checkpoint_name
 from pipeline.reports.rows import VariantRow
 from pipeline.runtime.current import RetiredError
 from pipeline.runtime.retirement import is_retired, mark_pointers
@@ -147,6 +149,7 @@ class _ModelConversion:
             self._fp32_bytes[order.variant.target] = attempt.timed.fp32_bytes
         inputs = {} if order.refusal else describe_inputs(steps.reads, order)
         row = variant_row(order, attempt, settled, inputs, self._run.id)
+        row.checkpoint = row.checkpoint or _checkpoint_tried(attempt)
         self._observer.variant_ended(row, layer_rows(order, attempt))
         return row
 
@@ -156,6 +159,13 @@ class _ModelConversion:
             preparing = recipe.prepare(steps, self._model, will_calibrate=narrow and not steps.is_plan)
             self._preparing = asyncio.create_task(preparing)
         return await asyncio.shield(self._preparing)
+
+
+def _checkpoint_tried(attempt: Attempt) -> str | None:
+    if not (attempt.prepared and (fetched := attempt.prepared.source.info)):
+        return None
+    files = {path: blob.sha256 for path, blob in attempt.prepared.source.artifact.files.items()}
+    return checkpoint_name(checkpoint_of(files), fetched.commit)
 
 
 def _pointer_moved(row: VariantRow, before: Standing | None) -> bool:

@@ -1,8 +1,9 @@
 """What a release's manifest records, as a row of a report. Of several graphs, a row shows the worst."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
+from pipeline.conversion.release.withdrawals import checkpoint_of
 from pipeline.core.backends import TRAITS
 from pipeline.core.layout import release_path
 from pipeline.core.scores import TaskScore
@@ -12,6 +13,7 @@ from pipeline.runtime.judging.figures import Metrics, finite
 from pipeline.runtime.judging.verdict import headline
 from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.runners.protocol import LOGITS
+from pipeline.store.artifact import digest_of
 
 T = TypeVar("T")
 
@@ -26,7 +28,18 @@ def release_row(release: str, manifest: Manifest) -> VariantRow:
 def show_release(row: VariantRow, release: str, manifest: Manifest) -> None:
     deployed = tuple(release_path(graph, TRAITS[manifest.backend].artifact) for graph in manifest.graphs)
     row.status, row.release = manifest.status, f"{manifest.variant.folder}/{release}"
+    row.checkpoint = checkpoint_name(checkpoint_of(manifest.source.files), manifest.source.commit)
     row.artifact_bytes = sum(file.size for path, file in manifest.files.items() if path.startswith(deployed))
+
+
+def checkpoint_name(files: Mapping[str, str], commit: str | None = None) -> str:
+    """One file has the digest that `sha256sum` prints."""
+    if commit:
+        return f"commit {commit[:12]}"
+    if len(files) == 1:
+        ((name, sha256),) = files.items()
+        return f"{name} {sha256[:12]}"
+    return f"{len(files)} files {digest_of(files)[:12]}" if files else "unknown"
 
 
 def show_recorded(row: VariantRow, manifest: Manifest) -> None:

@@ -60,6 +60,7 @@ class VariantRow:
     limits: dict[str, float] = field(default_factory=dict)  # by the column that each one limits
     log: str | None = None  # of the stage that explains its status, relative to the run's folder
     task_higher_is_better: bool | None = None
+    checkpoint: str | None = None  # of its release, or else the one that was tried
 
     @property
     def variant(self) -> Variant:

@@ -61,6 +61,15 @@ def test_it_follows_the_new_checkpoint_past_a_variant_that_is_rejected_or_has_le
     assert marked(service.night(1, ["fp32"])) == ["fp32"] and service.serves() == ("fp32", 1)
 
 
+def test_a_row_names_the_checkpoint_of_its_release_as_status_does(service):
+    first = service.night(0, ["fp32"]).variants[0].checkpoint
+    passed, rejected = service.night(1, tolerance=STRICT).variants
+    assert passed.checkpoint == rejected.checkpoint != first
+    command("rollback", service.out, "net")
+    assert service.fleet.run().variants[0].checkpoint == first
+    assert first.startswith("net.onnx ") and first in command("status", service.out).stdout
+
+
 def test_a_new_variant_does_not_take_over_callers_whom_it_would_break(service):
     service.night(0, ["fp32"])
     report = service.night(1, ["int8"], output="z")
@@ -76,7 +85,7 @@ def test_a_failure_moves_it_only_if_the_checkpoint_is_new(service, in_process):
     report = service.fleet.run(force=True)
     assert statuses(report) == {"net/cpu/fp32": "validated", "net/cpu/int8": "failed"}
     assert service.recommendation() == before and not marked(report)
-    assert "stays recommended" in report.variants[1].recommended_reason
+    assert "net/cpu/int8: This run made no release of it" in command("report", service.out).stdout
     assert marked(service.night(1)) == ["fp32"] and service.serves() == ("fp32", 1)
 
 

@@ -48,7 +48,7 @@ STORED_COLUMNS = {
     "continuations:list<item:string> task_metric task_score:double reference_score:double task_drop:double "
     "task_drop_low:double task_drop_high:double task_samples:int64 task_samples_available:int64 "
     "task_conclusive:bool recommended:bool recommended_reason limits:map<string,double> log "
-    "task_higher_is_better:bool",
+    "task_higher_is_better:bool checkpoint",
     "stages": "stage outcome reason node attempts:int64 wall_s:double cpu_s:double gpu_s:double "
     "peak_rss_bytes:int64 started_at:double log saved_s:double graph",
     "layers": "layer op dtype range:double error:double reason graph",

@@ -19,8 +19,11 @@ function figures(variant) {
 }
 
 function advice(variant) {
-  const chosen = variantsByModel.get(variant.model).find((each) => each.target === variant.target && each.recommended);
-  if (!chosen) return variant.reason && html("p", { class: "muted" }, variant.reason);
+  // One that failed in this run is not marked, and has a reason if its last release stays the one to deploy.
+  const isChosen = (each) => each.target === variant.target && (each.recommended || each.reason);
+  const chosen = variantsByModel.get(variant.model).find(isChosen);
+  if (!chosen) return null;
+  if (chosen === variant && !variant.recommended) return html("p", { class: "muted" }, variant.reason);
   const reason = chosen.reason && `: ${chosen.reason}`;
   if (chosen === variant) return html("p", {}, html("b", { class: "recommended" }, RECOMMENDED), reason);
   return html("p", { class: "muted" }, "Recommended instead is ", variantLink(chosen, chosen.precision), reason);

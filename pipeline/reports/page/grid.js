@@ -39,7 +39,7 @@ function cell(variant) {
   if (!variant) return html("td", {});
   const { "Relative error": error, Size: size, Latency: latency, "Speedup over fp32": speedup } = variant.facts;
   const { "Mean KL divergence": kl, "Tokens a second": rate, Metric: metric, Score: score } = variant.facts;
-  const reference = variant.facts["PyTorch's score"]; // all that a refused checkpoint has
+  const reference = variant.facts["Reference score"]; // all that a refused checkpoint has
   const speed = rate ? `${rate} tokens/s` : latency;
   const figures = [error && `error ${error}`, kl && `KL ${kl}`, size, speed, speedup].filter(Boolean);
   if (!figures.length) figures.push(variant.stage ? `stopped in ${variant.stage}` : "not published");
@@ -49,7 +49,7 @@ function cell(variant) {
     html("b", { class: "column" }, columnOf(variant)),
     statusLabel(variant.status),
     variant.recommended && html("small", { class: "recommended" }, RECOMMENDED),
-    metric && html("small", { class: "score" }, `${metric} ${score ?? `${reference ?? "-"} in PyTorch`}`),
+    metric && html("small", { class: "score" }, `${metric} ${score ?? `${reference ?? "-"} unconverted`}`),
     html("small", {}, figures.map((text) => text.replaceAll(" ", "\u00a0")).join("\u00a0· ")),
   );
   return html("td", {}, link);

@@ -8,7 +8,7 @@ from pipeline.core.wording import ABSENT, number
 from pipeline.reports.rows import VariantRow
 from pipeline.reports.views import headlines
 
-SOURCE_DIGITS = RELEASE_DIGITS = 12
+RELEASE_DIGITS = 12
 
 
 class Figure(NamedTuple):
@@ -35,9 +35,10 @@ def _unless_zero(name: str, column: str, spec: str) -> Figure:
 
 
 _FIGURES = (
+    Figure("Checkpoint", "checkpoint", lambda row: row.checkpoint or ABSENT),
     Figure("Metric", "task_metric", lambda row: row.task_metric or ABSENT),
     Figure("Score", "task_score", lambda row: headlines.score(row.task_score)),
-    Figure("PyTorch's score", "reference_score", lambda row: headlines.score(row.reference_score)),
+    Figure("Reference score", "reference_score", lambda row: headlines.score(row.reference_score)),
     Figure("Drop (95% interval)", "task_drop", headlines.drop),
     Figure("Samples scored", "task_samples", headlines.samples_scored),
     _plain("Relative error", "relative_error", ".2g"),
@@ -84,7 +85,8 @@ def limits(row: VariantRow) -> dict[str, Limit]:
 
 def before_and_after(old: VariantRow | None, new: VariantRow | None) -> list[tuple[str, str, str]]:
     """The name and the two values of each figure that differs. Empty unless both rows have figures."""
-    if not (old and new and (before := facts(old)) and (after := facts(new))):
+    before, after = (facts(row) if row else {} for row in (old, new))
+    if not all(each.keys() - {"Checkpoint"} for each in (before, after)):
         return []
     pairs = ((name, before.get(name, ABSENT), after.get(name, ABSENT)) for name, *_ in _FIGURES)
     return [(name, was, now) for name, was, now in pairs if was != now]

@@ -16,7 +16,7 @@ from pipeline.store import Store
 
 MAX_RUNS = 30
 MAX_ROWS = 30_000  # a very large zoo gets fewer runs, so that its page stays quick
-COLUMNS = ("Checkpoint", "Score", "PyTorch's", "Error", "Size", "Latency", "Speedup", "Release")
+COLUMNS = ("Checkpoint", "Score", "Reference", "Error", "Size", "Latency", "Speedup", "Release")
 
 Runs = Mapping[str, Sequence[VariantRow]]  # by run id, oldest first
 
@@ -70,7 +70,7 @@ def _error(row: VariantRow) -> float | None:
 
 def _cells(row: VariantRow) -> list[str]:
     return [
-        row.inputs.get("source", wording.ABSENT)[: figures.SOURCE_DIGITS],
+        row.checkpoint or wording.ABSENT,
         headlines.score(row.task_score),
         headlines.score(row.reference_score),
         wording.number(_error(row), ".2g"),

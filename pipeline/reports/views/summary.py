@@ -42,7 +42,7 @@ _SCORE_COLUMNS: dict[str, Callable[[VariantRow], str]] = {
     **{name: _COLUMNS[name] for name in ("model", "target", "precision")},
     "metric": lambda row: row.task_metric or wording.ABSENT,
     "score": lambda row: headlines.score(row.task_score),
-    "PyTorch's": lambda row: headlines.score(row.reference_score),
+    "reference": lambda row: headlines.score(row.reference_score),
     "drop (95% interval)": headlines.drop,
     "samples": headlines.samples_scored,
 }
@@ -114,10 +114,11 @@ def _variants(rows: list[VariantRow], wanted: dict[str, Callable[[VariantRow], s
 def _recommended(report: RunReport) -> list[Text]:
     """Only where there was a choice."""
     choices = Counter((row.model, row.target) for row in report.variants)
-    chosen = (row for row in report.variants if row.recommended and choices[row.model, row.target] > 1)
+    chosen = (row for row in report.variants if row.recommended or row.recommended_reason)
     return [
         line(f"  {row.variant}: {row.recommended_reason}" if row.recommended_reason else f"  {row.variant}")
         for row in sorted(chosen, key=lambda row: row.variant)
+        if choices[row.model, row.target] > 1
     ]
 
 

@@ -30,7 +30,7 @@ def test_the_score_the_speedup_and_the_recommendation(show):
     expect(figure(page, "Samples scored")).to_have_text("40 of 50,000, too few to tell")
     page.locator("dialog").get_by_role("link", name="int8").click()
     expect(page.locator("dialog")).to_contain_text("★ recommended: the fastest that passed")
-    expect(figure(page, "PyTorch's score")).to_have_text("0.9600")
+    expect(figure(page, "Reference score")).to_have_text("0.9600")
     expect(figure(page, "Drop (95% interval)")).to_have_text("0.01 (0.006 to 0.014)")
     expect(figure(page, "Samples scored")).to_have_text("2,000 of 50,000")
 
@@ -38,7 +38,7 @@ def test_the_score_the_speedup_and_the_recommendation(show):
 def test_a_refused_checkpoint_shows_pytorchs_score(show):
     figures = {"task_metric": "accuracy", "reference_score": 0.1, "limits": {"reference_score": 0.9}}
     page = show(run(variant(status="rejected", failed_stage="score", **figures)))
-    expect(page.locator(".cell")).to_contain_text("accuracy 0.1000 in PyTorch")
+    expect(page.locator(".cell")).to_contain_text("accuracy 0.1000 unconverted")
     page.click(".cell")
     expect(page.locator(".missed dd")).to_have_text("0.1000missed: at least 0.9")
 
@@ -68,7 +68,7 @@ def test_what_changed_has_before_and_after_even_where_it_got_better(show):
 
 def test_a_models_history_has_a_row_for_each_change(show):
     def night(score, source):
-        return [scored(score=score, inputs={"source": source}), variant("other")]
+        return [scored(score=score, checkpoint=source), variant("other")]
 
     cut_short = [variant(precision="int8", status="failed")]
     earlier = {"1": night(0.9, "aaa"), "2": cut_short, "3": night(0.9, "aaa"), "4": night(0.8, "bbb")}
@@ -90,7 +90,7 @@ def test_nothing_is_cut_off_or_squeezed(show, page, width, targets):
         fields = {
             "score": score,
             "release": release,
-            "inputs": {"source": f"{score:.20f}"},
+            "checkpoint": f"epoch=12-step=9000.ckpt {score:.10f}",
             "recommended": True,
         }
         texts = {"log": "logs/a/b.log", "continuations": ["Once upon a time, there was"] * 3}
