@@ -159,6 +159,7 @@ def _interpreter(
         stage.scored.found.class_folders,
         labels.class_names,
         {noted.label for noted in _noted(calibration) if isinstance(noted.label, str)},
+        stage.scored.columns or labels.place.columns,
     )
     hears = encoder.preprocessor is not None and encoder.preprocessor.takes == "audio"
     preprocess = workspace.open(stage.preprocess) if stage.preprocess.files else None
@@ -166,7 +167,7 @@ def _interpreter(
         kind = kind_of(_noted(drawn), stage.metric, writes=stage.generates, hears=hears)
         return Interpreter(kind, partial(_noted, drawn), known, encoder, preprocess)
     except SampleError as error:
-        raise error.at(_name(stage.scored)) from None
+        raise error.at(stage.scored.file_uri or _name(stage.scored)) from None
 
 
 def _scored(samples: list[Parked], encoder: Encoder, interpret: Interpreter, folder: Path) -> Iterator[Batch]:

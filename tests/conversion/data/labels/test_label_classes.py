@@ -39,6 +39,7 @@ def read(folder, labels, classes=(), **keys):
         ([[1, 2], [3, 4.5]], {"metric": "rmse"}, [[1, 2], [3, 4.5]]),
         ([" ten of clubs", "[noise]"], {"metric": "wer"}, ["ten of clubs", "[noise]"]),
         ([-1, 3], {"metric": None}, [-1, 3]),
+        ([[0, 0, 0.5], [-1, -3, -3]], {"metric": None}, [[0, 0, 0.5], [-1, -3, -3]]),
         (["b", "a"], {"metric": None}, [1, 0]),
         ([{"rank": 2}, {"rank": 1}], {"metric": None}, [{"rank": 2}, {"rank": 1}]),
     ],
@@ -89,6 +90,9 @@ def test_a_data_set_that_numbers_its_classes_otherwise_than_the_model(tmp_path):
     pq.write_table(table, tmp_path / "d.parquet")
     found = LabelledSet(tmp_path, tmp_path / "d.parquet", own=["CONTRADICTION", "NEUTRAL", "ENTAILMENT"])
     assert found.by_number() == {0: 2, 1: 1, 2: 0}
+    assert LabelledSet(tmp_path, tmp_path / "d.parquet", own=["yes", "neutral", "no"]).by_number()[0] == 0
+    with pytest.raises(ModelError, match="in another order than the model, which has no contradiction"):
+        LabelledSet(tmp_path, tmp_path / "d.parquet", own=["contra", "neutral", "entailment"])
 
 
 def test_a_column_for_each_class(tmp_path):
@@ -97,3 +101,17 @@ def test_a_column_for_each_class(tmp_path):
         0: [1, 1],
         1: [0, 1],
     }
+
+
+def test_columns_are_matched_with_the_models_classes_by_name(tmp_path):
+    (tmp_path / "d.csv").write_text("a,toxic,b,c,threat\n0,1,0,0,0\n1,0,0,0,1\n")
+
+    def with_classes(*own):
+        return LabelledSet(tmp_path, tmp_path / "d.csv", ["toxic", "threat"], own=own).by_number()
+
+    assert with_classes("Threat", "Toxic") == {0: [0, 1], 1: [1, 0]}
+    assert with_classes("LABEL_0", "LABEL_1") == {0: [1, 0], 1: [0, 1]}
+    with pytest.raises(ModelError, match="for 2 classes, and the model has 3"):
+        with_classes("toxic", "obscene", "threat")
+    with pytest.raises(ModelError, match="in another order"):
+        with_classes("threat", "toxicity")

@@ -29,6 +29,7 @@ class Known:
     folders: Sequence[str] = ()
     by_number: Mapping[int, str] | None = None  # the data's own names for its numbers
     in_calibration: Collection[str] = ()
+    columns: Sequence[str] = ()  # that hold the labels
 
 
 class Classes:
@@ -97,6 +98,13 @@ class Classes:
         if self.names and named and self._knows(_key(name) for name in named.values()):
             self._positions = {key: self._position_of(_key(name)) or 0 for key, name in named.items()}
             return
+        for key, name in sorted(named.items()):
+            if name is not None and self._position_of(_key(name)) not in (None, int(key)):
+                unknown = [each or key for key, each in named.items() if not self._knows([_key(each)])]
+                raise SampleError(
+                    f"it numbers its classes in another order than the model, which has no {some(unknown)}",
+                    _LIST_THEM,
+                )
         self._positions = None
         is_every_class = len(labelled) == len(self.names)
         if "-1" in found and "1" in labelled and labelled <= {"0", "1"} and not is_every_class:
@@ -128,6 +136,22 @@ class Classes:
             raise SampleError(f"it is not clear whether {spellings} are one class", "Spell them alike.")
         self.names, self.are_sorted = names, True
         return self._use(names)
+
+
+def order_of_flags(count: int, known: Known) -> list[int]:
+    """For each of the model's classes, which of a label's 0s and 1s is its own."""
+    names, columns = ([folded(name) for name in each] for each in (known.stated or known.own, known.columns))
+    if names and count != len(names):
+        cause = f"its labels have a 0 or 1 for {count} classes, and the model has {len(names)}"
+        raise SampleError(cause, "Give one for every class.")
+    if len(set(columns)) == count and set(columns) == set(names):
+        return [columns.index(name) for name in names]
+    if any(
+        name in names and names.index(name) != at for at, name in enumerate(columns) if count == len(columns)
+    ):
+        cause = f"its columns {some(known.columns)} are in another order than the model's classes"
+        raise SampleError(cause, "List them in the order of the model's outputs.")
+    return list(range(count))
 
 
 def _loosely(name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.conversion.data.encoder import Encoder
-from pipeline.conversion.data.labels.meaning.classes import Classes, Known
+from pipeline.conversion.data.labels.meaning.classes import Classes, Known, order_of_flags
 from pipeline.conversion.data.labels.meaning.framing import framing
 from pipeline.conversion.data.labels.meaning.regions import Frame, boxes_in, mask_in, moved_boxes, moved_mask
 from pipeline.conversion.data.labels.meaning.values import listed, number_in, says_no_value, shown, unpacked
@@ -39,6 +39,8 @@ class Interpreter:
         self._aligner = Aligner(preprocess, encoder.layout) if preprocess else None
         self._framing = cache(partial(framing, encoder.preprocessor)) if encoder.preprocessor else None
         self._are_flags = kind == "multi_label" and self._all_are_flags()
+        flags = listed(unpacked(next(iter(labels())).label)) if self._are_flags else []
+        self._order = order_of_flags(len(flags), known) if flags else []
         values = self._class_values() if not self._are_flags else ()
         self.classes = Classes(set(values), known if self._has_classes else Known())
 
@@ -105,7 +107,7 @@ class Interpreter:
 
     def _flags(self, values: list[Any]) -> np.ndarray | None:
         if self._are_flags:
-            return np.array([number_in(value) for value in values], np.int8)
+            return np.array([number_in(values[at]) for at in self._order], np.int8)
         positions = [self.classes.position(value) for value in values]
         flags = np.zeros(self._width, np.int8)
         flags[[at for at in positions if at is not None and at < self._width]] = 1

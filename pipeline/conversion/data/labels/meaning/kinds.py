@@ -38,7 +38,8 @@ def kind_of(labels: Iterable[Noted], metric: str | None, *, writes: bool, hears:
         is_pair = first.raw is not None and not isinstance(first.raw, str)
         are_ends = first.raw is None and all(np.shape(value)[-1:] in ((2,), (0,)) for value in values)
         return "spans" if is_pair or are_ends or any(map(_is_answer, values)) else "tags"
-    if _are_tags(some, values):
+    are_numbers = all(isinstance(item, int | float) for value in values for item in listed(value))
+    if (metric or first.raw is not None or not are_numbers) and _are_tags(some, values):
         return "tags"
     if metric:
         return "multi_label" if any(isinstance(value, list) for value in values) else "classes"
