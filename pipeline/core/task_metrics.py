@@ -45,6 +45,12 @@ METRICS: dict[MetricName, MetricTraits] = {
 
 
 @dataclass(frozen=True)
+class Marks:
+    score: float
+    guess: float | None  # the best that a model which knows nothing would score, where the labels show it
+
+
+@dataclass(frozen=True)
 class Drop:
     """Two scores on the same samples."""
 

@@ -133,7 +133,7 @@ def _show_quality(row: VariantRow, order: Order, attempt: Attempt, settled: Sett
         exam = attempt.prepared.examined[0].exam
         assert exam
         row.task_metric, row.task_higher_is_better = quality.metric_name, quality.higher_is_better
-        row.reference_score = exam.original.info
+        row.reference_score = exam.original.info.score if exam.original.info else None
         if found := exam.labelled.info:
             row.task_samples, row.task_samples_available = found.samples, found.available
 

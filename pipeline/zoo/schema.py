@@ -311,8 +311,8 @@ class Quality(Section):
     """The most that a variant may score worse than PyTorch. The search aims at it. By default only the
     tolerance limits a conversion."""
     min: v.Number | None = None
-    """The lowest score that passes, for the checkpoint and for each variant. By default only a score that any
-    guess would reach is refused."""
+    """The lowest score that passes, for the checkpoint and for each variant. By default only a score that an
+    untrained model may have is refused."""
     max: v.Number | None = None
     """The highest score that passes, in place of `min` for a metric where lower is better."""
     max_drop_from_current: _Drop | None = None

@@ -17,6 +17,7 @@ from pipeline.core.backends import TRAITS
 from pipeline.core.errors import FleetError, ModelError
 from pipeline.core.filenames import GRAPH_FILE
 from pipeline.core.precisions import PRECISIONS
+from pipeline.core.task_metrics import Marks
 from pipeline.core.tasks import Generating
 from pipeline.core.variants import Variant
 from pipeline.core.wording import first_line, plural
@@ -37,11 +38,11 @@ async def require_a_good_checkpoint(
 ) -> None:
     """Judges PyTorch's own score, before anything is converted."""
     graph, quality = next(iter(prepared.graphs.values())), order.model.quality
-    if not (graph.exam and graph.exam.labelled.info) or (score := graph.exam.original.info) is None:
+    if not (graph.exam and graph.exam.labelled.info) or (marks := graph.exam.original.info) is None:
         return
     opening = f"On {plural(graph.exam.labelled.info.samples, 'labelled sample')}, the checkpoint itself has"
     remedy = "Check the checkpoint, its preprocessing and the labels' order. If this is meant"
-    if missed := past_the_bound(quality, score):
+    if missed := past_the_bound(quality, marks.score, marks.guess):
         key = "min" if quality.higher_is_better else "max"
         raise RejectedError(Score.name, f"{opening} {missed}. {remedy}, set `quality.{key}` to allow it.")
     standing = _to_compare_with(order.variant, standings)
@@ -58,8 +59,11 @@ async def require_a_good_checkpoint(
                 raise _not_comparable(error) from error
             return
         predicted, note = None, " That release's score is from its own day's samples."
-    current = predicted.info if predicted else recorded.reference_score if recorded else None
-    if current is not None and (missed := past_the_current(quality, score, current)):
+    if predicted:
+        current = predicted.info.score if predicted.info else None
+    else:
+        current = recorded.reference_score if recorded else None
+    if current is not None and (missed := past_the_current(quality, marks.score, current)):
         raise RejectedError(Score.name, f"{opening} {missed}.{note} {remedy}, raise that limit.")
 
 
@@ -119,7 +123,7 @@ async def _missed_today(
     assert graph.exam
     exam, quality, (_, target, precision) = graph.exam, order.model.quality, order.variant
     predicted = await _predict(steps, order.model, prepared, graph, standing)
-    score, missed = predicted.info, None
+    score, missed = predicted.info.score if predicted.info else None, None
     if _is_of(standing, prepared):
         stage = Score(exam.questions.scoring, predicted.artifact, exam.original.artifact)
         scored = await steps.for_graph(graph.name).run(stage, target=target, precision=precision, part=_PART)
@@ -130,7 +134,7 @@ async def _missed_today(
 
 async def _predict(
     steps: Steps, model: Model, prepared: PreparedModel, graph: Prepared, standing: Standing
-) -> Eventual[float | None]:
+) -> Eventual[Marks | None]:
     """On today's data, which goes through the release's own preprocessing and order of classes."""
     assert graph.exam
     steps, manifest, questions = steps.for_graph(graph.name), standing.manifest, graph.exam.questions

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pipeline.conversion.data.labels.stage import Labelled
 from pipeline.conversion.quality.predict_stage import Questions
+from pipeline.core.task_metrics import Marks
 from pipeline.scheduler.results import Eventual
 from pipeline.scheduler.stage import plain
 from pipeline.store.artifact import digest_of
@@ -13,7 +14,7 @@ from pipeline.store.artifact import digest_of
 class Exam:
     labelled: Eventual[Labelled]  # scored/ and calibration/
     questions: Questions
-    original: Eventual[float | None]  # PyTorch's predictions, and its score if that takes labels
+    original: Eventual[Marks | None]  # PyTorch's predictions, and its score if that takes labels
 
     @property
     def basis(self) -> str:

@@ -3,19 +3,23 @@
 from pipeline.core.scores import TaskScore
 from pipeline.zoo.schema import Quality
 
-# Without a limit of the user's: what a model scores that knows nothing. Other shares have 0.
-_WORTHLESS = {"auc": 0.5, "wer": 1.0}
+# What a model that knows nothing may score, whatever the labels. Other shares have 0.
+_WORTHLESS = {"auc": 0.55, "spearman": 0.1, "token_f1": 0.1, "map": 0.01, "wer": 1.0}
 # Without `max_drop_from_current`: of a share, and of a score in any other unit as a part of the current one.
 _MOST_DROP_OF_A_SHARE, _MOST_RELATIVE_DROP = 0.05, 0.25
 _ROUNDING = 1e-9  # 0.98 - 0.97 is above 0.01
 
 
-def past_the_bound(quality: Quality, score: float) -> str | None:
+def past_the_bound(quality: Quality, score: float, guess: float | None = None) -> str | None:
+    """`guess` is what a model that knows nothing may score on these labels."""
     name, bound, is_higher = quality.metric_name, quality.bound, quality.higher_is_better
     if bound is None:
-        worthless = _WORTHLESS.get(name, 0) if quality.is_a_share else None
-        is_worthless = worthless is not None and _worse_by(quality, score, worthless) >= 0
-        return f"{name} {score:.4g}, which any guess would reach" if is_worthless else None
+        if guess is None and quality.is_a_share:
+            guess = _WORTHLESS.get(name, 0)
+        # Of two or three samples, a guess may be perfect too.
+        if guess is None or _worse_by(quality, score, guess) < -_ROUNDING or (is_higher and score == 1):
+            return None
+        return f"{name} {score:.4g}, where an untrained model may have {guess:.4g}"
     if _worse_by(quality, score, bound) <= _ROUNDING:
         return None
     side = "below `quality.min`" if is_higher else "above `quality.max`"

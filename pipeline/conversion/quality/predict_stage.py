@@ -17,6 +17,7 @@ from pipeline.core.batches import Batch, Run, read_batches
 from pipeline.core.installed import installed_version
 from pipeline.core.labels import read_labels
 from pipeline.core.signature import Signature
+from pipeline.core.task_metrics import Marks
 from pipeline.core.tasks import Decoding
 from pipeline.core.variants import BackendName
 from pipeline.runtime.generation.search import generate_tokens
@@ -46,7 +47,7 @@ class Questions:
     def loaded_signatures(self, workspace: Workspace) -> dict[str, Signature]:
         return {name: Signature.load(workspace.open(files)) for name, files in self.signatures.items()}
 
-    def put_to(self, workspace: Workspace, runs: Mapping[str, Run]) -> float | None:
+    def put_to(self, workspace: Workspace, runs: Mapping[str, Run]) -> Marks | None:
         folder, rows = workspace.open(self.samples), []
         write = self._writer(workspace, runs, self.decoding) if self.decoding else None
         run = next(iter(runs.values()))
@@ -59,7 +60,7 @@ class Questions:
                 else:
                     rows += scorer.reduce(batch, run(batch.arrays), labels)
             save_rows(workspace.out, rows)
-            return scorer.score(rows) if self.has_labels else None
+            return Marks(scorer.score(rows), scorer.guess(rows)) if self.has_labels else None
 
     def _writer(
         self, workspace: Workspace, runs: Mapping[str, Run], decoding: Decoding
@@ -78,7 +79,7 @@ class Questions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOriginal(ModelStage[float | None]):
+class PredictOriginal(ModelStage[Marks | None]):
     name: ClassVar[str] = PREDICT
     libraries: ClassVar[tuple[str, ...]] = (*ModelStage.libraries, "onnxruntime")
 
@@ -88,7 +89,7 @@ class PredictOriginal(ModelStage[float | None]):
     def library_versions(self) -> dict[str, str | None]:
         return super().library_versions() | self.questions.library_versions
 
-    def run(self, workspace: Workspace) -> float | None:
+    def run(self, workspace: Workspace) -> Marks | None:
         signatures = self.questions.loaded_signatures(workspace)
         with self.open_source(workspace) as source:
             if not self.questions.decoding:
@@ -102,7 +103,7 @@ class PredictOriginal(ModelStage[float | None]):
 
 
 @dataclass(frozen=True)
-class PredictEmulated(Stage[float | None]):
+class PredictEmulated(Stage[Marks | None]):
     """Runs lowered graphs on the CPU, rounding wherever they say so."""
 
     name = PREDICT
@@ -114,7 +115,7 @@ class PredictEmulated(Stage[float | None]):
     def library_versions(self) -> dict[str, str | None]:
         return super().library_versions() | self.questions.library_versions
 
-    def run(self, workspace: Workspace) -> float | None:
+    def run(self, workspace: Workspace) -> Marks | None:
         from pipeline.runtime.runners.emulation import faithful_session
 
         runs = {}
@@ -127,7 +128,7 @@ class PredictEmulated(Stage[float | None]):
 
 
 @dataclass(frozen=True)
-class PredictBuilt(Stage[float | None]):
+class PredictBuilt(Stage[Marks | None]):
     """Runs the artifacts themselves, on their own hardware."""
 
     name = PREDICT
@@ -141,7 +142,7 @@ class PredictBuilt(Stage[float | None]):
     def library_versions(self) -> dict[str, str | None]:
         return TRAITS[self.backend].versions_that_run_it() | self.questions.library_versions
 
-    def run(self, workspace: Workspace) -> float | None:
+    def run(self, workspace: Workspace) -> Marks | None:
         backend = get_backend(self.backend)
         with ExitStack() as stack:
             runs = {

@@ -186,6 +186,10 @@ def _ways_to_search_better(order: Order, attempt: Attempt) -> Iterator[str]:
         return
     found = graph.exam and graph.exam.labelled.info
     if found and found.kind and not found.calibration_labels and not graph.generates:
-        yield "give calibration data that has labels too"
+        data = order.model.data
+        if data.validation and data.labels and data.labels.file:  # which speaks of the validation data alone
+            yield "put labels in a column or subfolder of both the calibration and the validation data"
+        else:
+            yield "give calibration data that has labels too"
     has_room = all((share or 0) > order.tolerance.min_quantized_share for share in shares)
     yield "list some layers in `keep_float`" if has_room else "lower `min_quantized_share`"

@@ -181,6 +181,7 @@ def test_the_current_release_is_scored_with_its_own_preprocessing(fleet):
         {"a": np.array([2, 3]), "w": np.float32([[0, 1], [1, 0], [0, 0]])},
         preprocess={"image_size": 4, "mean": [0, 0, 0], "std": [1, 1, 1]},
         data={"validation": "photos", "labels": "folders"},
+        quality={"min": 0},
     )
     assert_scores(fleet, 1)
     fleet.models["net"]["preprocess"]["mean"] = [0.9, 0, 0]

@@ -13,7 +13,7 @@ from tests.support.scored import accuracy, add_digits, digits, fitted, hold_out,
 
 pytestmark = pytest.mark.usefixtures("in_process")
 PIXELS, CLASSES = digits()[1]
-GOOD, SHIFTED = fitted(), np.roll(fitted(), 1, axis=1)
+GOOD, SHIFTED = fitted(), fitted()[:, [1, 2, 3, 0, *range(4, 10)]]
 LOOSE = {"min_cosine": 0, "max_relative_error": 9, "max_signal_error": 0.99, "search": False}
 
 
@@ -85,10 +85,10 @@ def test_a_checkpoint_below_min_is_not_converted(fleet):
     assert "lower" not in ran(report) and not fleet.current("digits/cpu/fp32")
 
 
-def test_a_first_checkpoint_that_gets_nothing_right_is_refused_unless_min_allows_it(fleet):
-    model = add_digits(fleet)
-    hold_out(fleet, PIXELS, (PIXELS @ GOOD).argmin(1))
-    assert "accuracy 0, which any guess would reach" in only(fleet.run()).error
+def test_a_first_checkpoint_at_chance_is_refused_unless_min_allows_it(fleet):
+    model = add_digits(fleet, np.random.default_rng(0).normal(size=(64, 10)).astype(np.float32))
+    row = only(fleet.run())
+    assert row.reference_score > 0.05 and "where an untrained model may have 0.1" in row.error
     model["quality"] = {"min": 0}
     assert fleet.run().ok
 
@@ -216,3 +216,6 @@ def test_a_rejection_does_not_advise_more_float_where_the_search_may_spare_none(
     error = only(fleet.run()).error
     assert "Give calibration data that has labels too, lower `min_quantized_share`" in error
     assert "keep_float" not in error
+    np.save(fleet.folder / "y.npy", CLASSES)
+    fleet.models["digits"]["data"] |= {"labels": "y.npy", "columns": "x"}
+    assert "Put labels in a column or subfolder of both" in only(fleet.run()).error

@@ -1,10 +1,14 @@
 """The limits alone, on counts of right answers, where the true verdict is a matter of whole numbers."""
 
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.conversion.quality.gates import past_the_bound, past_the_current
+from pipeline.conversion.quality.metrics.scoring import scorer_for
 from pipeline.zoo.schema import Quality
+from tests.support.scoring import classified, reduced
 
 COUNTS = st.integers(0, 1000)
 
@@ -27,3 +31,37 @@ def test_the_default_limits_fit_the_metrics_unit():
 
 def test_a_near_miss_does_not_look_equal_to_its_limit():
     assert past_the_bound(Quality(min=0.9), 0.899999) == "accuracy 0.899999, below `quality.min` 0.9"
+
+
+def is_refused(metric, outputs, labels):
+    rows = reduced(scorer := scorer_for(metric), outputs, labels)
+    return bool(past_the_bound(Quality(metric=metric), scorer.score(rows), scorer.guess(rows)))
+
+
+@pytest.mark.parametrize(
+    "metric", ["accuracy", "top5", "f1", "auc", "log_loss", "rmse", "spearman", "mean_iou"]
+)
+def test_answers_that_know_nothing_of_their_samples_are_refused_by_default(metric):
+    outputs, labels = classified(800)
+    if metric in ("rmse", "spearman"):
+        outputs = labels + outputs[:, 0]
+    if metric == "mean_iou":
+        outputs, labels = outputs.reshape(20, 4, 10, 8).transpose(0, 3, 1, 2), labels.reshape(20, 4, 10)
+    assert not is_refused(metric, outputs, labels)
+    assert is_refused(metric, np.random.default_rng(0).permutation(outputs), labels)
+    assert is_refused(metric, np.ones_like(outputs), labels)
+
+
+def test_a_model_that_finds_a_rare_class_is_no_guess_though_never_saying_it_scores_higher():
+    labels, found = np.arange(1000) < 10, np.arange(1000) < 40
+    assert not is_refused("accuracy", found.astype(int), labels)
+    assert is_refused("accuracy", np.zeros(1000, int), labels)
+    assert not is_refused("accuracy", found.astype(int), np.zeros(1000, int))
+    assert not is_refused("accuracy", np.arange(2), np.arange(2))
+
+
+def test_the_log_loss_of_a_guess_is_that_of_each_classs_share():
+    labels = np.array([[1, 1], [0, 1], [0, 0], [0, 0]])
+    shares = np.tile(labels.mean(axis=0), (4, 1))
+    rows = reduced(scorer := scorer_for("log_loss"), shares, labels)
+    assert scorer.guess(rows) == pytest.approx(scorer.score(rows))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from sklearn import metrics
 
 from pipeline.conversion.quality.metrics.interval import OnSubset, effective_samples
 from pipeline.conversion.quality.metrics.rows import Row, Rows, column, owners
-from pipeline.conversion.quality.metrics.scorer import CHECK_THE_METRIC, Answer, Scorer
+from pipeline.conversion.quality.metrics.scorer import CHECK_THE_METRIC, Answer, Scorer, just_above
 from pipeline.core.errors import ModelError
 from pipeline.core.labels import UNSCORED
 
@@ -55,7 +55,7 @@ class Classifying(Scorer):
             raise ModelError(f"{self.name} needs scores, and the output holds classes", CHECK_THE_METRIC)
         if is_class:
             return {"label": label, "best": scores.astype(np.int32)}
-        self._require_known_order(classes := max(scores.shape[1], 2))
+        self.require_known_order(classes := max(scores.shape[1], 2))
         if label.max(initial=0) >= classes:
             raise ModelError(
                 f"A label is {label.max()}, and the model has the classes 0 to {classes - 1}",
@@ -73,6 +73,14 @@ class Classifying(Scorer):
     def on_subsets(self, rows: Rows, reference: Rows) -> OnSubset:
         decisions, owner = _decisions(rows, reference), owners(rows, "label")
         return lambda kept: self.of(decisions.only(kept[owner])) if kept[owner].any() else math.nan
+
+    def guess(self, rows: Rows) -> float | None:
+        """Its own answers, given to other samples."""
+        decisions, random = _decisions(rows, rows), np.random.default_rng(0)
+        if (decisions.labels == decisions.labels[0]).all():
+            return None
+        shuffled = (replace(decisions, labels=random.permutation(decisions.labels)) for _ in range(_DRAWS))
+        return just_above(float(np.mean([self.of(each) for each in shuffled])))
 
     def worth(self, rows: Rows) -> float:
         if not self.weighs_classes_equally:
@@ -92,17 +100,9 @@ class Classifying(Scorer):
         """The label stops at the last class that the data knows of."""
         if label.size > output.size or not np.isin(label, (0, 1)).all():
             raise self.misfit(output, label)
-        self._require_known_order(output.size)
+        self.require_known_order(output.size)
         label = np.pad(label, (0, output.size - label.size))
         return {"label": label[None].astype(np.int8), "scores": output[None].copy()}
-
-    def _require_known_order(self, classes: int) -> None:
-        if self.sorted_classes not in (None, classes):
-            raise ModelError(
-                f"The labels name {self.sorted_classes} classes and the model has {classes}, "
-                "so nothing says which output is which",
-                "List them all in `data: {labels: {classes: [...]}}`, in the order of the outputs.",
-            )
 
     def _classes(self, label: Any) -> np.ndarray:
         label = np.asarray(label)
@@ -158,6 +158,9 @@ class Auc(Classifying):
     needs_probabilities = weighs_classes_equally = True
     undefined_when = "all the labels are the same"
 
+    def guess(self, rows: Rows) -> float | None:
+        return None  # chance is 0.5 on any labels
+
     def of(self, decisions: Decisions) -> float:
         labels, chances = decisions.labels, decisions.probabilities
         assert chances is not None
@@ -176,6 +179,12 @@ class Auc(Classifying):
 class LogLoss(Classifying):
     groups = 40
     needs_probabilities = has_units = True
+
+    def guess(self, rows: Rows) -> float | None:
+        """Of answering with how common each class is."""
+        labels = _decisions(rows, rows).labels
+        counts = np.bincount(labels) if labels.ndim == 1 else [labels.sum(axis=0), (1 - labels).sum(axis=0)]
+        return float(np.mean(stats.entropy(counts))) or None
 
     def of(self, decisions: Decisions) -> float:
         labels, chances = decisions.labels, decisions.probabilities

@@ -12,7 +12,7 @@ from sklearn import metrics
 
 from pipeline.conversion.quality.metrics.interval import OnSubset
 from pipeline.conversion.quality.metrics.rows import Row, Rows, column, owners
-from pipeline.conversion.quality.metrics.scorer import CHECK_THE_METRIC, Answer, Scorer
+from pipeline.conversion.quality.metrics.scorer import CHECK_THE_METRIC, Answer, Scorer, just_above
 from pipeline.core.batches import Arrays
 from pipeline.core.errors import ModelError, import_extra
 
@@ -54,6 +54,15 @@ class MeanIou(Scorer):
             )
 
         return mean_iou
+
+    def guess(self, rows: Rows) -> float | None:
+        """As many pixels of each class as it gives, but anywhere."""
+        labels, predicted, pixels = (column(rows, name) for name in ("label", "predicted", "pixels"))
+        classes = max(labels.max(), predicted.max()) + 1
+        true, found = (np.bincount(each, pixels, classes) / pixels.sum() for each in (labels, predicted))
+        true, found = true[occurs := true + found > 0], found[occurs]
+        chance = np.mean(true * found / (true + found - true * found))
+        return just_above(float(chance)) if np.ptp(labels) else None
 
 
 def _classes_of_pixels(output: np.ndarray, size: tuple[int, ...]) -> tuple[np.ndarray, int]:
@@ -102,6 +111,8 @@ class MeanAveragePrecision(Scorer):
                 f"map needs x1, y1, x2, y2 and a class for each box, and a label is {list(truth.shape)}",
                 CHECK_THE_METRIC,
             )
+        if self.sorted_classes is not None and classes.max(initial=0) >= self.sorted_classes:
+            self.require_known_order(int(classes.max()) + 1)
         detections = np.column_stack([boxes, classes, scores])[(classes >= 0) & (scores != 0)]
         return {"label": truth.reshape(-1, 5), "found": detections.astype(np.float32)}
 

@@ -32,7 +32,17 @@ class Rmse(_Regressing):
 
     def row(self, answer: Answer, label: Any) -> Row:
         output, label = self.pair(answer, label)
-        return {"error": np.array([np.linalg.norm(output - label)]), "values": np.array([label.size])}
+        error = np.linalg.norm(output - label)
+        return {
+            "error": np.array([error]),
+            "values": np.array([label.size]),
+            "mean": label.mean(keepdims=True),
+        }
+
+    def guess(self, rows: Rows) -> float | None:
+        """Of answering with the labels' mean. Of several numbers for a sample, too little is kept to tell."""
+        means = column(rows, "mean")
+        return float(means.std()) if np.ptp(means) and column(rows, "values").max() == 1 else None
 
     def on_subsets(self, rows: Rows, reference: Rows) -> OnSubset:
         values = column(rows, "values")

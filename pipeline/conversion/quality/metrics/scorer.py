@@ -57,6 +57,10 @@ class Scorer:
     def score(self, rows: Rows, reference: Rows | None = None) -> float:
         return self._of_all(self._prepared(rows, reference or rows), len(rows))
 
+    def guess(self, rows: Rows) -> float | None:
+        """The best that a model which knows nothing would score, if that depends on the labels."""
+        return None
+
     def worse_by(self, score: float, reference_score: float) -> float:
         return reference_score - score if self.higher_is_better else score - reference_score
 
@@ -117,6 +121,14 @@ class Scorer:
             )
         return array
 
+    def require_known_order(self, classes: int) -> None:
+        if self.sorted_classes not in (None, classes):
+            raise ModelError(
+                f"The labels name {self.sorted_classes} classes and the model has {classes}, "
+                "so nothing says which output is which",
+                "List them all in `data: {labels: {classes: [...]}}`, in the order of the outputs.",
+            )
+
     def misfit(self, output: np.ndarray, label: Any) -> ModelError:
         return ModelError(
             f"{self.name} cannot score an output of shape {list(output.shape)} for each sample "
@@ -146,6 +158,11 @@ def answer_of(inputs: Batch, outputs: Arrays, index: int) -> Answer:
         return np.asarray(np.moveaxis(array, axes.index(inputs.size), 0)[index])
 
     return Answer(*({name: own(array) for name, array in each.items()} for each in (inputs.arrays, outputs)))
+
+
+def just_above(chance: float) -> float:
+    """Of a share. Untrained weights respond to the input too, and so stray beyond the luck of a draw."""
+    return min(chance + (1 - chance) / 10, 4 * chance)
 
 
 def ratio(parts: np.ndarray, wholes: np.ndarray) -> OnSubset:

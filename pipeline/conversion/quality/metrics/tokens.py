@@ -48,6 +48,9 @@ class TokenF1(F1):
             scores = np.where(column(rows, "abstains"), is_unanswerable, scores)
         return ratio(scores, np.ones(len(rows)))
 
+    def guess(self, rows: Rows) -> float | None:
+        return super().guess(rows) if "label" in rows[0] else None
+
     def worth(self, rows: Rows) -> float:
         if "entities" in rows[0]:
             return max(column(rows, "entities").sum() / 2, 1)

@@ -230,3 +230,9 @@ LOGITS, LABELS = classified(14, 4)
 def test_what_cannot_be_scored_is_refused(metric, outputs, labels, options, message):
     with pytest.raises(ModelError, match=message):
         score(metric, outputs, labels, **options)
+
+
+def test_sorted_names_do_not_fit_a_detector_that_keeps_class_0_for_the_background():
+    found = {"boxes": np.array([[[0.0, 0, 9, 9]]]), "scores": np.ones((1, 1)), "labels": np.array([[2]])}
+    with pytest.raises(ModelError, match="nothing says which output is which"):
+        score("map", found, [np.array([[0, 0, 9, 9, 1]])], sorted_classes=2)
