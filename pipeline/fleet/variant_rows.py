@@ -20,6 +20,10 @@ from pipeline.reports.release_row import (
 from pipeline.reports.rows import LayerRow, VariantRow
 
 _STILL_DEPLOYED = "The current release no longer passes, and is still deployed."
+_SCORED_BY_EMULATION = (
+    "It was validated on its GPU earlier. No such GPU was there to score it, so its score is that of "
+    "its graph, emulated on a CPU."
+)
 
 
 def variant_row(
@@ -144,4 +148,6 @@ def _quality_warnings(order: Order, attempt: Attempt) -> list[str]:
     warnings = [text for each in found if each for text in each.warnings]
     if (score := attempt.score) and not score.is_conclusive and order.model.quality.max_drop is not None:
         warnings.append(too_few_to_tell(score))
+    if score and attempt.validated_on and not score.scored_on:
+        warnings.append(_SCORED_BY_EMULATION)
     return warnings

@@ -9,6 +9,7 @@ import pipeline
 from pipeline.runtime.manifest import read_manifest
 from pipeline.store import open_store
 from tests.support.fleet import ran, rtx, statuses
+from tests.support.gpu import stand_in
 from tests.support.scored import accuracy, add_digits, digits, fitted, hold_out, retrain
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -53,6 +54,18 @@ def test_an_engine_that_never_ran_is_scored_by_its_graph_and_says_so(fleet):
     row = only(fleet.run())
     assert row.status == "built" and row.task_score > 0.85
     assert json.loads((fleet.out / row.release / "manifest.json").read_text())["quality"]["scored_on"] is None
+
+
+def test_a_validated_engine_says_when_its_score_is_not_its_own(fleet, in_process, monkeypatch):
+    fleet.zoo["targets"] = {"ada": rtx("sm89")}
+    model = add_digits(fleet, quality={"samples": 100})
+    stand_in(monkeypatch)
+    in_process.has_gpu = True
+    assert "emulated" not in str(only(fleet.run()).warnings)
+    in_process.has_gpu = False
+    model["quality"]["samples"] = 200
+    row = only(fleet.run())
+    assert (row.status, row.task_samples) == ("validated", 200) and "emulated on a CPU" in str(row.warnings)
 
 
 def test_max_drop_rejects_what_the_tolerance_passed_and_a_new_limit_measures_nothing(fleet):
