@@ -16,7 +16,7 @@ Answers = dict[str, np.ndarray | list[np.ndarray]]
 
 _WAITING_BYTES = 2**27  # of samples that wait for others of their shape
 # How far other rows may move a row's answer. A quantized graph may take its scales from the whole batch.
-_SWAY, _QUANTIZED_SWAY = 0.001, 0.1
+_SWAY, _QUANTIZED_SWAY = 0.01, 0.1
 
 
 class Row(NamedTuple):
