@@ -118,6 +118,14 @@ def test_triton_removes_every_graph_and_nothing_of_anothers(publish, out, tmp_pa
     assert not list(repository.glob("*.retired"))
 
 
+def test_triton_removes_a_retired_model_whichever_precision_it_serves(publish, out, tmp_path):
+    publish()
+    publish(precision="fp16")
+    ship(out, repository := tmp_path / "served", precision="fp16")
+    retire(out)
+    assert "1 removed" in ship(out, repository).stdout and not tree(repository)
+
+
 def test_triton_says_when_nothing_is_recommended(publish, out, tmp_path):
     publish()
     with pytest.raises(UsageError, match="recommends no variant for target t"):

@@ -28,8 +28,9 @@ class Shipment:
 
     @property
     def lineage(self) -> list[str]:
-        """The folders of the variants whose versions it may follow."""
-        precisions = get_args(Precision) if self.is_recommended else [self.variant.precision]
+        """The folders of the variants whose versions it may follow or, once it is retired, remove."""
+        is_any = self.is_recommended or self.current.retired
+        precisions = get_args(Precision) if is_any else [self.variant.precision]
         return [self.variant._replace(precision=each).folder for each in precisions]
 
     @property
