@@ -11,6 +11,8 @@ from pipeline.runtime.recommendation import Recommendation
 LEAST_GAIN = 1.1
 # To undo a change, timings would have to swing by its square.
 GAIN_WORTH_A_CHANGE = 1.2
+# A call of a few microseconds is mostly overhead, and on a busy node its timings swing by as much.
+SAVING_WORTH_A_CHANGE_MS = 0.01
 
 
 class Candidate(NamedTuple):
@@ -37,8 +39,12 @@ def choose(candidates: Sequence[Candidate], last: Recommendation | None) -> tupl
 
     if last and last.precision in rivals and last.precision != chosen:
         is_newly_timed = rivals[chosen].speedup and chosen not in last.speedups
-        if not is_newly_timed and merits[best] / merits[last.precision] < GAIN_WORTH_A_CHANGE:
+        gain, latency_ms = merits[best] / merits[last.precision], rivals[last.precision].latency_ms
+        if not is_newly_timed and gain < GAIN_WORTH_A_CHANGE:
             margin = f"{GAIN_WORTH_A_CHANGE:g} times as {'fast' if ran else 'small'}"
+            return last.precision, f"It was recommended before, and no variant is {margin}."
+        if not is_newly_timed and latency_ms and latency_ms * (1 - 1 / gain) < SAVING_WORTH_A_CHANGE_MS:
+            margin = f"{SAVING_WORTH_A_CHANGE_MS:g} ms faster"
             return last.precision, f"It was recommended before, and no variant is {margin}."
     if len(close) == 1:
         lead = merits[best] / merits[ranked[1]]

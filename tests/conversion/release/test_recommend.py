@@ -63,3 +63,10 @@ def test_only_a_clear_gain_or_a_new_variant_changes_it():
     assert held.precision == "fp32" and "recommended before" in held.reason
     assert after(held, timed(fp32=1, int8=1.25)).precision == "int8"
     assert after(after(None, timed(fp32=1)), timed(fp32=1, int8=1.15)).precision == "int8"
+
+
+@pytest.mark.parametrize(("latency_ms", "chosen"), [(0.013, "fp32"), (0.13, "int8")])
+def test_a_few_microseconds_are_no_reason_to_change(latency_ms, chosen):
+    last = Recommendation("fp32", "", speedups={"fp32": 1, "int8": 0.8})
+    timed = [Candidate("fp32", 400, latency_ms, 1), Candidate("int8", 100, latency_ms, 1.3)]
+    assert choose(timed, last)[0] == chosen
