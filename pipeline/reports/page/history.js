@@ -48,7 +48,7 @@ function historyChart(siblings, width) {
   const axes = [
     ...[...new Set([low, high])].flatMap((tick) => [
       svg("line", { x1: HISTORY.left, x2: right, y1: y(tick), y2: y(tick) }),
-      svg("text", { x: HISTORY.left - 8, y: y(tick) + 4, "text-anchor": "end" }, metric ? short(tick, 4) : errorLabel(tick)),
+      svg("text", { x: HISTORY.left - 8, y: y(tick) + 4, "text-anchor": "end" }, metric || !tick ? short(tick, 4) : errorLabel(tick)),
     ]),
     svg("text", { x: HISTORY.left, y: bottom + 20 }, runTime(0)),
     svg("text", { x: right, y: bottom + 20, "text-anchor": "end" }, "This run"),

@@ -84,12 +84,13 @@ def limits(row: VariantRow) -> dict[str, Limit]:
 
 
 def before_and_after(old: VariantRow | None, new: VariantRow | None) -> list[tuple[str, str, str]]:
-    """The name and the two values of each figure that differs. Empty unless both rows have figures."""
-    before, after = (facts(row) if row else {} for row in (old, new))
-    if not all(each.keys() - {"Checkpoint"} for each in (before, after)):
+    """The name and the two values of each figure that differs. One that a stop left unmeasured does not."""
+    if not (old and new):
         return []
+    before, after = facts(old), facts(new)
+    names = before.keys() | after.keys() if old.ok and new.ok else before.keys() & after.keys()
     pairs = ((name, before.get(name, ABSENT), after.get(name, ABSENT)) for name, *_ in _FIGURES)
-    return [(name, was, now) for name, was, now in pairs if was != now]
+    return [(name, was, now) for name, was, now in pairs if name in names and was != now]
 
 
 def release_id(release: str | None) -> str:

@@ -60,8 +60,13 @@ def spells(runs: Runs) -> dict[Variant, list[Spell]]:
             if last and (last.status, last.recommended, last.cells, last.metric) == state:
                 last.runs.append(position)
             else:
-                known.append(Spell([position], *state, finite(row.task_score), finite(_error(row))))
+                known.append(Spell([position], *state, finite(_score(row)), finite(_error(row))))
     return found
+
+
+def _score(row: VariantRow) -> float | None:
+    """A checkpoint that was refused for its score has only its own, and that is the dip to show."""
+    return row.reference_score if row.task_score is None and row.failed_stage == "score" else row.task_score
 
 
 def _error(row: VariantRow) -> float | None:

@@ -16,6 +16,7 @@ TAIL_LINES = 40
 MAX_LINE_LENGTH = 300
 _TAIL_BYTES = 1 << 16
 _NAMED_IN_ERROR = re.compile(r"\nLog: runs/[^/\n]+/(.+)\Z")
+_ADDRESS = re.compile(r"(?<=://)\S+")
 _LOG = re.compile(r"logs/((?!\.\./)[^/\\]+/)?[\w.-]*\.log")
 
 
@@ -57,6 +58,13 @@ def read_tails(store: Store, report: RunReport) -> dict[str, str]:
 
 def _tail(log: bytes) -> str:
     """As a terminal would have left it: without colours, and with only the last state of a progress bar."""
-    lines = log[-_TAIL_BYTES:].decode(errors="replace").rstrip().split("\n")[-TAIL_LINES:]
+    lines = log[-_TAIL_BYTES:].decode(errors="replace").rstrip().lstrip("\n").split("\n")[-TAIL_LINES:]
     plain = (Text.from_ansi(line.rstrip().rpartition("\r")[2]).plain.expandtabs(4) for line in lines)
-    return "\n".join(shorten(printable(line), MAX_LINE_LENGTH) for line in plain)
+    lines = [_ADDRESS.sub(_without_secrets, line) for line in plain]
+    return "\n".join(shorten(printable(line), MAX_LINE_LENGTH) for line in lines)
+
+
+def _without_secrets(address: re.Match[str]) -> str:
+    """A page is passed on, and a library's error may quote a password or a signature that it was given."""
+    place, _, query = address[0].partition("?")
+    return re.sub(r"^[^/]*@", "<hidden>@", place) + ("?<hidden>" if query else "")
