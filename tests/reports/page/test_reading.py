@@ -90,7 +90,7 @@ def test_nothing_is_cut_off_or_squeezed(show, page, width, targets):
         fields = {
             "score": score,
             "release": release,
-            "checkpoint": f"epoch=12-step=9000.ckpt {score:.10f}",
+            "checkpoint": f"{'best_' * 12}model.ckpt {score:.10f}",
             "recommended": True,
         }
         texts = {"log": "logs/a/b.log", "continuations": ["Once upon a time, there was"] * 3}
