@@ -10,7 +10,7 @@ import numpy as np
 
 LabelKind = Literal[
     "classes",  # an index
-    "multi_label",  # 0 or 1 for each class, up to the last one that is known
+    "multi_label",  # a bool for every class, or 0s and 1s up to the last class that is known
     "numbers",  # a float, or a vector of them
     "masks",  # a class for each pixel of the model's input
     "boxes",  # rows of x1, y1, x2, y2 and a class, in the pixels of the model's input

@@ -46,10 +46,11 @@ class Classifying(Scorer):
         raise NotImplementedError
 
     def row(self, answer: Answer, label: Any) -> Row:
+        has_every_class = np.asarray(label).dtype == bool
         output, label = self.scored_output(answer), self._classes(label)
         is_class = output.dtype.kind != "f"
         if label.ndim == output.ndim == 1 and output.size > 1 and not is_class:
-            return self._of_several(output, label)
+            return self._of_several(output, label, has_every_class)
         scores, label = self._by_decision(output[..., None] if is_class else output, label)
         if is_class and (self.needs_probabilities or isinstance(self, Top5)):
             raise ModelError(f"{self.name} needs scores, and the output holds classes", CHECK_THE_METRIC)
@@ -96,9 +97,10 @@ class Classifying(Scorer):
         chances = _one_of_several(scores, scores)[0]
         return random.choice(len(chances), _DRAWS, p=chances).tolist()
 
-    def _of_several(self, output: np.ndarray, label: np.ndarray) -> Row:
-        """The label stops at the last class that the data knows of."""
-        if label.size > output.size or not np.isin(label, (0, 1)).all():
+    def _of_several(self, output: np.ndarray, label: np.ndarray, has_every_class: bool) -> Row:
+        """Any other label stops at the last class that the data knows of."""
+        fits = label.size == output.size if has_every_class else label.size <= output.size
+        if not fits or not np.isin(label, (0, 1)).all():
             raise self.misfit(output, label)
         self.require_known_order(output.size)
         label = np.pad(label, (0, output.size - label.size))

@@ -3,12 +3,14 @@
 import json
 import re
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from pipeline.core.errors import ModelError
 from tests.support.labels import LabelledSet, numbered
+from tests.support.scoring import score
 
 
 def read(folder, labels, classes=(), **keys):
@@ -111,7 +113,14 @@ def test_columns_are_matched_with_the_models_classes_by_name(tmp_path):
 
     assert with_classes("Threat", "Toxic") == {0: [0, 1], 1: [1, 0]}
     assert with_classes("LABEL_0", "LABEL_1") == {0: [1, 0], 1: [0, 1]}
-    with pytest.raises(ModelError, match="for 2 classes, and the model has 3"):
-        with_classes("toxic", "obscene", "threat")
     with pytest.raises(ModelError, match="in another order"):
-        with_classes("threat", "toxicity")
+        with_classes("toxic", "obscene", "threat")
+
+
+def test_classes_without_a_column_are_not_taken_to_be_absent(tmp_path):
+    labels = [label for _, label in read(tmp_path, [[1, 1], [0, 1]], own=["no", "yes", "maybe"]).pairs()]
+    with pytest.raises(ModelError, match=re.escape("[3] for each sample against a label of shape [2]")):
+        score("f1", np.ones((2, 3)), labels)
+    assert (
+        score("accuracy", np.tile([0.0, 1, 0], (2, 2, 1)), labels) == 0.75
+    )  # a class for each of two tokens

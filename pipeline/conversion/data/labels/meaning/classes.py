@@ -141,9 +141,6 @@ class Classes:
 def order_of_flags(count: int, known: Known) -> list[int]:
     """For each of the model's classes, which of a label's 0s and 1s is its own."""
     names, columns = ([folded(name) for name in each] for each in (known.stated or known.own, known.columns))
-    if names and count != len(names):
-        cause = f"its labels have a 0 or 1 for {count} classes, and the model has {len(names)}"
-        raise SampleError(cause, "Give one for every class.")
     if len(set(columns)) == count and set(columns) == set(names):
         return [columns.index(name) for name in names]
     if any(

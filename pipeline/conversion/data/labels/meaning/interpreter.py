@@ -107,7 +107,7 @@ class Interpreter:
 
     def _flags(self, values: list[Any]) -> np.ndarray | None:
         if self._are_flags:
-            return np.array([number_in(values[at]) for at in self._order], np.int8)
+            return np.array([number_in(values[at]) for at in self._order], bool)
         positions = [self.classes.position(value) for value in values]
         flags = np.zeros(self._width, np.int8)
         flags[[at for at in positions if at is not None and at < self._width]] = 1
