@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -239,3 +240,43 @@ def test_a_patched_library_is_refused_since_a_worker_would_not_have_the_patch(mo
     monkeypatch.setattr(holder, name, eval("lambda *given, **_: given[-1].tanh()", {"__name__": "__main__"}))
     with pytest.raises(UsageError, match=f"Your code has replaced .*{name}"):
         convert(small(), X)
+
+
+SETTINGS = """
+import threading, torch
+PASSWORD, LOCK = "hunter2-secret", threading.Lock()
+GAIN, SHIFT, SLOPE, A_SCALE = 2.0, 3.0, 0.5, 4.0
+def leaky(x):
+    return torch.nn.functional.leaky_relu(x, ITSELF.SLOPE)
+"""
+READER = """
+import torch, fleet_settings as settings
+class Net(torch.nn.Module):
+    key = "SHIFT"
+    def forward(self, x, kind=None):
+        if kind:
+            return x * getattr(settings, f"{kind}_SCALE", 1.0)
+        return settings.leaky(x) * settings.GAIN + getattr(settings, self.key)
+net = Net()
+"""
+
+
+def test_only_the_variables_that_the_code_names_are_copied_from_a_file(tmp_path, monkeypatch):
+    settings = ModuleType("fleet_settings")
+    vars(settings).update(__file__=str(tmp_path / "fleet_settings.py"), ITSELF=settings)
+    exec(SETTINGS, vars(settings))
+    monkeypatch.setitem(sys.modules, settings.__name__, settings)
+    net, x = run_cell(READER), torch.tensor([-4.0, 1.0])
+
+    before = pickling.digest(net)
+    settings.PASSWORD = "hunter2-again"
+    assert pickling.digest(net) == before
+    settings.SLOPE = 0.25
+    assert pickling.digest(net) != before
+
+    pickling.save(net, tmp_path / "net.pt")
+    assert b"hunter2" not in (tmp_path / "net.pt").read_bytes()
+    loaded = torch.load(tmp_path / "net.pt", weights_only=False)
+    assert loaded(x).tolist() == [1.0, 5.0]
+    with pytest.raises((RuntimeError, TypeError), match=r"LeftOut|A_SCALE"):
+        loaded(x, "A")

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from pipeline.conversion.checkpoint.live.own_files import named_part, with_stand_ins
 from pipeline.conversion.checkpoint.module.factory import unwrapped
 from pipeline.conversion.checkpoint.module.user_errors import summary
 from pipeline.core.errors import UsageError
@@ -43,8 +44,11 @@ def plain_module(source: Any) -> nn.Module:
 
 def save(module: nn.Module, file: Path) -> None:
     with _own_code_by_value():
-        # As torch.save wants it: a module with a Pickler.
-        pickling = SimpleNamespace(__name__=__name__, Pickler=_Pickler)
+
+        class Pickler(_Pickler):
+            names = _names_in(module)
+
+        pickling = SimpleNamespace(__name__=__name__, Pickler=Pickler)  # torch.save wants a module
         torch.save(module, file, pickle_module=pickling, pickle_protocol=pickle.DEFAULT_PROTOCOL)
 
 
@@ -53,12 +57,21 @@ def digest(module: nn.Module) -> str:
     _refuse_patched_libraries(module)
     sha256 = hashlib.sha256(f"{sys.implementation.cache_tag} {torch.__version__}".encode())
     with _own_code_by_value():
-        _Digester(SimpleNamespace(write=sha256.update)).dump(module)
+        digester = _Digester(SimpleNamespace(write=sha256.update))
+        digester.names = _names_in(module)
+        digester.dump(module)
     return sha256.hexdigest()
 
 
 class _Pickler(cloudpickle.Pickler):
+    names: frozenset[str] = frozenset()  # of the variables to copy from a file that is used as a whole
+
+    def variables_of(self, file: ModuleType) -> dict[str, Any]:
+        return with_stand_ins(file, named_part(file, self.names))
+
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is ModuleType and value.__name__ in cloudpickle.list_registry_pickle_by_value():
+            return ModuleType, (value.__name__,), self.variables_of(value)
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             # It refuses to be pickled because its class is made on the fly, which is no obstacle here.
             return object.__new__, (type(value),), vars(value)
@@ -68,6 +81,29 @@ class _Pickler(cloudpickle.Pickler):
             parts = value.__code__, _GlobalsOf(home), value.__name__, value.__defaults__, value.__closure__
             return FunctionType, parts, (vars(value), {name: getattr(value, name) for name in _OF_A_FUNCTION})
         return reduced
+
+
+class _NameFinder(_Pickler):
+    """Notes every string, and so every name that pickled code uses or that an attribute holds."""
+
+    def __init__(self, names: frozenset[str]) -> None:
+        super().__init__(SimpleNamespace(write=lambda _: None))
+        self.names, self.found = names, set(names)
+
+    def variables_of(self, file: ModuleType) -> dict[str, Any]:
+        return named_part(file, self.names)
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is str:
+            self.found.add(value)
+        return "tensor" if isinstance(value, torch.Tensor) else None
+
+
+def _names_in(module: nn.Module, names: frozenset[str] = frozenset()) -> frozenset[str]:
+    """A function that is copied because it is named may name more."""
+    finder = _NameFinder(names)
+    finder.dump(module)
+    return names if finder.found == names else _names_in(module, frozenset(finder.found))
 
 
 @dataclass
