@@ -44,14 +44,25 @@ class AudioPreprocessor:
             wave = resampled(value.astype(np.float32), own_rate, self._rate)
         else:
             wave = read_recording(value, self._rate, None if asked else MAX_SECONDS)
-        most = self._layout.axis_range(self._spec, -1).max
-        if asked and not asked.may_cut and len(self._spec.shape) == 2 and len(wave) > most:
-            raise SampleError(
-                f"it lasts {len(wave) / self._rate:.4g} seconds, "
-                f"and the release takes at most {most / self._rate:.4g}",
-                WIDEN,
-            )
+        if asked and len(self._spec.shape) == 2:
+            self._require_length(len(wave), asked)
         return for_inputs(self._products(wave), self._layout, stretches=True)
+
+    def _require_length(self, length: int, asked: Asked) -> None:
+        allowed = self._layout.axis_range(self._spec, -1)
+        lasts = f"it lasts {length / self._rate:.4g} seconds, and the release takes"
+        if length > allowed.max and not asked.may_cut:
+            raise SampleError(f"{lasts} at most {allowed.max / self._rate:.4g}", WIDEN)
+        # PyTorch would take it as it is, and with no mask the added silence changes the answer.
+        if length < allowed.min < allowed.max and not self._is_masked:
+            raise SampleError(
+                f"{lasts} at least {allowed.min / self._rate:.4g}",
+                "Add silence to it, or lower the `min` in `dims` and run again.",
+            )
+
+    @property
+    def _is_masked(self) -> bool:
+        return any(spec.name == "attention_mask" for spec in self._layout.signature.inputs)
 
     def made_up(self, sizes: Mapping[str, int], generator: np.random.Generator) -> Arrays:
         """Chords over noise, from a whisper to full scale."""
@@ -69,12 +80,11 @@ class AudioPreprocessor:
             wave = wave[: self._layout.axis_range(self._spec, -1).max]
         if self._folder is None:
             return {"wave": wave[None], "attention_mask": np.ones((1, len(wave)), np.int64)}
-        masked = any(spec.name == "attention_mask" for spec in self._layout.signature.inputs)
         return self._extractor(
-            wave, sampling_rate=self._rate, return_attention_mask=masked, return_tensors="np"
+            wave, sampling_rate=self._rate, return_attention_mask=self._is_masked, return_tensors="np"
         )
 
     def padding(self) -> Padding:
         specs = self._layout.signature.inputs
-        is_masked = any(spec.name == "attention_mask" for spec in specs) and len(self._spec.shape) == 2
+        is_masked = self._is_masked and len(self._spec.shape) == 2
         return Padding({spec.name: 0 for spec in specs} if is_masked else {})

@@ -110,6 +110,7 @@ def test_a_text_that_the_model_would_read_whole_is_cut_only_when_asked(zoo):
         ("listener", np.zeros((800, 2)), {}, "1-D array"),
         ("listener", np.full(800, np.nan), {}, "floats from -1 to 1"),
         ("listener", np.zeros(2400), {}, r"lasts 0\.3 seconds, and the release takes at most 0\.2\."),
+        ("listener", np.zeros(80), {}, r"lasts 0\.01 seconds, and the release takes at least"),
         ("siglip", ["cat.PNG"], {}, "may be a text or an image"),
         ("siglip", None, {"images": np.zeros((1, 3, 16, 16), np.float32)}, "uint8 pixels"),
     ],
