@@ -1,5 +1,6 @@
 """Fixtures import what they need when used, so that `pytest -m gpu` works with few packages installed."""
 
+import gc
 import os
 import secrets
 import socket
@@ -21,6 +22,10 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
 )
+
+# There is a process for each core. With PyTorch loaded, each full collection takes half a second.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+gc.set_threshold(100_000)
 
 with suppress(ImportError):
     from hypothesis import HealthCheck, settings

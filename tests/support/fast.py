@@ -1,13 +1,6 @@
 """The plugin of `make test-fast`. It skips a test that reaches for Ray, MinIO, a browser or a download."""
 
-import gc
-import os
-
 import pytest
-
-# There is a process for each core. With PyTorch loaded, each full collection takes half a second.
-os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-gc.set_threshold(100_000)
 
 _SLOW_FIXTURES = {"browser", "minio", "ray_cluster"}
 _SLOW_MARKERS = {"hub", "slow"}
