@@ -92,7 +92,7 @@ def compare(
 ) -> Diff:
     """Each variant is compared with its row in the first of `earlier` that says anything of it.
 
-    Only the `store` can tell that a change was a rollback.
+    Only the `store` can tell that a change was a rollback, and what was served while a variant did not pass.
     """
     before: dict[Variant, VariantRow] = {}
     for position, run in enumerate(earlier):
@@ -100,13 +100,18 @@ def compare(
             if not any(_covers(newer, variant) for newer in earlier[:position]):
                 before.setdefault(variant, row)
     after = _finished(later)
+    recovered = {each for each, row in after.items() if row.ok and each in before and not before[each].ok}
+    served = _last_passes(store, recovered, earlier[0].run_id) if store and recovered else {}
 
     changes, unchanged, not_compared = [], 0, 0
     for variant in sorted(before.keys() | after.keys()):
         old, new = before.get(variant), after.get(variant)
         if old and new:
+            last_status, old = old.status, served.get(variant, old)
             is_rollback = store is not None and _was_rolled_back(store, old, new)
             change = compare_rows(old, new, thresholds, is_rollback=is_rollback)
+            if variant in served:
+                change.notes.append(f"was {last_status}, now {new.status}; compared with when it last passed")
         elif old and _covers(later, variant):
             change = Change(variant, notes=["removed"])
         elif new and any(_covers(run, variant) for run in earlier):
@@ -143,6 +148,18 @@ def change_lines(changes: Sequence[Change], headline: str) -> Iterator[Text]:
 def _finished(run: RunReport) -> dict[Variant, VariantRow]:
     """Without the variants that an interrupt cut short: they failed in no stage."""
     return {row.variant: row for row in run.variants if not run.interrupted or row.ok or row.failed_stage}
+
+
+def _last_passes(store: Store, variants: set[Variant], run_id: str) -> dict[Variant, VariantRow]:
+    """Each one's last row that passed, before that run."""
+    found: dict[Variant, VariantRow] = {}
+    for earlier in islice((other for other in recorded_runs(store) if other < run_id), MAX_RUNS_BACK):
+        with suppress(FleetError):
+            rows = read_run(store, earlier, tables=["variants"]).variants
+            found = {row.variant: row for row in rows if row.ok and row.variant in variants} | found
+        if len(found) == len(variants):
+            break
+    return found
 
 
 def _covers(run: RunReport, variant: Variant) -> bool:

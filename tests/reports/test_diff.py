@@ -141,3 +141,13 @@ def test_a_score_of_the_same_release_or_of_another_metric_is_only_noted(after, s
     old, new = variant(task_metric="accuracy", task_score=0.9), variant(**after)
     change = changes([run(old)], run(new))["resnet"]
     assert (change.regressions, change.notes[-1], change.before, change.after) == ([], said, old, new)
+
+
+def test_a_variant_that_passes_again_is_compared_with_what_was_served_meanwhile(tmp_path):
+    store, scoring = open_store(tmp_path), {"task_metric": "accuracy"}
+    nights = [variant(task_score=0.5, **scoring), variant(task_score=0.87, **scoring)]
+    for number, row in enumerate([*nights, variant(status="failed"), variant(status="rejected")]):
+        write_run(store, run(row, run_id=str(number)))
+    later = run(variant(task_score=0.61, release="next", **scoring), run_id="4")
+    (change,) = compare(baseline_runs(store, "4"), later, Thresholds(), store).changes
+    assert change.regressions == ["accuracy 0.87 -> 0.61"] and "was rejected, now" in change.notes[-1]
