@@ -156,7 +156,8 @@ def _recommend(offer: Offer, arrived: Collection[Variant]) -> Iterator[Outcome]:
         chosen, standing = Variant(model, target, wanted.precision), offer.held.recommended.get(target)
         if chosen not in arrived or (standing and replace(standing, run_id=wanted.run_id) == wanted):
             continue
-        subject, replaced = f"{model}/{target}", standing and Variant(model, target, standing.precision)
+        subject = f"{model}/{target}"
+        replaced = Variant(model, target, standing.precision) if standing else None
         if replaced != chosen:
             try:
                 offer.require_fit_to_recommend(chosen, replaced)
